@@ -6,6 +6,8 @@ from cudaep._devices.sim import SimRuntime
 from tests.devices.ptxas import assert_fits
 
 DEVICES = os.environ.get("CUDAEP_TEST_DEVICES", "cpu,sim").split(",")
+ARCHITECTURES = os.environ.get("CUDAEP_TEST_ARCHITECTURES", "sm_80").split(",")
+"""For generated source. It is the same for every GPU, and later ones can do all that the oldest can."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,7 +35,7 @@ def generated_cuda_fits_a_gpu(monkeypatch):
         yield
     monkeypatch.undo()  # The test may have broken the cache or the compilers on purpose.
     for source in sources:
-        assert_fits(source)
+        assert_fits(source, ARCHITECTURES)
 
 
 @pytest.fixture(params=DEVICES)

@@ -53,11 +53,23 @@ def test_shared_memory_and_spills_are_reported():
       __syncthreads();
       #pragma unroll
       for (int i = 0; i < 300; ++i) ((volatile int *)out)[i * 256 + t] = live[i] + tile[255 - t];""")
-    used = assert_fits(source, ["sm_80"])["sm_80"]["cudaep_program"]
+    used = nvrtc.resources(source, "sm_80")["cudaep_program"]
     assert used.shared_bytes == 1200
     assert used.spill_bytes > 0
-    with pytest.raises(AssertionError, match="spill_bytes"):
+    with pytest.raises(AssertionError, match="too many spills"):
         assert_fits(source, ["sm_80"], max_spill_bytes=0)
+
+
+def test_a_large_local_array_does_not_fit():
+    source = program("volatile int table[300]; table[out[t]] = t; out[t] = table[t];")
+    with pytest.raises(AssertionError, match=r"too large a stack.*stack_bytes=1200"):
+        assert_fits(source)
+
+
+def test_too_much_shared_memory_does_not_fit():
+    source = program("__shared__ int tile[12 * 1024 + 1]; tile[out[t]] = t; __syncthreads(); out[t] = tile[t];")
+    with pytest.raises(DeviceError, match="too much shared data"):
+        assert_fits(source)
 
 
 def test_a_compile_error_quotes_the_compiler():
