@@ -1,10 +1,18 @@
 """The exceptions. Only `Error` is public; the subclasses tell the layers, and a traceback, who is at fault."""
 
 
+def printable(text: str) -> str:
+    """With control codes, line breaks and the like spelled out, so that a terminal obeys none."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 class Error(Exception):
-    """The base of everything that cudaep raises."""
+    """The base of everything that cudaep raises. Its message is plain text, whatever a model's names hold."""
 
     __module__ = "cudaep"
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ModelError(Error):
@@ -21,6 +29,12 @@ class FeedError(Error):
 
 class DeviceError(Error):
     """A device, its toolchain or its memory is missing or has failed."""
+
+    def __str__(self) -> str:
+        # A compiler's log keeps its lines, and holds no text from a model. A subclass's message may name a node.
+        if type(self) is DeviceError:
+            return "\n".join(map(printable, Exception.__str__(self).split("\n")))
+        return super().__str__()
 
 
 class RunError(Error):

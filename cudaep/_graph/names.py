@@ -14,8 +14,3 @@ def domain_name(field: str | bytes) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def printable(name: str) -> str:
-    """With control codes, line breaks and the like spelled out, so that a terminal obeys none."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)

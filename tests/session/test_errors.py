@@ -1,9 +1,13 @@
 """A mistake raises cudaep.Error, which says where it is, what was expected and what was found."""
 
+import traceback
+
 import numpy as np
 import pytest
 
 import cudaep
+from cudaep._devices.meter import OutOfMemoryError
+from cudaep._errors import DeviceError
 from tests.session.support import assert_fails, assert_same, f32, lookup, parse, ramp, run
 
 GOOD = {"n": 5, "table": ramp(4, 2), "at": np.array([0, 1, 2, 3, 0])}
@@ -73,6 +77,41 @@ def test_a_bad_model_is_named(tmp_path, tier, case):
     path = tmp_path / "broken.onnx"
     path.write_bytes(content)
     assert_fails(lambda: cudaep.InferenceSession(path, tier=tier), str(path), *words)
+
+
+CODES, SPELLED = "é\x1b[2J\r\n\x9b\u202e", r"é\x1b[2J\r\n\x9b\u202e"
+
+
+def assert_names_are_text(call):
+    with pytest.raises(cudaep.Error) as caught:
+        call()
+    assert SPELLED in str(caught.value)
+    assert str(caught.value).isprintable()
+    assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_names_stay_text_when_a_run_fails(tier):
+    model = lookup()
+    model.graph.node[0].name = CODES
+    session = cudaep.InferenceSession(model, "cpu", tier)
+    assert_names_are_text(lambda: run(session, **GOOD | {"n": 6}))
+    assert_names_are_text(lambda: session.run(None, GOOD, max_trips=2))
+    assert_names_are_text(lambda: session.run(None, {CODES: 1}))
+    assert_names_are_text(lambda: session.run([CODES], GOOD))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda body: body.node[1].input.__setitem__(0, CODES), lambda body: setattr(body.node[1], "op_type", CODES)],
+    ids=["value", "operator"],
+)
+def test_names_stay_text_when_a_model_is_refused(change):
+    assert_names_are_text(lambda: cudaep.InferenceSession(damaged(change)))
+
+
+def test_only_a_compilers_log_keeps_its_lines():
+    assert str(DeviceError("failed:\n\x1b[1merror")) == "failed:\n\\x1b[1merror"
+    assert str(OutOfMemoryError(f"trip 2 of '{CODES}'")) == f"trip 2 of '{SPELLED}'"
 
 
 def test_a_missing_file_is_named(tmp_path):
