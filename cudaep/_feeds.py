@@ -13,10 +13,11 @@ import numpy as np
 from cudaep._control import Raw, RawSequence
 from cudaep._devices import Array, Device, asnumpy
 from cudaep._devices.host import plain
-from cudaep._dtypes import BOOL, FLOAT32, FLOATS, MAX_RANK, SUPPORTED, DType, HostArray, describe
+from cudaep._dtypes import FLOAT32, MAX_RANK, SUPPORTED, DType, HostArray, describe
 from cudaep._errors import Error, FeedError
 from cudaep._graph import Value, ValueType
 from cudaep._host_feeds import host_feed
+from cudaep._numbers import NUMBER_FEEDS, from_numbers
 
 
 class Feeds:
@@ -102,9 +103,9 @@ class _Input:
         return array
 
     def _array(self, feed: Any) -> Array:
-        if isinstance(feed, bool | int | float | list | tuple | range) and not isinstance(feed, np.generic):
-            return _from_numbers(feed, self.type.dtype)
-        if not isinstance(feed, np.ndarray | np.generic):
+        if isinstance(feed, NUMBER_FEEDS):
+            return from_numbers(feed, self.type.dtype, may_overflow=True)
+        if not isinstance(feed, np.ndarray):
             if hasattr(type(feed), "toarray") or "sparse" in str(getattr(feed, "layout", "")):
                 raise TypeError(
                     f"it is sparse; convert it with .{'toarray' if hasattr(feed, 'toarray') else 'to_dense'}()"
@@ -145,18 +146,6 @@ def _reshaping(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -
     if len(shape) != len(declared):
         return f"give it {len(declared)} axes"
     return "the model has fixed that size; pad or cut the feed, or export the model with a dynamic axis"
-
-
-def _from_numbers(numbers: Any, dtype: DType | None) -> HostArray:
-    """Python's numbers have no type of their own, so they take the input's, if they fit."""
-    array = np.asarray(numbers)
-    if dtype is None or (array.size and array.dtype.kind not in "biuf"):
-        return array
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-    if dtype not in FLOATS and not np.array_equal(converted, array):
-        raise ValueError(f"its values are not all {'0 or 1' if dtype == BOOL else f'integers that fit {dtype}'}")
-    return converted
 
 
 def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cudaep._dtypes import OBJECT, HostArray, describe
 from cudaep._graph import ValueType
+from cudaep._numbers import NUMBER_FEEDS, from_numbers
 from cudaep._primitives import HostValue
 
 
@@ -26,16 +27,20 @@ def _item(feed: Any, declared: ValueType) -> HostArray | dict[Any, Any]:
     if declared.dtype is None:
         if not isinstance(feed, Mapping):
             raise TypeError(f"found a {type(feed).__name__}, which is no dict")
-        return dict(feed)
+        return {_python(key): _python(value) for key, value in feed.items()}
     if declared.dtype == OBJECT:
         items = np.array(feed, OBJECT)
         return np.array(list(map(_string, items.ravel())), OBJECT).reshape(items.shape)
-    array = np.asarray(feed)
+    array = from_numbers(feed, declared.dtype) if isinstance(feed, NUMBER_FEEDS) else np.asarray(feed)
     if array.dtype != declared.dtype:
         raise TypeError(
             f"found {describe(array.dtype, array.shape)}; convert it with .astype(ml_dtypes.{declared.dtype})"
         )
     return array
+
+
+def _python(item: object) -> object:
+    return item.item() if isinstance(item, np.generic) else item
 
 
 def _string(item: object) -> str:
