@@ -197,6 +197,13 @@ def test_bench_checks_and_then_prints_the_ratio(capsys, device):
     assert ("x as fast as onnxruntime" in output) == (" ms" in output) == (device != "sim")
 
 
+def test_bench_takes_a_model_in_a_text_format(capsys):
+    pytest.importorskip("onnxruntime")
+    onnx.save(accumulator(), "model.json")
+    assert main(["bench", "model.json", "named.npz", "--seconds", "0", "--device", "cpu", "--tier", "eager"]) == 0
+    assert capsys.readouterr().out.startswith("The outputs agree with onnxruntime")
+
+
 @pytest.mark.parametrize("loads", [True, False])
 def test_bench_names_the_cuda_provider_only_if_it_ran(loads):
     onnxruntime, asked = mock.MagicMock(), []
@@ -208,7 +215,8 @@ def test_bench_names_the_cuda_provider_only_if_it_ran(loads):
         return mock.Mock(get_providers=lambda: used, get_outputs=list, run=lambda *_: [])
 
     onnxruntime.InferenceSession = open_peer
-    names = [name for name, _, _ in bench._peers(onnxruntime, mock.Mock(session=mock.Mock(device="cuda:1")))]
+    opened = mock.Mock(model=Path("model.onnx"), session=mock.Mock(device="cuda:1"))
+    names = [name for name, _, _ in bench._peers(onnxruntime, opened)]
     assert ("onnxruntime (CUDA)" in names) == loads
     assert asked[-1] == ("CUDAExecutionProvider", {"device_id": "1", "use_tf32": "0"})
 

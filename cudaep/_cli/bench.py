@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 
 from cudaep._cli import subject, tensor_files, text, timing
 from cudaep._dtypes import FLOATS, describe
 from cudaep._errors import Error
+from cudaep._graph.source import BINARY, format_of
 
 _FATAL_ONLY = 4
 
@@ -75,11 +77,13 @@ def _peers(onnxruntime: Any, opened: subject.Subject) -> Iterator[tuple[str, Any
     kind, _, index = opened.session.device.partition(":")
     if kind == "cuda" and cuda in onnxruntime.get_available_providers():
         setups.append(("CUDA", 0, [(cuda, {"device_id": index or "0", "use_tf32": "0"}), cpu]))
+    # onnxruntime reads no text format.
+    model = str(opened.model) if format_of(opened.model) == BINARY else onnx.load(opened.model).SerializeToString()
     for name, threads, providers in setups:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
         try:
-            peer = onnxruntime.InferenceSession(str(opened.model), options, providers)
+            peer = onnxruntime.InferenceSession(model, options, providers)
             outputs = peer.run(None, opened.inputs.feeds)
         except Exception as error:  # Its exceptions have no common base.
             raise Error(f"cudaep runs the model, but onnxruntime ({name}) does not: {error}") from None

@@ -12,6 +12,7 @@ import onnx
 
 from cudaep._dtypes import UINT8, HostArray
 from cudaep._errors import ModelError
+from cudaep._graph import lfs
 from cudaep._graph.names import text
 
 
@@ -31,16 +32,13 @@ class ExternalData:
     def read(self, tensor: onnx.TensorProto, size: int, where: str) -> HostArray:
         """The `size` bytes of a tensor. They are copied, not mapped, so the file may change afterwards."""
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
-        location = self.location(tensor)
-        if not location:
-            raise ModelError(f"{where}: expected the location of its external data but found none")
-        where = f"{where}: external data file '{location}'"
+        path = self.find(tensor, where)
+        where = f"{where}: external data file '{self.location(tensor)}'"
         offset, length = _count(entries, "offset", 0, where), _count(entries, "length", size, where)
         # Some writers store a length of 0 for "not given", and onnxruntime reads it so.
         if length not in (size, 0):
             raise ModelError(f"{where}: expected a length of {size} bytes, from the dims, but found {length}")
         try:
-            path = self._resolve(location, where)
             available = path.stat().st_size
             if offset + size <= available:
                 data = np.fromfile(path, UINT8, size, offset=offset)
@@ -50,6 +48,22 @@ class ExternalData:
         if offset + size > available:
             raise ModelError(f"{where} is too short: expected {size} bytes at offset {offset} but it has {available}")
         return data
+
+    def find(self, tensor: onnx.TensorProto, where: str) -> Path:
+        """The file that holds a tensor's data."""
+        location = self.location(tensor)
+        if not location:
+            raise ModelError(f"{where}: expected the location of its external data but found none")
+        where = f"{where}: external data file '{location}'"
+        try:
+            path = self._resolve(location, where)
+            with path.open("rb") as file:
+                start = file.read(lfs.START_BYTES)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{where} cannot be read: {error}") from error
+        if lfs.is_pointer(start):
+            raise ModelError(f"{where} is {lfs.POINTER}")
+        return path
 
     def _resolve(self, location: str, where: str) -> Path:
         folder = self.folders.get(location) if self.model_file is None else self.model_file.parent

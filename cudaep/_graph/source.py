@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from cudaep._errors import ModelError
+from cudaep._graph import lfs
 from cudaep._graph.external import ExternalData
+from cudaep._graph.names import text
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -20,11 +22,17 @@ ModelLike: TypeAlias = (
     "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto | onnx_ir.Model"
 )
 
+BINARY = "protobuf"
+"""What onnx calls the usual format."""
+
 _LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the model itself",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
-    b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX first",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+    rb"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX first",
+    # The zero tells it from an ONNX file whose producer's name starts with these letters.
+    rb"(?s)...\x00ORTM": "onnxruntime's own ORT format (.ort); pass the .onnx file that it was converted from",
 }
+_MOST_QUOTED = 300
+"""Characters of a parser's complaint, which may quote a line of weights."""
 
 
 def source_name(model: object) -> str:
@@ -33,14 +41,21 @@ def source_name(model: object) -> str:
     return f"<{type(model).__name__}>" if path is None else path
 
 
+def format_of(file: object) -> str:
+    """The format that `onnx.save` and `onnx.load` choose for a path or an open file, by its extension."""
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    extension = os.path.splitext(os.fsdecode(name))[1] if isinstance(name, str | bytes | os.PathLike) else ""
+    return onnx.serialization.registry.get_format_from_file_extension(extension) or BINARY
+
+
 def read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
     path = _path_of(model)
     if isinstance(model, onnx.ModelProto):
         proto = model
     elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
-        proto = _parse(_contents(model))
+        proto = _parse(_contents(model), format_of(model))
     elif isinstance(model, bytes | bytearray | memoryview):
-        proto = _parse(bytes(model))
+        proto = _parse(bytes(model), BINARY)
     else:
         return _from_ir(model)
     if not proto.HasField("graph"):
@@ -71,21 +86,35 @@ def _contents(file: Any) -> bytes:
     return bytes(data)
 
 
-def _parse(data: bytes) -> onnx.ModelProto:
+def _parse(data: bytes, file_format: str) -> onnx.ModelProto:
     if not data:
         raise ModelError("expected an ONNX model but the file is empty")
+    if lfs.is_pointer(data):
+        raise ModelError(f"expected an ONNX model but found {lfs.POINTER}")
     for magic, found in _LOOKALIKES.items():
-        if data.startswith(magic):
+        if re.match(magic, data):
             raise ModelError(f"expected an ONNX model but found {found}")
-    proto = onnx.ModelProto()
     try:
-        proto.ParseFromString(data)
-    except (DecodeError, UnicodeDecodeError) as error:
-        raise ModelError(
-            f"expected an ONNX model but its {len(data)} bytes do not parse as one; "
-            "the file is truncated, damaged or in another format"
-        ) from error
-    return proto
+        return onnx.load_model_from_string(data, file_format)
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # The parsers' exceptions have no common base.
+        # Not chained: a traceback would print the file's text as it is.
+        raise ModelError(_unparsed(len(data), file_format, error)) from None
+
+
+def _unparsed(size: int, file_format: str, error: Exception) -> str:
+    if file_format == BINARY:
+        return (
+            f"expected an ONNX model but its {size} bytes do not parse as one; the file is truncated, damaged or in "
+            "another format (a text format needs its extension, such as .onnxtxt, .json or .textproto)"
+        )
+    # The parser of onnxtxt complains in bytes.
+    complaint = text(error.args[0]) if error.args and isinstance(error.args[0], bytes) else str(error)
+    complaint = " ".join(complaint.split())
+    if len(complaint) > _MOST_QUOTED:
+        complaint = f"{complaint[: _MOST_QUOTED // 2]} ... {complaint[-_MOST_QUOTED // 2 :]}"
+    return f"expected an ONNX model in the format {file_format}, as its extension says, but found a fault: {complaint}"
 
 
 def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:

@@ -10,7 +10,12 @@ import pytest
 
 from cudaep._errors import Error
 from cudaep._graph import load
-from tests.graph.models import FUNCTION, assert_refused, parse
+from tests.graph.models import FUNCTION, assert_refused, parse, returned_constant, with_initializer
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4\n"
+TEXT_EXTENSIONS = ["onnxtxt", "onnxtext", "json", "onnxjson", "textproto", "txtpb", "prototxt", "pbtxt"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 
 
 def varied_model():
@@ -46,6 +51,54 @@ def test_every_form_gives_the_same_model(form, tmp_path):
     graph = load(form(tmp_path / "model.onnx")).graph
     assert [node.op_type for node in graph.walk()] == ["Loop", "Elu", "If", "Add", "Scan"]
     assert [array.tolist() for array in graph.constants.values()] == [[1, 2]]
+
+
+@pytest.mark.parametrize("extension", [*TEXT_EXTENSIONS, "pb", "anything"])
+@pytest.mark.parametrize("is_external", [False, True])
+def test_every_format_that_onnx_saves(extension, is_external, tmp_path):
+    path, weights = tmp_path / f"model.{extension}", np.float32([1 / 3, 1e-42, -np.inf])
+    model = with_initializer(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, path, save_as_external_data=is_external, location="w.data", size_threshold=0)
+    with path.open("rb") as file:
+        assert returned_constant(path).tolist() == returned_constant(file).tolist() == weights.tolist()
+
+
+@pytest.mark.parametrize("extension", ["onnxtxt", "json", "textproto"])
+def test_a_text_format_keeps_bodies_and_functions_and_names_its_faults(extension, tmp_path):
+    onnx.save(varied_model(), path := tmp_path / f"model.{extension}")
+    assert [node.op_type for node in load(path).graph.walk()] == ["Loop", "Elu", "If", "Add", "Scan"]
+    for contents in (path.read_bytes()[:203], b"\xff\xfe", b"? " * 10_000):
+        path.write_bytes(contents)
+        with pytest.raises(Error, match=f"in the format {extension}, as its extension says") as caught:
+            load(path)
+        assert len(str(caught.value)) < len(str(path)) + 500
+    path.write_text(POINTER)
+    assert_refused(path, "Git LFS pointer")
+
+
+@pytest.mark.parametrize("count", [1, 1000], ids=["shorter than the pointer", "longer"])
+@pytest.mark.parametrize("form", [str, onnx_ir.load])
+def test_a_pointer_in_place_of_the_weights(count, form, tmp_path):
+    model = with_initializer(onnx.numpy_helper.from_array(np.ones(count, np.float32), "w"))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w.data", size_threshold=0)
+    (tmp_path / "w.data").write_text(POINTER)
+    assert_refused(form(tmp_path / "model.onnx"), "'w.data' is a Git LFS pointer", "git lfs pull")
+
+
+def test_onnxruntimes_own_format_is_named(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options, path = onnxruntime.SessionOptions(), tmp_path / "model.ort"
+    options.log_severity_level, options.optimized_model_filepath = 4, str(path)
+    onnxruntime.InferenceSession(parse("y = Neg(x)").SerializeToString(), options, ["CPUExecutionProvider"])
+    for form in (path, path.read_bytes()):
+        assert_refused(form, "ORT format (.ort); pass the .onnx file")
+
+
+def test_a_producers_name_is_not_taken_for_that_format():
+    model = parse("y = Neg(x)")
+    model.producer_name = "ORTModule"
+    assert model.SerializeToString()[4:8] == b"ORTM"
+    assert [node.op_type for node in load(model.SerializeToString()).graph.nodes] == ["Neg"]
 
 
 def test_a_proto_is_left_as_it_was():
