@@ -9,7 +9,6 @@ import numpy as np
 
 from cudaep._dtypes import OBJECT, HostArray, describe
 from cudaep._graph import ValueType
-from cudaep._numbers import NUMBER_FEEDS, from_numbers
 from cudaep._primitives import HostValue
 
 
@@ -31,7 +30,7 @@ def _item(feed: Any, declared: ValueType) -> HostArray | dict[Any, Any]:
     if declared.dtype == OBJECT:
         items = np.array(feed, OBJECT)
         return np.array(list(map(_string, items.ravel())), OBJECT).reshape(items.shape)
-    array = from_numbers(feed, declared.dtype) if isinstance(feed, NUMBER_FEEDS) else np.asarray(feed)
+    array = np.asarray(feed)
     if array.dtype != declared.dtype:
         raise TypeError(
             f"found {describe(array.dtype, array.shape)}; convert it with .astype(ml_dtypes.{declared.dtype})"

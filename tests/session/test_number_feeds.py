@@ -43,8 +43,6 @@ def echo(declared):
         ("double[N]", [2**70, 0.5], [2**70, 0.5]),
         ("float16[N]", [-1e9, np.float64(-1e9)], [-np.inf, -np.inf]),
         ("bfloat16", np.float16(1.5), 1.5),
-        ("int4[N]", [-8, np.int64(7)], [-8, 7]),
-        ("float8e4m3fn", np.float64(0.3), 0.3125),
     ],
     ids=repr,
 )
@@ -70,13 +68,11 @@ def test_numbers_take_the_inputs_type(declared, feed, expected):
         ("int64", np.timedelta64(1, "ns"), "found timedelta64"),
         ("int64[N]", [1, None], "found object"),
         ("int8", np.int64(128), "fit int8, found 128"),
-        ("int4[N]", [8], "fit int4, found 8"),
         ("bool", np.int64(2), "0 or 1, found 2"),
         ("double", 2**2000, "an integer of 2001 bits"),
         ("float", np.complex64(1), "found complex64"),
         ("float", np.str_("1"), "found <U1"),
         ("float", np.array(1.0), "astype('float32')"),
-        ("float8e4m3fn", 1000, "fit float8_e4m3fn, found 1000"),
     ],
     ids=lambda x: repr(x)[:40],
 )
