@@ -1,148 +1,166 @@
-"""From the words on a command line to a model's feeds."""
+"""From the words on a command line to a model's feeds: which input each file and array is for."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
-from cudaep._cli import tensor_files
-from cudaep._dtypes import DType, HostArray
+from cudaep._cli import sequences, tensor_files, values
+from cudaep._dtypes import HostArray
 from cudaep._errors import FeedError
 from cudaep._feeds import quoted
 from cudaep._graph import NodeArg
 from cudaep._session import InferenceSession
 
+_NUMBERED = re.compile(r"(input|arr)_([0-9]{1,9})")
+"""As ONNX's test data and `numpy.savez` spell a position."""
+
+
+class _Feed(NamedTuple):
+    """A value for the input `name`, and the file or the key that it came from."""
+
+    name: str
+    value: Any
+    origin: str
+
 
 class Inputs:
-    """`feeds` collects what `add` is given, a later value replacing an earlier one. `files` are those it has read."""
+    """The `feeds` that the words give, a later word replacing an earlier one, and the `files` that were read."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: InferenceSession, words: Sequence[str]) -> None:
         self._ordered = session.get_inputs()
         self._named = {x.name: x for x in (*self._ordered, *session.get_overridable_initializers())}
         self.feeds: dict[str, Any] = {}
         self.files: list[Path] = []
+        stems = [Path(word).stem for word in words if self._assigned(word) is None and os.path.isfile(word)]
+        for word in words:
+            self._add(word, self._read(word, stems))
 
-    def add(self, word: str) -> None:
-        # A name may hold "=" itself.
-        name = max((name for name in self._named if word.startswith(f"{name}=")), key=len, default=None)
-        if name is not None:
-            self._add_named(self._named[name], word[len(name) + 1 :])
+    def _add(self, word: str, feeds: Iterable[_Feed]) -> None:
+        """Inside one folder or archive nothing is later, so two values for an input must agree."""
+        seen: dict[str, _Feed] = {}
+        for feed in feeds:
+            first = seen.setdefault(feed.name, feed)
+            if first is not feed and not _same(first.value, feed.value):
+                raise FeedError(
+                    f"{word}: expected one value for the input '{feed.name}', "
+                    f"found '{first.origin}' and '{feed.origin}'"
+                )
+            self.feeds[feed.name] = feed.value
+
+    def _assigned(self, word: str) -> str | None:
+        """The NAME of NAME=..., which may hold "=" itself."""
+        return max((name for name in self._named if word.startswith(f"{name}=")), key=len, default=None)
+
+    def _read(self, word: str, stems: Collection[str]) -> Iterator[_Feed]:
+        if (name := self._assigned(word)) is not None:
+            yield _Feed(name, self._value(self._named[name], word[len(name) + 1 :]), word)
         elif os.path.isdir(word):
-            self._add_folder(Path(word))
+            yield from self._folder(Path(word))
         elif "=" in word and not os.path.exists(word):
             raise self._unknown(word.partition("=")[0], word)
         else:
-            self._add_file(Path(word), None)
+            yield from self._file(Path(word), stems)
 
-    def _add_named(self, wanted: NodeArg, text: str) -> None:
+    def _value(self, wanted: NodeArg, text: str) -> Any:
         # A shell leaves a tilde alone after some names.
-        if os.path.exists(path := os.path.expanduser(text)):
-            self._add_file(Path(path), wanted)
-            return
-        try:
-            value = json.loads({"True": "true", "False": "false", "inf": "Infinity", "nan": "NaN"}.get(text, text))
-            value = [np.asarray(x) for x in value] if "seq(" in wanted.type else np.asarray(value)
-        except (ValueError, TypeError, RecursionError):
-            raise FeedError(
-                f"the input '{wanted.name}': expected a file, or a value such as 3, true or [1,2.5], "
-                f"but {text!r} is neither"
-            ) from None
-        self._set(wanted, value, None)
+        if not os.path.exists(expanded := os.path.expanduser(text)):
+            return values.from_text(text, wanted)
+        self.files.append(path := Path(expanded))
+        if not tensor_files.is_numpy(path):
+            return tensor_files.read_proto(path, wanted.type)
+        if isinstance(stored := tensor_files.read_numpy(path), np.ndarray):
+            return values.from_stored(stored, wanted, path)
+        if values.is_sequence(wanted):
+            keys = sequences.given_items(wanted.name, stored, path)
+            return [values.from_stored(stored[key], wanted, path) for key in keys]
+        if wanted.name in stored or len(stored) == 1:
+            return values.from_stored(stored.get(wanted.name, next(iter(stored.values()))), wanted, path)
+        raise FeedError(f"{path}: expected one array, or one named '{wanted.name}', found {quoted(list(stored))}")
 
-    def _add_folder(self, folder: Path) -> None:
+    def _folder(self, folder: Path) -> Iterator[_Feed]:
         files = sorted([*folder.glob("input_*.pb"), *folder.glob("[!.]*.npy")])
         if files:
             for path in files:
-                self._add_file(path, None)
+                yield from self._file(path, [file.stem for file in files if file.suffix == path.suffix])
         elif os.path.isdir(folder / "test_data_set_0"):
-            self._add_folder(folder / "test_data_set_0")
+            yield from self._folder(folder / "test_data_set_0")
         elif self._ordered:
             raise FeedError(f"{folder}: expected input_0.pb or .npy files in the folder, found none")
 
-    def _add_file(self, path: Path, wanted: NodeArg | None) -> None:
+    def _file(self, path: Path, stems: Collection[str]) -> Iterator[_Feed]:
         self.files.append(path)
         if not tensor_files.is_numpy(path):
-            guess = wanted or self._match(path.stem)
-            name, value = tensor_files.read_proto(path, guess.type if guess else "tensor")
+            wanted = self._input_of_proto(path)
             # Test data states its types on purpose, so they are not converted.
-            self.feeds[(wanted or self._named.get(name) or guess or self._only(path)).name] = value
+            yield _Feed(wanted.name, tensor_files.read_proto(path, wanted.type), path.name)
         elif isinstance(stored := tensor_files.read_numpy(path), np.ndarray):
-            self._set(wanted or self._match(path.stem) or self._only(path), stored, path)
-        elif wanted is None:
-            self._add_archive(path, stored)
-        elif "seq(" in wanted.type:
-            self._set(wanted, list(stored.values()), path)
-        elif wanted.name in stored or len(stored) == 1:
-            self._set(wanted, stored.get(wanted.name, next(iter(stored.values()))), path)
+            wanted = self._match(path.stem, stems, path) or self._only(path)
+            yield _Feed(wanted.name, values.from_stored(stored, wanted, path), path.name)
         else:
-            raise FeedError(f"{path}: expected one array, or one named '{wanted.name}', found {quoted(list(stored))}")
+            yield from self._archive(path, stored)
 
-    def _add_archive(self, path: Path, arrays: dict[str, HostArray]) -> None:
-        for name, wanted in self._named.items():
-            items: list[HostArray] = []
-            while "seq(" in wanted.type and f"{name}/{len(items)}" in arrays:
-                items.append(arrays.pop(f"{name}/{len(items)}"))
-            if items:
-                self._set(wanted, items, path)
+    def _archive(self, path: Path, arrays: dict[str, HostArray]) -> Iterator[_Feed]:
+        for wanted in filter(values.is_sequence, self._named.values()):
+            if keys := sequences.own_items(wanted.name, [key for key in arrays if key not in self._named], path):
+                yield _Feed(wanted.name, [values.from_stored(arrays.pop(key), wanted, path) for key in keys], keys[0])
         for key, array in arrays.items():
-            if (match := self._match(key)) is None:
+            if (match := self._match(key, arrays, path)) is None:
                 raise self._unknown(key, path)
-            self._set(match, array, path)
+            yield _Feed(match.name, values.from_stored(array, match, path), key)
 
-    def _match(self, name: str) -> NodeArg | None:
-        """By name, or by the position that ONNX's test data and `numpy.savez` give."""
-        numbered = re.fullmatch(r"(?:input|arr)_([0-9]{1,9})", name)
-        if name not in self._named and numbered and int(numbered[1]) < len(self._ordered):
-            return self._ordered[int(numbered[1])]
-        return self._named.get(name)
+    def _input_of_proto(self, path: Path) -> NodeArg:
+        """By the name inside the file, or else by position: `input_1.pb` is the second, whatever inputs are called."""
+        for name, kind in tensor_files.proto_names(path):
+            if name in self._named and tensor_files.proto_kind(self._named[name].type) is kind:
+                return self._named[name]
+        if not (numbered := _NUMBERED.fullmatch(path.stem)):
+            return self._named.get(path.stem) or self._only(path)
+        if wanted := self._at(int(numbered[2])):
+            return wanted
+        if len(self._named) == 1:
+            return self._only(path)
+        raise self._beyond(path.stem, path)
+
+    def _match(self, label: str, together: Collection[str], path: Path) -> NodeArg | None:
+        """The input of a file's stem or an archive's key: by name, or else by position.
+
+        Labels that come `together` and count from 0 are all positions unless all are names, since Keras calls its
+        first input `input_1`.
+        """
+        if not (numbered := _NUMBERED.fullmatch(label)):
+            return self._named.get(label)
+        prefix, position = numbered[1], int(numbered[2])
+        alike = {x for x in together if (other := _NUMBERED.fullmatch(x)) and other[1] == prefix}
+        if f"{prefix}_0" not in alike or alike <= self._named.keys():
+            return self._named.get(label) or self._at(position)
+        if (wanted := self._at(position)) is None:
+            raise self._beyond(label, path)
+        return wanted
+
+    def _at(self, position: int) -> NodeArg | None:
+        return self._ordered[position] if position < len(self._ordered) else None
 
     def _only(self, path: Path) -> NodeArg:
         if len(self._ordered) != 1 or self._ordered[0].name in self.feeds:
             raise FeedError(f"{path}: which input is it? Write NAME={path}, with one of {quoted(list(self._named))}")
         return self._ordered[0]
 
+    def _beyond(self, label: str, path: Path) -> FeedError:
+        known = quoted([x.name for x in self._ordered]) or "none"
+        return FeedError(f"{path}: '{label}' counts from 0, and so lies beyond the model's inputs, which are {known}")
+
     def _unknown(self, name: str, where: object) -> FeedError:
         known = quoted(list(self._named)) or "none"
         return FeedError(f"{where}: the model has no input '{name}'; its inputs are {known}")
 
-    def _set(self, wanted: NodeArg, value: HostArray | list[HostArray], file: Path | None) -> None:
-        if isinstance(value, list):
-            self.feeds[wanted.name] = [_converted(item, wanted, file) for item in value]
-            return
-        array = _converted(value, wanted, file)
-        self.feeds[wanted.name] = array.reshape(1) if wanted.shape == [1] and not array.ndim else array
 
-
-def _element_type(wanted: NodeArg) -> DType | None:
-    match = re.search(r"tensor\((\w+)\)", wanted.type)
-    code = onnx.TensorProto.DataType.Value(match[1].upper()) if match else 0
-    return onnx.helper.tensor_dtype_to_np_dtype(code) if code else None
-
-
-def _converted(array: HostArray, wanted: NodeArg, file: Path | None) -> HostArray:
-    """NumPy saves float64 and int64 unless told otherwise. Only a float may be rounded on the way."""
-    dtype = _element_type(wanted)
-    if dtype is None or array.dtype == dtype:
-        return array
-    where = f"{f'{file}: ' if file else ''}the input '{wanted.name}'"
-    if array.dtype.kind == "U" and dtype.kind == "O":
-        return array.astype(object)
-    if array.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":  # As NumPy saves bfloat16.
-        return array.view(dtype)
-    if array.dtype.kind not in "biuf":
-        raise FeedError(f"{where}: expected {dtype}, found {array.dtype.name}")
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-        fits = np.isfinite(converted) == np.isfinite(array) if "float" in dtype.name else converted == array
-    if not fits.all():
-        raise FeedError(f"{where}: expected values that fit {dtype}, found {array[~fits][0]}")
-    if file and array.dtype.name != dtype.name:
-        print(f"cudaep: {where}: converted from {array.dtype.name} to {dtype}", file=sys.stderr)
-    return converted
+def _same(one: Any, other: Any) -> bool:
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        return False
+    return one.dtype == other.dtype and np.array_equal(one, other, equal_nan=one.dtype.kind == "f")

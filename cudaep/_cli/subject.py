@@ -60,10 +60,8 @@ class Subject:
 def open_subject(arguments: argparse.Namespace) -> Subject:
     model = arguments.model / "model.onnx" if os.path.isfile(arguments.model / "model.onnx") else arguments.model
     session = InferenceSession(model, arguments.device, arguments.tier, launch=arguments.launch)
-    inputs = Inputs(session)
-    for word in arguments.inputs:
-        inputs.add(word)
-    if not arguments.inputs and os.path.isdir(beside := model.parent / "test_data_set_0"):
+    words = arguments.inputs
+    if not words and os.path.isdir(beside := model.parent / "test_data_set_0"):
         print(f"cudaep: reading the inputs from {beside}", file=sys.stderr)
-        inputs.add(str(beside))
-    return Subject(model, session, inputs, arguments)
+        words = [str(beside)]
+    return Subject(model, session, Inputs(session, words), arguments)

@@ -7,23 +7,30 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from cudaep._dtypes import HostArray
 from cudaep._errors import Error, FeedError
+from cudaep._graph import lfs
+from cudaep._graph.external import ExternalData
+
+_Proto: TypeAlias = onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto
 
 
 def is_numpy(path: Path) -> bool:
     """By its contents, since a name may be anything."""
     with _reading(path, "a file"), path.open("rb") as file:
-        start = file.read(32)
+        start = file.read(lfs.START_BYTES)
     if not start:
         raise FeedError(f"{path}: the file is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise FeedError(f"{path}: found a Git LFS pointer; run `git lfs pull` to fetch the file itself")
+    if lfs.is_pointer(start):
+        raise FeedError(f"{path}: found {lfs.POINTER}")
     if start.startswith((b"\x93NUMPY", b"PK")):
         return True
     if path.suffix.lower() != ".pb":
@@ -42,20 +49,43 @@ def read_numpy(path: Path) -> HostArray | dict[str, HostArray]:
     return arrays
 
 
-def read_proto(path: Path, type_name: str) -> tuple[str, Any]:
-    """The name and the value. The file does not say whether it holds a tensor, a sequence or an optional."""
+def proto_kind(type_name: str) -> type[_Proto]:
+    """The message that test data of this type is stored as. A file does not say which it holds."""
+    if type_name.startswith("optional"):
+        return onnx.OptionalProto
+    return onnx.SequenceProto if type_name.startswith("seq") else onnx.TensorProto
+
+
+def proto_names(path: Path) -> Iterator[tuple[str, type[_Proto]]]:
+    """The name inside test data, for each kind of message that it can be read as."""
+    with _reading(path, "ONNX test data"):
+        data = path.read_bytes()
+    kinds: list[type[_Proto]] = [onnx.TensorProto, onnx.SequenceProto, onnx.OptionalProto]
+    for kind in kinds:
+        with contextlib.suppress(DecodeError, UnicodeDecodeError):
+            yield kind.FromString(data).name, kind
+
+
+def read_proto(path: Path, type_name: str) -> Any:
     helper = onnx.numpy_helper
     with _reading(path, f"ONNX test data of {type_name}"):
-        data = path.read_bytes()
-        if type_name.startswith("optional"):
-            optional = onnx.OptionalProto.FromString(data)
-            is_empty = not (optional.HasField("tensor_value") or optional.HasField("sequence_value"))
-            return optional.name, None if is_empty else helper.to_optional(optional)
-        if type_name.startswith("seq"):
-            sequence = onnx.SequenceProto.FromString(data)
-            return sequence.name, helper.to_list(sequence)
-        tensor = onnx.TensorProto.FromString(data)
-        return tensor.name, helper.to_array(tensor, str(path.parent))
+        proto = proto_kind(type_name).FromString(path.read_bytes())
+        # A float tensor also parses as an empty sequence or optional, with its data in fields that those lack.
+        if not isinstance(proto, onnx.TensorProto) and len(UnknownFieldSet(proto)):
+            raise ValueError(f"it holds no {type(proto).__name__}")
+        for tensor in filter(uses_external_data, _tensors(proto)):
+            ExternalData(path).find(tensor, "its tensor")
+            load_external_data_for_tensor(tensor, str(path.parent))
+        if isinstance(proto, onnx.OptionalProto):
+            is_empty = not (proto.HasField("tensor_value") or proto.HasField("sequence_value"))
+            return None if is_empty else helper.to_optional(proto)
+        return helper.to_list(proto) if isinstance(proto, onnx.SequenceProto) else helper.to_array(proto)
+
+
+def _tensors(proto: _Proto) -> list[onnx.TensorProto]:
+    if isinstance(proto, onnx.OptionalProto):
+        return [proto.tensor_value, *proto.sequence_value.tensor_values]
+    return list(proto.tensor_values) if isinstance(proto, onnx.SequenceProto) else [proto]
 
 
 @contextlib.contextmanager
