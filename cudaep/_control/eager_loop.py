@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cudaep import _primitives as p
+from cudaep._control import host_rows
 from cudaep._control.boundary import Boundary
 from cudaep._control.budget import Budget
 from cudaep._control.records import EagerState, seen
 from cudaep._control.values import Trips, Work
 from cudaep._devices.meter import item_bytes
-from cudaep._dtypes import FLOATS, describe
+from cudaep._dtypes import FLOATS, ON_HOST, describe
 from cudaep._graph import Value
 from cudaep._ops.bodies import Iteration
-from cudaep._primitives import Datum, TensorSequence
+from cudaep._primitives import Datum, HostValue, TensorSequence
 from cudaep._primitives.eager import EagerBackend, EagerTensor
 from cudaep._primitives.place import Place
 
@@ -33,7 +34,7 @@ class EagerLoop:
         model, backend, node = self._model, self._backend, self._model.node
         limit, going = self._read_limits()
         state = list(map(self._carried, model.state))
-        model.scanned = list(map(self._rows_first, model.scanned))
+        model.scanned = [x if isinstance(x, HostValue) else self._rows_first(x) for x in model.scanned]
         columns: list[list[Any]] = [[] for _ in model.scan_outputs]
         trip, first, counters = 0, state, budget.counters
         launches, host_syncs = counters.launches, counters.host_syncs
@@ -50,8 +51,8 @@ class EagerLoop:
             for index, (column, row) in enumerate(zip(columns, rows, strict=True)):
                 top = column[0] if column else row
                 if (top.dtype, top.shape) != (row.dtype, row.shape):
-                    model.require_same_row(False, index, describe(top.dtype, top.shape), row)
-                column.append(backend.contiguous(row))  # type: ignore[arg-type]
+                    model.require_same_row(False, index, *(describe(x.dtype, x.shape) for x in (top, row)))
+                column.append(row if isinstance(row, HostValue) else backend.contiguous(row))
             trip += 1
             if trip % _TRIPS_PER_COUNT == 0:
                 sequences = [x for x in state if isinstance(x, TensorSequence) and x.length]
@@ -65,8 +66,7 @@ class EagerLoop:
             before, after, collected = (list(map(seen, data)) for data in (first, state, rows))
             record.state = EagerState(before, after, collected, seen(condition))
         if columns and not trip:
-            empties = [p.full((0, *shape), 0, dtype) for dtype, shape in self._boundary.infer_rows(node, values)]
-            joined = [p.move_axis(rows, 0, model.output_order(k)[0]) for k, rows in enumerate(empties)]
+            joined = self._after_no_trips(values)
         else:
             joined = [self._join(index, column) for index, column in enumerate(columns)]
         return [*(state if self._around else self._boundary.own(state)), *joined]
@@ -101,10 +101,28 @@ class EagerLoop:
         self._device.helper.transpose(array, permutation, output)
         return self._boundary.computed(output)
 
+    def _after_no_trips(self, values: Mapping[Value, Datum]) -> list[Datum]:
+        """The scan outputs."""
+        model = self._model
+        if host_rows.needs_host(model, values):
+            rows = host_rows.infer_rows(model, values)
+        else:
+            rows = self._boundary.infer_rows(model.node, values)
+        axes = (model.output_order(index)[0] for index in range(len(rows)))
+        return [
+            host_rows.no_rows(dtype, shape, axis)
+            if dtype in ON_HOST
+            else p.move_axis(p.full((0, *shape), 0, dtype), 0, axis)
+            for (dtype, shape), axis in zip(rows, axes, strict=True)
+        ]
+
     def _join(self, index: int, rows: list[Any]) -> Any:
         axis, reverse = self._model.output_order(index)
+        rows = rows[::-1] if reverse else rows
+        if isinstance(rows[0], HostValue):
+            return host_rows.join(rows, axis)
         output = self._device.empty((len(rows), *rows[0].shape), rows[0].dtype)
-        self._device.helper.concat_output(rows[::-1] if reverse else rows, output)
+        self._device.helper.concat_output(rows, output)
         permutation = list(range(1, output.ndim))
         permutation.insert(p.normalize_axis(axis, output.ndim), 0)
         return self._transposed(output, permutation) if permutation[0] else self._boundary.computed(output)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cudaep._devices import Counters
 from cudaep._dtypes import DType
-from cudaep._primitives import Datum
+from cudaep._primitives import Datum, HostValue
 from cudaep._primitives.eager import EagerTensor
 
 
@@ -22,6 +22,8 @@ class Seen(NamedTuple):
 def seen(datum: Datum) -> Seen | None:
     if isinstance(datum, EagerTensor):
         return Seen(datum.dtype, datum.shape, datum.array is None)
+    if isinstance(datum, HostValue) and datum.is_tensor:
+        return Seen(datum.dtype, datum.shape, True)
     return None if datum is None else Seen(datum.dtype, None, False)
 
 

@@ -87,6 +87,14 @@ def value_type(proto: onnx.TypeProto, where: str, *, any_element: bool = False) 
     return ValueType("sequence" if sequence else "tensor", optional, dtype, shape, host)
 
 
+def type_proto(given: ValueType | None) -> onnx.TypeProto:
+    """A tensor's or a sequence's type as ONNX writes it. Any other is left empty."""
+    if given is None or given.dtype is None:
+        return onnx.TypeProto()
+    tensor = onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(given.dtype), given.shape)
+    return onnx.helper.make_sequence_type_proto(tensor) if given.kind == "sequence" else tensor
+
+
 def hint(proto: onnx.TypeProto) -> ValueType | None:
     """A type that nothing rests on. If it is out of reach, the operator that makes it is the better thing to report."""
     try:

@@ -13,6 +13,7 @@ from cudaep._dtypes import BFLOAT16, FLOAT32
 from cudaep._errors import ModelError, OperandError
 from cudaep._graph import schemas
 from cudaep._graph.builder import Builder
+from cudaep._graph.declared import type_proto
 from cudaep._graph.external import ExternalData
 from cudaep._graph.model import Graph, Node, ValueType
 from cudaep._graph.written import PRIVATE_DOMAIN, as_model, as_proto
@@ -48,7 +49,7 @@ class Expander:
             # The function builders trust their operands, so the schema's own checks go first.
             # Some bodies give bfloat16 to an operator whose schema lacks it.
             checked = (replace(x, dtype=FLOAT32) if x and x.dtype == BFLOAT16 else x for x in types)
-            named = {name: _type_proto(x) for name, x in zip(self._proto.input, checked, strict=True) if name}
+            named = {name: type_proto(x) for name, x in zip(self._proto.input, checked, strict=True) if name}
             try:
                 onnx.shape_inference.infer_node_outputs(schema, self._proto, named)
             except (RuntimeError, ValueError, IndexError) as error:
@@ -56,7 +57,7 @@ class Expander:
         if schema.has_function:
             return bytes(schema.get_function_with_opset_version(min(schema.function_opset_versions)))
         version = min(schema.context_dependent_function_opset_versions)
-        node, encoded = self._proto.SerializeToString(), [_type_proto(x).SerializeToString() for x in types]
+        node, encoded = self._proto.SerializeToString(), [type_proto(x).SerializeToString() for x in types]
         try:
             body = bytes(schema.get_context_dependent_function_with_opset_version(version, node, encoded))
         except (RuntimeError, ValueError, IndexError) as error:
@@ -78,10 +79,3 @@ class Expander:
         model.functions.append(function)
         built = {name: value for name, value in node.attributes.items() if isinstance(value, Graph)}
         return Builder(model, ExternalData(None), built).main_graph()
-
-
-def _type_proto(given: ValueType | None) -> onnx.TypeProto:
-    if given is None or given.dtype is None:
-        return onnx.TypeProto()
-    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(given.dtype), given.shape)
-    return helper.make_sequence_type_proto(tensor) if given.kind == "sequence" else tensor

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
+from cudaep._dtypes import OBJECT
 from cudaep._graph.model import Graph, Node, Value
 
 _OPSET = 18
@@ -23,7 +25,8 @@ def upgrade_scan(node: Node) -> Node:
 
     def add(op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
         path = f"{node.path}/sequence_lens/{op_type}#{len(nodes)}"
-        nodes.append(Node(op_type, "", _OPSET, path, inputs, (result := Value(path),), attributes))
+        encoded = tuple(helper.make_attribute(*item).SerializeToString() for item in attributes.items())
+        nodes.append(Node(op_type, "", _OPSET, path, inputs, (result := Value(path),), attributes, encoded))
         return result
 
     rows = [Value(f"batch row {k}") for k in range(len(batched))]
@@ -37,7 +40,15 @@ def upgrade_scan(node: Node) -> Node:
     if lengths is not None:
         missing = add("Sub", add("Shape", rows[carried], start=0, end=1), add("Shape", steps, start=0))
         pads = add("Concat", front, missing, axis=0)
-        results[carried:] = [add("Pad", result, pads, None, front, mode="constant") for result in results[carried:]]
+        for k, declared in enumerate((value.type for value in body.outputs[carried:]), carried):
+            if declared is None or declared.dtype != OBJECT:
+                results[k] = add("Pad", results[k], pads, None, front, mode="constant")
+                continue
+            # Nothing pads strings, so empty ones are appended.
+            blank = Value(f"{node.path}/sequence_lens/blank#{k}")
+            nodes.append(Node("Constant", "", 1, blank.name, (), (blank,), {"value": np.array("", OBJECT)}))
+            shape = add("Concat", missing, add("Shape", results[k], start=1), axis=0)
+            results[k] = add("Concat", results[k], add("Expand", blank, shape), axis=0)
         rows, batched = [*rows, length], [*batched, lengths]
     per_batch = Graph(tuple(rows), tuple(results), tuple(nodes), constants, body.captures)
     outer = {"body": per_batch, "num_scan_inputs": len(rows)}

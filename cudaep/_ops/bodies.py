@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from cudaep import _primitives as p
 from cudaep._dtypes import BOOL, FLOAT32, INT64, DType
 from cudaep._errors import OperandError
-from cudaep._graph import Graph, Node, Value
-from cudaep._primitives import Datum, Dim, Tensor, dims
+from cudaep._graph import Graph, Node, Value, ValueType
+from cudaep._primitives import Datum, Dim, HostValue, Tensor, dims
 
 
 def is_loop(node: Node) -> bool:
@@ -37,7 +40,7 @@ class Iteration:
     state: list[Datum]
     trip_count: Tensor | None = None
     condition: Tensor | None = None
-    scanned: list[Tensor] = field(default_factory=list)
+    scanned: list[Tensor | HostValue] = field(default_factory=list)
 
     @property
     def body(self) -> Graph:
@@ -72,41 +75,44 @@ class Iteration:
 
     def body_inputs(self, trip: Dim, state: Sequence[Datum]) -> list[Datum]:
         if self.is_scan:
-            return [*state, *(p.pick(x, 0, trip) for x in self.scanned)]
+            return [*state, *(_row(x, trip) for x in self.scanned)]
         # The body runs only while the condition holds, so that is what it is told.
         counters = p.scalar(trip, INT64), p.constant(True)
         ranks = (len(value.type.shape or ()) if value.type else 0 for value in self.body.inputs)
         return [*(p.reshape(x, (1,) * rank) for x, rank in zip(counters, ranks, strict=False)), *state]
 
-    def split(self, results: Sequence[Datum]) -> tuple[Tensor | None, list[Datum], list[Tensor]]:
-        """The body's results as its condition, the next state and this trip's rows of the scan outputs."""
+    def split(self, results: Sequence[Datum]) -> tuple[Tensor | None, list[Datum], list[Any]]:
+        """The body's results as its condition, the next state and this trip's rows of the scan outputs.
+
+        A row is a `Tensor`, or in the eager tier perhaps a `HostValue`.
+        """
         condition, rest = None, list(results)
         if not self.is_scan:
             condition = single(rest.pop(0), BOOL, "the body's condition")
         state, rows = rest[: len(self.state)], rest[len(self.state) :]
         for k, value in enumerate(self.carried_inputs if self.is_scan else ()):
-            what = f"the state '{value.name}'"
-            state[k] = p.conform(_tensor(state[k], what), _tensor(self.state[k], what).shape, what)
+            state[k] = _in_shape_of(self.state[k], state[k], f"the state '{value.name}'")
         names = (f"the scan output '{value.name}'" for value in self.scan_outputs)
         tensors = [_tensor(row, what) for row, what in zip(rows, names, strict=True)]
         for row in tensors:
-            p.require_rank(row.rank + 1)
+            p.require_rank(len(row.shape) + 1)
         return condition, state, tensors
 
-    def require_same_row(self, same: Dim, index: int, earlier: object, row: Tensor) -> None:
+    def require_same_row(self, same: Dim, index: int, earlier: object, row: object) -> None:
         message = (
             "the scan output '{}' was {} on earlier trips but is {}; "
             "a scan output must keep its shape, so carry it as state or collect it in a sequence"
         )
         p.require(same, message, self.scan_outputs[index].name, earlier, row)
 
-    def row_after_no_trips(self, index: int, inferred: Tensor | None) -> tuple[DType, tuple[int, ...]]:
+    def row_after_no_trips(self, index: int, inferred: Tensor | ValueType | None) -> tuple[DType, tuple[int, ...]]:
         """Each dimension of a scan output's row as inferred, else as declared, else 0."""
         inner = self.scan_outputs[index].type
         declared = tuple(d if isinstance(d, int) and d > 0 else 0 for d in (inner.shape if inner else None) or ())
-        if inferred is not None:
-            fallback = declared if len(declared) == inferred.rank else (0,) * inferred.rank
-            pairs = zip(inferred.shape, fallback, strict=True)
+        if inferred is not None and inferred.dtype is not None:
+            shape = declared if inferred.shape is None else inferred.shape
+            fallback = declared if len(declared) == len(shape) else (0,) * len(shape)
+            pairs = zip(shape, fallback, strict=True)
             return inferred.dtype, tuple(dim if isinstance(dim, int) else other for dim, other in pairs)
         outer = [value.type for value in self.node.outputs[len(self.state) + index :][:1] if value]
         dtypes = [given.dtype for given in (inner, *outer) if given and given.dtype is not None]
@@ -125,17 +131,38 @@ def iteration(node: Node, inputs: Sequence[Datum]) -> Iteration:
         return Iteration(node, list(inputs[2:]), trip_count, condition)
     carried = len(inputs) - node.attributes["num_scan_inputs"]
     axes, directions = (node.attributes.get(f"scan_input_{name}") for name in ("axes", "directions"))
-    scanned = []
-    for k, datum in enumerate(inputs[carried:]):
-        x = p.move_axis(_tensor(datum, f"scan input {k}"), axes[k] if axes else 0, 0)
-        scanned.append(p.flip(x, 0) if directions and directions[k] else x)
+    scanned = [
+        _trips_first(_tensor(datum, f"scan input {k}"), axes[k] if axes else 0, bool(directions and directions[k]))
+        for k, datum in enumerate(inputs[carried:])
+    ]
     for k, x in enumerate(scanned):
         message = "expected scan inputs of one length, found {} in scan input 0 and {} in scan input {}"
         p.same_dim(scanned[0].shape[0], x.shape[0], message, scanned[0].shape[0], x.shape[0], k)
     return Iteration(node, list(inputs[:carried]), scanned=scanned)
 
 
-def _tensor(datum: Datum, what: str) -> Tensor:
-    if not isinstance(datum, Tensor):
-        raise OperandError(f"expected {what} to be a tensor, found {datum}")
-    return datum
+def _tensor(datum: Datum, what: str) -> Tensor | HostValue:
+    if isinstance(datum, Tensor) or (isinstance(datum, HostValue) and datum.is_tensor):
+        return datum
+    raise OperandError(f"expected {what} to be a tensor, found {datum}")
+
+
+def _trips_first(x: Tensor | HostValue, axis: int, reverse: bool) -> Tensor | HostValue:
+    if isinstance(x, HostValue):
+        rows = np.moveaxis(x.value, p.normalize_axis(axis, len(x.shape)), 0)
+        return HostValue(np.ascontiguousarray(rows[::-1] if reverse else rows), x.type)
+    x = p.move_axis(x, axis, 0)
+    return p.flip(x, 0) if reverse else x
+
+
+def _row(x: Tensor | HostValue, trip: Dim) -> Datum:
+    return HostValue(x.value[trip, ...], x.type) if isinstance(x, HostValue) else p.pick(x, 0, trip)
+
+
+def _in_shape_of(first: Datum, following: Datum, what: str) -> Datum:
+    """A Scan's next state, which must keep its shape."""
+    new, old = _tensor(following, what), _tensor(first, what)
+    if isinstance(new, Tensor):
+        return p.conform(new, old.shape, what)
+    p.require(new.shape == old.shape, "expected {} to have shape {}, found {}", what, old.shape, new.shape)
+    return new

@@ -30,7 +30,7 @@ def transpose(node: Node, x: Tensor) -> Tensor:
 
 @operator("Concat", since=4)
 def concat(node: Node, *parts: Tensor) -> Tensor:
-    return p.concat(parts, node.attributes["axis"])
+    return p.concat_skipping_empty(parts, node.attributes["axis"])
 
 
 @operator("Slice")

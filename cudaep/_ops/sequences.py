@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT32, INT64, ON_HOST
+from cudaep._dtypes import FLOAT32, INT64, OBJECT, ON_HOST
 from cudaep._errors import OperandError
 from cudaep._graph import Node
+from cudaep._graph.declared import tensor_name
 from cudaep._ops.movement import cut
 from cudaep._ops.operands import read_single, replaced, type_attribute
 from cudaep._ops.registry import operator
-from cudaep._primitives import Datum, Dim, ListSequence, StackedSequence, Sym, Tensor, TensorSequence, dims
+from cudaep._primitives import (
+    Datum,
+    Dim,
+    HostSequence,
+    HostValue,
+    ListSequence,
+    StackedSequence,
+    Sym,
+    Tensor,
+    TensorSequence,
+    dims,
+)
 
 
 def _sequence(datum: Datum) -> TensorSequence:
     if not isinstance(datum, TensorSequence):
         raise OperandError(f"expected a sequence, found {'an empty optional' if datum is None else datum}")
     return datum
+
+
+def _any_sequence(datum: Datum) -> TensorSequence | HostSequence:
+    return HostSequence(datum) if isinstance(datum, HostValue) and isinstance(datum.value, list) else _sequence(datum)
 
 
 def _tensor(datum: Datum) -> Tensor:
@@ -28,9 +44,13 @@ def _position(datum: Datum) -> Dim:
     return read_single(_tensor(datum), "the position")
 
 
-@operator("SequenceEmpty")
-def sequence_empty(node: Node) -> TensorSequence:
-    return ListSequence(type_attribute(node, "dtype", FLOAT32))
+@operator("SequenceEmpty", host_types={OBJECT})
+def sequence_empty(node: Node) -> Datum:
+    dtype = type_attribute(node, "dtype", FLOAT32, others={OBJECT})
+    if dtype != OBJECT:
+        return ListSequence(dtype)
+    p.stay_eager(spelled := f"seq({tensor_name(dtype)})")
+    return HostValue([], spelled)
 
 
 @operator("SequenceConstruct")
@@ -38,24 +58,25 @@ def sequence_construct(node: Node, *items: Tensor) -> TensorSequence:
     return ListSequence(items[0].dtype, items)
 
 
-@operator("SequenceLength", tensors_only=False)
+@operator("SequenceLength", tensors_only=False, host_types={OBJECT})
 def sequence_length(node: Node, sequence: Datum) -> Tensor:
-    return p.scalar(_sequence(sequence).length, INT64)
+    return p.scalar(_any_sequence(sequence).length, INT64)
 
 
-@operator("SequenceAt", tensors_only=False)
-def sequence_at(node: Node, sequence: Datum, position: Datum) -> Tensor:
-    return _sequence(sequence).at(_position(position))
+@operator("SequenceAt", tensors_only=False, host_types={OBJECT})
+def sequence_at(node: Node, sequence: Datum, position: Datum) -> Datum:
+    return _any_sequence(sequence).at(_position(position))
 
 
-@operator("SequenceInsert", tensors_only=False)
-def sequence_insert(node: Node, sequence: Datum, item: Datum, position: Datum = None) -> TensorSequence:
-    return _sequence(sequence).insert(_tensor(item), None if position is None else _position(position))
+@operator("SequenceInsert", tensors_only=False, host_types={OBJECT})
+def sequence_insert(node: Node, sequence: Datum, item: Datum, position: Datum = None) -> Datum:
+    items, index = _any_sequence(sequence), None if position is None else _position(position)
+    return items.insert(item, index) if isinstance(items, HostSequence) else items.insert(_tensor(item), index)
 
 
-@operator("SequenceErase", tensors_only=False)
-def sequence_erase(node: Node, sequence: Datum, position: Datum = None) -> TensorSequence:
-    return _sequence(sequence).erase(-1 if position is None else _position(position))
+@operator("SequenceErase", tensors_only=False, host_types={OBJECT})
+def sequence_erase(node: Node, sequence: Datum, position: Datum = None) -> Datum:
+    return _any_sequence(sequence).erase(-1 if position is None else _position(position))
 
 
 @operator("ConcatFromSequence", tensors_only=False)

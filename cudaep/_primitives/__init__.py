@@ -5,7 +5,7 @@ from cudaep._primitives.backend import Operand, Tensor
 from cudaep._primitives.creation import constant, draw, from_dims, iota, known, read_dims, scalar, to_dims, to_numpy
 from cudaep._primitives.dims import Dim, Shape, Sym
 from cudaep._primitives.elementwise import apply, bit_cast, cast, equal, is_nan, maximum, minimum, where
-from cudaep._primitives.foreign import foreign
+from cudaep._primitives.foreign import foreign, stay_eager
 from cudaep._primitives.guards import (
     assume,
     check_range,
@@ -24,6 +24,7 @@ from cudaep._primitives.movement import (
     broadcast_shapes,
     broadcast_to,
     concat,
+    concat_skipping_empty,
     flip,
     full,
     move_axis,
@@ -40,11 +41,12 @@ from cudaep._primitives.movement import (
     windows,
 )
 from cudaep._primitives.reduction import argreduce, argsort, cumulative, dot, matmul, reduce
-from cudaep._primitives.sequences import Datum, ListSequence, StackedSequence, TensorSequence
+from cudaep._primitives.sequences import Datum, HostSequence, ListSequence, StackedSequence, TensorSequence
 
 __all__ = [
     "Datum",
     "Dim",
+    "HostSequence",
     "HostValue",
     "ListSequence",
     "Operand",
@@ -64,6 +66,7 @@ __all__ = [
     "check_indices",
     "check_range",
     "concat",
+    "concat_skipping_empty",
     "conform",
     "constant",
     "cumulative",
@@ -103,6 +106,7 @@ __all__ = [
     "slice_axis",
     "squeeze",
     "stack",
+    "stay_eager",
     "take",
     "to_dims",
     "to_numpy",

@@ -13,3 +13,8 @@ def foreign(reason: str, function: Foreign, inputs: Sequence[Tensor | None]) -> 
     `reason` completes "cannot be compiled because ...".
     """
     return current().foreign(reason, function, inputs)
+
+
+def stay_eager(made: str) -> None:
+    """To be called before making a value of the type `made`, which no device holds."""
+    foreign(f"it makes a {made}, which only the host can hold", lambda device, arrays: [], [])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cudaep._dtypes import OBJECT, DType
 
 
@@ -21,6 +23,15 @@ class HostValue:
     @property
     def dtype(self) -> DType:
         return getattr(self.value, "dtype", OBJECT)
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of a tensor."""
+        return tuple(self.value.shape)
 
     def __repr__(self) -> str:
         return self.type

@@ -195,6 +195,61 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return kept[0] if len(kept) == 1 else current().concat(kept, axis, tuple(shape))
 
 
+def concat_skipping_empty(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """As `concat`, but a part with no elements may have another shape, and more axes, if that leaves no gap.
+
+    The first part that has elements, or else the first of all, gives the other dimensions.
+    """
+    message = "cannot concatenate {} and {} on axis {}"
+    lowest = min(parts, key=lambda part: part.rank)
+    k = normalize_axis(axis, max(part.rank for part in parts))
+    if len({(part.rank, part.shape[:k], part.shape[k + 1 :]) for part in parts}) == 1:
+        return concat(parts, axis)
+    for part in parts:
+        may_fit = part.dtype == lowest.dtype and (part.rank == lowest.rank or _is_empty(part.shape))
+        require(may_fit, message, lowest, part, axis)
+    axis = normalize_axis(axis, lowest.rank)
+    peers = [part for part in parts if part.rank == lowest.rank]
+    leader = next((part for part in peers if _is_empty(part.shape) is False), None)
+    if leader is not None:
+        shape = leader.shape
+    elif len(peers) == len(parts) and assume(dims.all_of(*(_agrees(part, lowest.shape, axis) for part in peers))):
+        return concat(parts, axis)
+    else:
+        leader, shape = lowest, lowest.shape
+        for part in reversed(peers):
+            is_empty = _is_empty(part.shape)
+            shape = tuple(dims.select(is_empty, old, new) for old, new in zip(shape, part.shape, strict=True))
+    fitted = []
+    for part in parts:
+        place, agrees = (*shape[:axis], part.shape[axis], *shape[axis + 1 :]), _agrees(part, shape, axis)
+        require(dims.any_of(agrees, _is_empty(place)), message, leader, part, axis)
+        fitted.append(_laid_out(part, place, axis) if isinstance(agrees, Sym) or agrees else full(place, 0, part.dtype))
+    return concat(fitted, axis)
+
+
+def _laid_out(part: Tensor, shape: Shape, axis: int) -> Tensor:
+    """`part` under a shape that is its own unless both are empty.
+
+    A view would keep the strides of the old shape. A reshape has dense ones, so a loop can still append in place.
+    """
+    if part.shape == shape:
+        return part
+    rows = current().reshape(move_axis(part, axis, 0), (shape[axis], *shape[:axis], *shape[axis + 1 :]))
+    return move_axis(rows, 0, axis)
+
+
+def _is_empty(shape: Shape) -> Dim:
+    is_empty = dims.any_of(*(dims.equal(dim, 0) for dim in shape))
+    return is_empty if isinstance(is_empty, Sym) else bool(is_empty)
+
+
+def _agrees(part: Tensor, shape: Shape, axis: int) -> Dim:
+    """Whether `part` has `shape` on every axis but one."""
+    others = (k for k in range(len(shape)) if k != axis)
+    return part.rank == len(shape) and dims.all_of(*(dims.equal(part.shape[k], shape[k]) for k in others))
+
+
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
     return concat([unsqueeze(part, [axis]) for part in parts], axis)
 

@@ -14,7 +14,16 @@ from cudaep._primitives.dims import Dim, Sym
 from cudaep._primitives.guards import assume, normalize_axis, refine, require
 from cudaep._primitives.host import HostValue
 from cudaep._primitives.indexing import OUT_OF_RANGE
-from cudaep._primitives.movement import concat, move_axis, narrow, pick, reshape, stack, unsqueeze
+from cudaep._primitives.movement import (
+    concat,
+    concat_skipping_empty,
+    move_axis,
+    narrow,
+    pick,
+    reshape,
+    stack,
+    unsqueeze,
+)
 
 _EMPTY = "cannot concatenate an empty sequence"
 
@@ -42,9 +51,7 @@ class TensorSequence(ABC):
         return f"a sequence of {self.dtype}"
 
     def _index(self, position: Dim, last: Dim) -> Dim:
-        low = -self.length
-        require(dims.all_of(position >= low, position <= last), OUT_OF_RANGE, position, low, last)
-        return dims.select(position < 0, position + self.length, position)
+        return _index(position, self.length, last)
 
     def _check_type(self, item: Tensor) -> None:
         if item.dtype != self.dtype:
@@ -102,7 +109,7 @@ class ListSequence(TensorSequence):
 
     def concat(self, axis: int, new_axis: bool) -> Tensor:
         require(self._length > 0, _EMPTY)
-        return (stack if new_axis else concat)(self.items(), axis)
+        return concat_skipping_empty([unsqueeze(x, [axis]) if new_axis else x for x in self.items()], axis)
 
 
 class StackedSequence(TensorSequence):
@@ -142,6 +149,35 @@ class StackedSequence(TensorSequence):
         axis = normalize_axis(axis, len(shape))
         shape[axis] *= self.length
         return reshape(move_axis(self.rows, 0, axis), shape)
+
+
+class HostSequence:
+    """The operations of a `TensorSequence` on a sequence that no device holds, such as one of strings."""
+
+    def __init__(self, sequence: HostValue) -> None:
+        self._items, self._type = sequence.value, sequence.type
+        self._item_type = sequence.type.removeprefix("seq(").removesuffix(")")
+        self.length = len(self._items)
+
+    def at(self, position: Dim) -> HostValue:
+        return HostValue(self._items[_index(position, self.length, self.length - 1)], self._item_type)
+
+    def insert(self, item: Datum, position: Dim | None = None) -> HostValue:
+        if not isinstance(item, HostValue) or item.type != self._item_type:
+            raise OperandError(f"cannot put {item} into {self._type}")
+        items = list(self._items)
+        items.insert(self.length if position is None else _index(position, self.length, self.length), item.value)
+        return HostValue(items, self._type)
+
+    def erase(self, position: Dim = -1) -> HostValue:
+        items = list(self._items)
+        del items[_index(position, self.length, self.length - 1)]
+        return HostValue(items, self._type)
+
+
+def _index(position: Dim, length: Dim, last: Dim) -> Dim:
+    require(dims.all_of(position >= -length, position <= last), OUT_OF_RANGE, position, -length, last)
+    return dims.select(position < 0, position + length, position)
 
 
 def _as_element(item: Tensor, shape: dims.Shape) -> Tensor:

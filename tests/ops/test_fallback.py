@@ -104,7 +104,7 @@ STRINGS = """(string[n] words, int64 times) => (string[m] y, float[n] hits, int6
 @pytest.mark.parametrize("times", [0, 3])
 def test_strings_pass_through_standard_operators_and_loops(device, times):
     model = parse(STRINGS)
-    session = opened(model, "Cast, Concat, Equal, SequenceEmpty, Shape, StringConcat", device=device)
+    session = opened(model, "Cast, Concat, Equal, Shape, StringConcat", device=device)
     assert_as_onnxruntime(session, model, {"words": np.array(["a", "b", "é"], object), "times": np.array(times)})
 
 
