@@ -22,7 +22,7 @@ from cudaep._graph.model import Graph, Node, Value, ValueType
 from cudaep._graph.names import domain_name, plural, text
 from cudaep._graph.order import runnable_order
 from cudaep._graph.scan8 import upgrade_scan
-from cudaep._graph.schemas import find_schema, first_schema
+from cudaep._graph.schemas import find_schema, first_schema, implied_opset
 from cudaep._graph.scope import BoundAttribute, FunctionKey, Scope
 
 Operands = tuple[Value | None, ...]
@@ -189,13 +189,11 @@ class Builder:
         if domain == written.PRIVATE_DOMAIN and op_type in self._built:
             self._splice(self._built[op_type], path, inputs, outputs, contents)
             return
-        opset = scope.opsets.get(domain)
-        if opset is None:
-            found = ", ".join(f"'{name or 'ai.onnx'}'" for name in scope.opsets) or "none"
+        if not scope.opsets:
             raise ModelError(
-                f"{path}: expected an opset import for '{domain or 'ai.onnx'}', the domain of {op_type}, "
-                f"but found {found}"
+                f"{path}: expected an opset import for '{domain or 'ai.onnx'}', the domain of {op_type}, but found none"
             )
+        opset = scope.opsets[domain] if domain in scope.opsets else implied_opset(domain)
         values: dict[str, Any] = {}
         if schema := find_schema(op_type, domain, opset) or first_schema(op_type, domain):
             inputs, outputs = _trim(inputs, schema.input_counts[-1]), _trim(outputs, schema.output_counts[-1])

@@ -40,7 +40,8 @@ class Node:
 
     `path` is unique in the model and is what messages show, such as `decode/body/pick_row`. An omitted input or an
     unnamed output is None. Attributes are int, float, str, read-only arrays, `Graph`, `ValueType` or tuples of these.
-    `encoded` and `opsets` are the attributes as the model wrote them and the opsets in force.
+    `encoded` and `opsets` are the attributes as the model wrote them and the opsets that it imports, which
+    need not include the node's domain.
     """
 
     op_type: str

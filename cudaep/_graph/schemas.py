@@ -107,6 +107,12 @@ def first_schema(op_type: str, domain: str) -> Schema | None:
     return next(filter(None, (find_schema(op_type, domain, opset) for opset in itertools.count(1))))
 
 
+@functools.lru_cache(maxsize=64)
+def implied_opset(domain: str) -> int:
+    """The opset of a domain that a model uses without importing it: as in onnxruntime, the newest."""
+    return max((schema.since_version for schema in onnx.defs.get_all_schemas() if schema.domain == domain), default=1)
+
+
 def _spell(counts: range, noun: str) -> str:
     if counts[-1] >= _UNBOUNDED:
         return f"at least {plural(counts[0], noun)}"

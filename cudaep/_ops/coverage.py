@@ -60,7 +60,8 @@ def _lacks(graph: Graph, objects: dict[Value, str]) -> Iterator[tuple[Node, str]
     for node in graph.nodes:
         read = [objects[value] for value in node.inputs if value in objects]
         if not _is_own(node):
-            yield node, f"{title(node)} at opset {node.opset}"
+            unimported = f"with no opset import for '{node.domain or 'ai.onnx'}'"
+            yield node, f"{title(node)} {f'at opset {node.opset}' if node.domain in node.opsets else unimported}"
         elif node.subgraphs:
             for body in node.subgraphs:
                 yield from _lacks(body, objects)

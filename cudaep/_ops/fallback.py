@@ -109,7 +109,8 @@ class Fallback:
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]
         weights = [numpy_helper.from_array(self._constants[x], name) for x, name in names.items() if name not in types]
         newest = {domain: max(max(x) for x in known.values()) for domain, known in _operators().items()}
-        opsets = {domain: min(opset, newest[domain]) for domain, opset in node.opsets.items() if domain in newest}
+        wanted = {**node.opsets, node.domain: node.opset}
+        opsets = {domain: min(opset, newest[domain]) for domain, opset in wanted.items() if domain in newest}
         return as_model(helper.make_graph([proto], "fallback", inputs, outputs, weights), opsets)
 
     def _import(self, result: Any, spelled: str) -> Datum:

@@ -53,7 +53,6 @@ def test_omitted_inputs_beyond_the_schema_are_dropped():
         ("y = Concat <axis = 0.5> (x)", "to be INT but found FLOAT"),
         ("y = Softmax <axes = 0> (x)", "attribute 'axes'; is it 'axis'"),
         ("y = Softmax <axis = 0, axis = 1> (x)", "second"),
-        ("y = other.Thing(x)", "opset import for 'other'"),
         ("y = Constant()", "exactly one value attribute"),
         ("y = Constant <value_int = 1, value_float = 1.0> ()", "value_int, value_float"),
     ],
