@@ -10,7 +10,7 @@ from cudaep.ort._graphs import GraphView, NodeView
 from cudaep.ort._options import PROVIDER
 from cudaep.ort._partition import Partition
 from cudaep.ort._shim import logger
-from cudaep.ort._support import Support
+from cudaep.ort._support import Support, is_function
 
 
 class Claim(NamedTuple):
@@ -26,6 +26,9 @@ class Claims:
 
     def of(self, graph: GraphView, support_info: int) -> Claim:
         if graph.parent is not None and self._is_fused_whole(graph.parent, graph):
+            return Claim([], [])
+        # Inlining copies a body, and refuses one that holds a fused node. The copy is offered afterwards.
+        if graph.parent is not None and is_function(graph.parent, graph.opsets):
             return Claim([], [])
         offered = [node for node in graph.nodes if not node.provider]
         problems = {node: self._support.problem(node, graph.opsets) for node in offered}

@@ -11,6 +11,7 @@ from cudaep import _ops
 from cudaep._errors import Error
 from cudaep._graph import load
 from cudaep._graph.declared import value_type
+from cudaep._graph.schemas import find_schema
 from cudaep.ort._abi import api
 from cudaep.ort._control_flow import OPSETS
 from cudaep.ort._graphs import NodeView, ValueView
@@ -35,8 +36,10 @@ class Support:
             return None
         if problem := type_problem((*node.reads, *node.writes)):
             return problem
-        if node.domain or node.op_type not in OPSETS:
-            return "its bodies are not supported" if node.bodies else self._verdict(node, opsets).problem
+        if not node.bodies:
+            return self._verdict(node, opsets).problem
+        if (node.domain or node.op_type not in OPSETS) and not is_function(node, opsets):
+            return "its bodies are not supported"
         for body in node.bodies.values():
             if problem := type_problem((*body.inputs, *body.outputs, *body.initializers)):
                 return problem
@@ -66,6 +69,12 @@ class Support:
         if key not in self._verdicts:
             self._verdicts[key] = _judge(model)
         return self._verdicts[key]
+
+
+def is_function(node: NodeView, opsets: Mapping[str, int]) -> bool:
+    """Whether ONNX defines the operator by a body, which onnxruntime inlines if no provider takes the node."""
+    schema = find_schema(node.op_type, node.domain, opsets.get(node.domain, 1))
+    return schema is not None and schema.has_body
 
 
 def type_problem(values: Iterable[ValueView]) -> str | None:
