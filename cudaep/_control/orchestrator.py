@@ -22,12 +22,15 @@ from cudaep._graph import Graph, Model
 from cudaep._ops import instruments
 from cudaep._primitives.backend import using
 from cudaep._primitives.eager import EagerBackend
+from cudaep._primitives.randomness import Draws
 
 _RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 
 
 class Orchestrator:
-    def __init__(self, model: Model, device: Device, tier: str, launch: str, fallback: bool = True) -> None:
+    def __init__(
+        self, model: Model, device: Device, tier: str, launch: str, fallback: bool = True, draws: Draws | None = None
+    ) -> None:
         self.graph, self.device, self.tier = model.graph, device, tier
         self.records: Records | None = None
         """Those of the latest run of the graph itself, with no watches or checks added."""
@@ -35,7 +38,7 @@ class Orchestrator:
         self._boundary = Boundary(self._backend, model.graph)
         self.defaults = self._boundary.defaults
         self.tiers = Tiers(device, tier, launch)
-        self._draws = self._backend.draws
+        self._draws = draws or Draws()
         on_onnxruntime = _ops.Fallback(model, self._backend, fallback)
         self._interpreter = Interpreter(self._backend, self._boundary, self.tiers, on_onnxruntime)
         self._idle: defaultdict[tuple[int, tuple[str, ...]], list[Graph]] = defaultdict(list)

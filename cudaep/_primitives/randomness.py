@@ -18,9 +18,12 @@ class Draws:
 
     def peek(self, path: str, seed: float | None) -> int:
         """The next draw of the node at `path`, below 2**63. The one after it is one more."""
-        origin = (self._entropy, path) if seed is None else float(seed)
-        digest = hashlib.blake2b(repr((origin, self._run)).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(repr(self._origin(path, seed)).encode(), digest_size=8).digest()
         return (int.from_bytes(digest) >> 2) + self._counts.get(path, 0)
+
+    def _origin(self, path: str, seed: float | None) -> object:
+        """All that the node's first draw in this run depends on."""
+        return (self._entropy, path) if seed is None else float(seed), self._run
 
     def advance(self, path: str, count: int) -> None:
         self._counts[path] = self._counts.get(path, 0) + count

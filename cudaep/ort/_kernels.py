@@ -15,7 +15,7 @@ from cudaep._primitives.eager import EagerBackend, EagerTensor
 from cudaep._primitives.place import Place
 from cudaep.ort import _kernel_info, _tensors
 from cudaep.ort._abi import STRUCTS, Word, api, array
-from cudaep.ort._objects import Releasable, implements
+from cudaep.ort._objects import Releasable, implements, live
 from cudaep.ort._shim import Kind
 from cudaep.ort._targets import GpuTarget, Target
 from cudaep.ort._transfer import copy_values
@@ -29,9 +29,11 @@ class OperatorKernel(Releasable):
     layout = STRUCTS["OrtKernelImpl"]
 
     def __init__(self, target: Target, info: int) -> None:
-        (self._node,) = load(_kernel_info.model_of(info)).graph.nodes
+        graph = load(_kernel_info.model_of(info)).graph
+        (self._node,) = graph.nodes
         self._target, self._backend = target, EagerBackend(target.device)
         self._backend.place = Place(self._node.path, self._node.op_type)
+        self._backend.draws = live[api.KernelInfo_GetEp(info)].seeds.draws(graph, [self._node.path])
         self._known = self._small_constants(info)
         super().__init__()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cudaep.ort._abi import STRUCTS, VERSION, api, array, put, words
-from cudaep.ort._allocators import allocator_for
+from cudaep.ort._allocators import allocator_for, begin_run, end_run
 from cudaep.ort._claims import Claim, Claims
 from cudaep.ort._graphs import GraphView, NodeView, listed
 from cudaep.ort._models import Rebuilder, as_model
@@ -11,6 +11,7 @@ from cudaep.ort._objects import Native, implements, release
 from cudaep.ort._options import PROVIDER, Options
 from cudaep.ort._regions import Region
 from cudaep.ort._registry import kernel_registry
+from cudaep.ort._seeds import Seeds
 from cudaep.ort._shim import Kind
 from cudaep.ort._streams import Stream
 from cudaep.ort._targets import GpuTarget, Target
@@ -32,12 +33,13 @@ class Provider(Native):
     def __init__(self, target: Target, memory: GpuTarget, options: Options, failure: Exception | None = None) -> None:
         """`memory` is the target, unless that is the host: onnxruntime asks for an allocator even then."""
         self.target, self._memory, self._options, self._failure = target, memory, options, failure
+        self.seeds = Seeds()
         self._rebuilder = Rebuilder()
         self._claims = Claims(options.loop, target.is_host, self._rebuilder.fused)
         self._is_in_body = False
         super().__init__()
         if target.is_host:
-            self.omit("OnRunEnd", "Sync")
+            self.omit("OnRunStart", "OnRunEnd", "Sync")
 
     @implements("GetDefaultMemoryDevice")
     def get_default_memory_device(self, result: int) -> None:
@@ -87,16 +89,21 @@ class Provider(Native):
             region = self._rebuilder.region(view.nodes, fused)
             if self._is_in_body:
                 self._rebuilder.fused[fused.op_type] = region
-            put(results + 8 * k, Region(as_model(region, view.opsets), self.target, self._options).address)
+            put(results + 8 * k, Region(as_model(region, view.opsets), self.target, self._options, self.seeds).address)
 
     @implements("ReleaseNodeComputeInfos", Kind.PLAIN)
     def release_regions(self, regions: int, count: int) -> None:
         for address in words(regions, count):
             release(address)
 
+    @implements("OnRunStart")
+    def on_run_start(self, run_options: int) -> None:
+        begin_run()
+
     @implements("OnRunEnd")
     def on_run_end(self, run_options: int, must_wait: int) -> None:
         """onnxruntime only logs a stream's failure to flush, so this is where a device's fault becomes the run's."""
+        end_run()
         if must_wait & 0xFF:
             self.synchronize()
 

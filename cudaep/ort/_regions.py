@@ -15,6 +15,7 @@ from cudaep._turns import Turns
 from cudaep.ort._abi import STRUCTS, api
 from cudaep.ort._objects import Native, implements
 from cudaep.ort._options import Options
+from cudaep.ort._seeds import Seeds
 from cudaep.ort._shim import Kind, logger
 from cudaep.ort._targets import Target
 
@@ -23,9 +24,13 @@ class Region(Native):
     layout = STRUCTS["OrtNodeComputeInfo"]
     constants = {"CreateState": 0, "ReleaseState": 0}  # noqa: RUF012
 
-    def __init__(self, model: onnx.ModelProto, target: Target, options: Options) -> None:
+    def __init__(self, model: onnx.ModelProto, target: Target, options: Options, seeds: Seeds) -> None:
         self._target, self._device = target, open_device(target.name, target.stream)
-        self._orchestrator = Orchestrator(load(model), self._device, options.tier, options.launch, fallback=False)
+        loaded = load(model)
+        draws = seeds.draws(loaded.graph, (value.name for value in loaded.graph.outputs))
+        self._orchestrator = Orchestrator(
+            loaded, self._device, options.tier, options.launch, fallback=False, draws=draws
+        )
         self._turns = Turns(self._device, options.memory_limit)
         self._is_explained = False
         super().__init__()
