@@ -131,7 +131,13 @@ class InferenceSession:
                 outputs = for_caller(self._turns.take(budget, run))
         else:
             outputs = for_caller(self._turns.take(budget, run))
+        outputs = self._device.hand_out(outputs) if not out else self._hand_out_unbound(outputs, out)
         return [outputs[k] for k in chosen] if chosen else outputs
+
+    def _hand_out_unbound(self, outputs: list[Any], out: Mapping[str, Any]) -> list[Any]:
+        names = [value.name for value in self._model.graph.outputs]
+        bound = set(map(names.index, out))
+        return [x if k in bound else self._device.hand_out([x])[0] for k, x in enumerate(outputs)]
 
     def steps(self, input_feed: Mapping[str, Any], every: int = 1, watch: Iterable[str] | None = None) -> Steps:
         """Run the model, and pause whenever some loop has made a multiple of `every` trips.
@@ -142,7 +148,7 @@ class InferenceSession:
         names = _names(watch)
         budget, every = self._turns.budget(), _whole_number("every", every, 1)
         inputs = self._turns.take(budget, lambda: self._feeds.bind(input_feed))
-        return Steps(self._orchestrator.watch(inputs, budget, every, names), budget, self._turns)
+        return Steps(self._orchestrator.watch(inputs, budget, every, names), budget, self._turns, self._device)
 
     def cancel(self) -> None:
         """From any thread: end, with an `Error`, every run that has begun or is waiting for its turn."""

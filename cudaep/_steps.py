@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudaep._control import Budget, Raw, Work, for_caller
+from cudaep._devices import Device
 from cudaep._errors import Error
 from cudaep._turns import Turns
 
@@ -25,8 +26,8 @@ class Step:
 class Steps:
     """An iterator of `Step`s. The run advances only inside `next`, so it can be left, and taken up again."""
 
-    def __init__(self, work: Work[list[Raw]], budget: Budget, turns: Turns) -> None:
-        self._work, self._budget, self._turns = work, budget, turns
+    def __init__(self, work: Work[list[Raw]], budget: Budget, turns: Turns, device: Device) -> None:
+        self._work, self._budget, self._turns, self._hand_out = work, budget, turns, device.hand_out
         self._outputs: list[Any] | None = None
         self._shown = 0
         self._steady: dict[str, dict[str, Any]] = {}
@@ -53,9 +54,9 @@ class Steps:
             try:
                 watch, trips, seen = next(self._work)
             except StopIteration as end:
-                self._outputs = self._outputs if end.value is None else for_caller(end.value)
+                self._outputs = self._outputs if end.value is None else self._hand_out(for_caller(end.value))
                 return None
-            values = dict(zip(watch.names, for_caller(seen), strict=True))
+            values = dict(zip(watch.names, self._hand_out(for_caller(seen)), strict=True))
             if watch.among:
                 self._steady[watch.path] = dict.fromkeys(watch.among) | values
             elif not watch.ends_trip:

@@ -127,7 +127,14 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self, value: object) -> Array | None:
-        """`value` as an array of this device without a copy, or None if it does not lie in this device's memory."""
+        """`value` as an array of this device without a copy, or None if it does not lie in this device's memory.
+
+        Its owner may drop it while queued work uses it.
+        """
+
+    def hand_out(self, values: list[Any]) -> list[Any]:
+        """Outputs as the caller gets them, who may drop one while any stream reads it. A sequence is a list."""
+        return values
 
     @abstractmethod
     def upload(self, host: HostArray) -> Array:

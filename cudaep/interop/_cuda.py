@@ -12,6 +12,7 @@ import cupy
 from cuda.bindings import driver as cu
 
 from cudaep._devices import Array, CudaDevice, Device
+from cudaep._devices.cuda.cupy_pool import GuardedMemory
 from cudaep._devices.cuda.driver import LIBRARY
 from cudaep._dtypes import DType, HostArray
 from cudaep._errors import DeviceError
@@ -109,7 +110,7 @@ class CudaDriver(Driver):
     def _mapped(self, address: int, size: int, kept: object, *steps: tuple[Any, Any]) -> Mapped:
         owner = _Owner()
         weakref.finalize(owner, self.release, kept, *steps).atexit = False
-        memory = cupy.cuda.UnownedMemory(address, size, owner, self._index)
+        memory = GuardedMemory(address, size, owner, self._index)
 
         def array(offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
             return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, offset))

@@ -53,6 +53,7 @@ STRUCTS: dict[str, dict[str, int]] = {
         "GetCapability": 2,
         "Compile": 3,
         "ReleaseNodeComputeInfos": 4,
+        "OnRunStart": 8,
         "OnRunEnd": 9,
         "CreateAllocator": 10,
         "CreateSyncStreamForDevice": 11,

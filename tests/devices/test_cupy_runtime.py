@@ -19,6 +19,7 @@ from tests.devices.real_cupy import cupy, signature, unbacked
 from tests.devices.support import program
 
 cupy_runtime = pytest.importorskip("cudaep._devices.cuda.cupy_runtime")
+cupy_pool = pytest.importorskip("cudaep._devices.cuda.cupy_pool")
 
 
 class Cublas:
@@ -138,14 +139,16 @@ def gpu(monkeypatch):
     attributes = {"MultiProcessorCount": 10, "CooperativeLaunch": 1}
     assert all(hasattr(real.runtime, f"cudaDevAttr{name}") for name in attributes)
     facts = {"id": 1, "compute_capability": "80", "attributes": attributes, "cublas_handle": 99}
-    functions = new(real, "cuda", get_current_stream=lambda: callers, alloc_pinned_memory=lambda size: bytearray(512))
+    functions = new(real, "cuda", get_current_stream=lambda: callers)
     cuda = SimpleNamespace(
-        Device=constructor("Device", new(real.Device, "gpu", **facts)),
+        Device=constructor("Device", new(real.Device, "gpu", mem_info=(0, 1 << 33), **facts)),
         Stream=constructor("Stream", ours),
         Event=constructor("Event", event),
         Module=lambda: new(real.Module, "module", get_function=lambda name: function),
         get_current_stream=functions.get_current_stream,
-        alloc_pinned_memory=functions.alloc_pinned_memory,
+        PinnedMemoryPool=lambda: new(real.PinnedMemoryPool, "pinned", malloc=lambda size: bytearray(512)),
+        MemoryPool=real.MemoryPool,
+        get_allocator=lambda: None,
         runtime=runtime,
         driver=new(real.driver, "driver", occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 4),
         get_elapsed_time=new(real, "cuda", get_elapsed_time=lambda start, end: 250.0).get_elapsed_time,
@@ -163,7 +166,10 @@ def gpu(monkeypatch):
         asarray=lambda value: value,
     )
     replaced = {"cuda": cuda} | {name: getattr(arrays, name) for name in ("empty", "from_dlpack", "asarray")}
-    monkeypatch.setattr(cupy_runtime, "cupy", SimpleNamespace(**vars(cupy) | replaced))
+    pool = new(real.MemoryPool, "pool")
+    for module in (cupy_runtime, cupy_pool):
+        patched = SimpleNamespace(**vars(cupy) | replaced | {"get_default_memory_pool": lambda: pool})
+        monkeypatch.setattr(module, "cupy", patched)
     monkeypatch.setattr(driver, "count_gpus", lambda: 2)
     monkeypatch.setattr(driver, "gpu_of_stream", lambda handle: handle % 2)
     device = open_device("cuda:1")
@@ -394,6 +400,10 @@ def test_cupys_failed_allocations_are_told_from_other_failures(gpu, failure):
 def test_a_size_that_cupy_would_overflow_on(gpu):
     with pytest.raises(OutOfMemoryError, match="cannot allocate"):
         gpu.device.empty((2**32, 2**32), FLOAT32)
+
+
+def test_the_current_gpu_is_named_by_its_number(gpu):
+    assert [open_device(name).name for name in ("cuda", "auto", "cuda:1")] == ["cuda:1"] * 3
 
 
 def test_a_gpu_that_is_not_there(gpu):

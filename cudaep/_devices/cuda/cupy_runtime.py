@@ -14,8 +14,10 @@ import numpy as np
 from cudaep._devices import dlpack
 from cudaep._devices.base import BLOCK_THREADS, Array
 from cudaep._devices.cuda import driver, nvrtc
+from cudaep._devices.cuda.cupy_pool import CupyPool, GuardedMemory
 from cudaep._devices.cuda.gemm import Gemm
 from cudaep._devices.cuda.loans import Loan, Loans
+from cudaep._devices.cuda.quarantine import Quarantine, Receipt
 from cudaep._devices.cuda.runtime import Event, Function, Properties, Runtime
 from cudaep._devices.cuda.streams import LEGACY, ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
@@ -25,6 +27,10 @@ from cudaep._errors import DeviceError
 _OUT_OF_MEMORY = (("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 3))
 _IMPOSSIBLE_BYTES = 1 << 62
 """CuPy multiplies lengths in 64 bits without a check, and would allocate what is left after the overflow."""
+
+_NOTABLE_BYTES = 1 << 20
+"""A run does not pay for the means to take back less than this from the quarantine."""
+_AS_IT_IS = contextlib.nullcontext()
 
 _FACTORS = [np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)]
 _ONE_AND_ZERO = {pair.dtype: (pair.ctypes.data, pair[1:].ctypes.data) for pair in _FACTORS}
@@ -63,6 +69,8 @@ class _WithoutStream:
 
 
 class CupyRuntime(Runtime):
+    array_type = cupy.ndarray
+
     def __init__(self, index: int | None, given_stream: ForeignStream | None = None) -> None:
         """None stands for the caller's current GPU, and for a stream of our own."""
         self.library = cupy
@@ -75,6 +83,8 @@ class CupyRuntime(Runtime):
         with self._on_gpu():
             self._stream = stream = self._open_stream(given_stream)
             self._handover = cupy.cuda.Event(disable_timing=True)
+            self._pool = CupyPool(self._gpu, None if given_stream else stream)
+        self.quarantine = Quarantine(self._pool)
         # Unloading a module must wait until its launches have run, so all stay until `close`.
         self._modules: dict[str, Any] = {}
         gpu = self._gpu
@@ -83,7 +93,7 @@ class CupyRuntime(Runtime):
             with gpu:  # A default stream's handle means the current GPU's.
                 return bool(stream.done)
 
-        self._loans = Loans(is_idle)
+        self._loans = Loans(is_idle, self.quarantine)
         self._lenders_streams: set[int] = set()
 
     @contextlib.contextmanager
@@ -117,19 +127,32 @@ class CupyRuntime(Runtime):
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
-        # The two waits also make CuPy's per-stream pools safe: a feed or an output that is freed on one side is not
-        # reused there before the other side has finished with it.
         with _failures_translated(self._name), self._gpu:
             callers = cupy.cuda.get_current_stream()
             self._stream.wait_event(callers.record(self._handover))
             self._loans.collect(self.record)
             try:
-                with self._stream:
+                with self._stream, self._allocating():
                     yield
             finally:
                 callers.wait_event(self._stream.record(self._handover))
                 while self._lenders_streams:  # Work queued there next may overwrite a feed.
                     cupy.cuda.runtime.streamWaitEvent(self._lenders_streams.pop(), self._handover.ptr)
+
+    def _allocating(self) -> Any:
+        """Memory in the quarantine must not be what an allocation fails for."""
+        allocator, quarantine = self._pool.allocator(), self.quarantine
+        if quarantine.nbytes < _NOTABLE_BYTES:
+            return _AS_IT_IS
+
+        def allocate(nbytes: int) -> Any:
+            try:
+                return allocator(nbytes)
+            except MemoryError:
+                quarantine.release()
+                return allocator(nbytes)
+
+        return cupy.cuda.using_allocator(allocate)
 
     def failures(self) -> contextlib.AbstractContextManager[None]:
         return _failures_translated(self._name)
@@ -147,7 +170,10 @@ class CupyRuntime(Runtime):
 
     def adopt(self, value: object) -> Array | None:
         if isinstance(value, cupy.ndarray):
-            self._require_this_gpu(value.device.id)
+            memory = value.data.mem
+            self._require_this_gpu(memory.device_id)
+            if not isinstance(memory, GuardedMemory):
+                self._loans.watch(value if value.base is None else value.base, memory, memory.size)
             return value
         try:
             where = dlpack.location(value)
@@ -160,8 +186,13 @@ class CupyRuntime(Runtime):
             raise DeviceError(f"cannot import a {type(value).__name__} into CuPy: {error}") from error
         return None
 
+    def hand_out(self, array: Array) -> Array:
+        data, nbytes = array.data, array.nbytes
+        memory = GuardedMemory(data.ptr, nbytes, Receipt(self.quarantine, data.mem, nbytes, array), data.device_id)
+        return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
     def view(self, pointer: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        memory = cupy.cuda.UnownedMemory(pointer, math.prod(shape) * dtype.itemsize, None, self._gpu.id)
+        memory = GuardedMemory(pointer, math.prod(shape) * dtype.itemsize, None, self._gpu.id)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     def _adopt_dlpack(self, value: object) -> Array:
@@ -192,7 +223,7 @@ class CupyRuntime(Runtime):
         if nbytes >= _IMPOSSIBLE_BYTES:
             raise OutOfMemoryError(f"{self._name}: cannot pin {nbytes} bytes")
         with _failures_translated(self._name), self._gpu:
-            return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), UINT8, nbytes)
+            return np.frombuffer(self._pool.pinned.malloc(nbytes), UINT8, nbytes)
 
     def copy_to_device(self, host: HostArray, array: Array) -> None:
         array.data.copy_from_host_async(host.ctypes.data, host.nbytes, self._stream)
@@ -284,3 +315,4 @@ class CupyRuntime(Runtime):
         with contextlib.suppress(RuntimeError), self._gpu:  # A failed context runs nothing more.
             self._stream.synchronize()
         self._loans.close()
+        self.quarantine.close()

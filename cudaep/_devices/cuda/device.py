@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,11 +16,26 @@ from cudaep._devices.cuda.gemm import Matrix, as_gemm
 from cudaep._devices.cuda.helper import CudaHelper, blocks_for
 from cudaep._devices.cuda.kernel import Kernel
 from cudaep._devices.cuda.pinned import PinnedAllocator
+from cudaep._devices.cuda.products import product
 from cudaep._devices.cuda.runtime import Properties, Runtime
 from cudaep._devices.cuda.sources import kernel_names, kernel_source
 from cudaep._devices.namespace import Namespace
-from cudaep._dtypes import DType, HostArray
+from cudaep._dtypes import FLOAT32, DType, HostArray
 from cudaep._errors import DeviceError
+
+_PIECE_BYTES = 1 << 22
+"""An upload is staged in pieces of at most this size, so that the later ones reuse the earlier ones' pinned memory."""
+
+
+def _pieces(host: HostArray, array: Array) -> Iterator[tuple[HostArray, Array]]:
+    if host.nbytes <= _PIECE_BYTES:
+        yield host, array
+    elif rows := _PIECE_BYTES // (host.nbytes // len(host)):
+        for start in range(0, len(host), rows):
+            yield host[start : start + rows], array[start : start + rows]
+    else:
+        for row in range(len(host)):
+            yield from _pieces(host[row], array[row])
 
 
 def _pointer(pinned: HostArray) -> np.uintp:
@@ -38,6 +53,7 @@ class CudaDevice(Device):
         self.host_waits = []
         self.helper = CudaHelper(self, self._launch_from_file)
         self.xp = Namespace(self, runtime.library, runtime.erf)
+        self._library_matmul, self.xp.matmul = self.xp.matmul, self._eager_matmul
         self._pinned = PinnedAllocator(runtime)
         self._kernels: dict[str, Kernel] = {}
 
@@ -71,13 +87,21 @@ class CudaDevice(Device):
     def adopt(self, value: object) -> Array | None:
         return self.runtime.adopt(value)
 
+    def hand_out(self, values: list[Any]) -> list[Any]:
+        kind, hand_out = self.runtime.array_type, self.runtime.hand_out
+        return [
+            hand_out(x) if isinstance(x, kind) and x.size else self.hand_out(x) if isinstance(x, list) else x
+            for x in values
+        ]
+
     def upload(self, host: HostArray) -> Array:
         array = self.empty(host.shape, host.dtype)
         if host.size:
-            # A private copy, so that the caller may change `host` as soon as this returns.
-            staged = self._pinned.allocate(host.shape, host.dtype)
-            staged[...] = host
-            self.runtime.copy_to_device(staged, array)
+            for source, destination in _pieces(host, array):
+                # A private copy, so that the caller may change `host` as soon as this returns.
+                staged = self._pinned.allocate(source.shape, host.dtype)
+                staged[...] = source
+                self.runtime.copy_to_device(staged, destination)
             self.counters.bytes_to_device += host.nbytes
         return array
 
@@ -135,6 +159,9 @@ class CudaDevice(Device):
             arguments = (np.uintp(out.address), *map(np.int64, sizes))
             blocks = blocks_for(math.prod(sizes[:3]))
             self._launch_from_file("clear_matrices.cu", "cudaep_clear_matrices", blocks, arguments)
+
+    def _eager_matmul(self, a: Array, b: Array) -> Array:
+        return product(self, a, b) if a.dtype == FLOAT32 else self._library_matmul(a, b)
 
     def timed(self, call: Callable[[], object]) -> float:
         """The seconds between events put on the stream before and after `call()`. NaN on `sim`.

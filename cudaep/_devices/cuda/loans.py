@@ -1,11 +1,13 @@
-"""Memory borrowed from another library, whose allocator knows nothing of our stream."""
+"""Memory borrowed from the caller, whose allocator knows nothing of our stream."""
 
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import deque
 from collections.abc import Callable
 
+from cudaep._devices.cuda.quarantine import Quarantine
 from cudaep._devices.cuda.runtime import Event
 
 
@@ -26,8 +28,9 @@ class Loans:
     PyTorch or JAX would otherwise hand the memory to new work on a stream of its own, while ours still reads it.
     """
 
-    def __init__(self, is_idle: Callable[[], bool]) -> None:
-        self._is_idle = is_idle
+    def __init__(self, is_idle: Callable[[], bool], quarantine: Quarantine) -> None:
+        self._is_idle, self._quarantine = is_idle, quarantine
+        self._watched: dict[int, weakref.ref[object]] = {}
         self._ended: deque[object] = deque()
         self._batches: deque[tuple[Event, list[object]]] = deque()
 
@@ -35,6 +38,23 @@ class Loans:
         with contextlib.suppress(RuntimeError):  # A failed context reads nothing more.
             if not self._is_idle():
                 self._ended.append(lender)
+
+    def watch(self, array: object, block: object, nbytes: int) -> None:
+        """Keep `block` beyond the death of `array`, which is one of CuPy's own, if our stream is busy then.
+
+        It returns to the pool of the stream that it was made on, and only the current one waits for a run.
+        """
+        if (key := id(array)) in self._watched:
+            return
+
+        def dropped(_: object) -> None:
+            self._watched.pop(key, None)
+            with contextlib.suppress(RuntimeError):
+                if not self._is_idle():
+                    self._quarantine.add(block, nbytes)
+                    self._quarantine.attend()
+
+        self._watched[key] = weakref.ref(array, dropped)
 
     def collect(self, record: Callable[[], Event]) -> None:
         """Let go of what is no longer in use, without waiting."""
@@ -53,4 +73,5 @@ class Loans:
     def close(self) -> None:
         """The queue stays empty from now on, and the stream may be gone."""
         self._is_idle = lambda: True
+        self._watched.clear()
         self.release()

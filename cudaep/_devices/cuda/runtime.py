@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from cudaep._devices.base import Array
 from cudaep._devices.cuda.gemm import Gemm
+from cudaep._devices.cuda.quarantine import Quarantine
 from cudaep._dtypes import DType, HostArray
 
 
@@ -40,11 +41,13 @@ class Event(Protocol):
 
 
 class Runtime(ABC):
-    """One stream on one GPU. Nothing here counts, checks sizes or keeps memory alive: the device does that."""
+    """One stream on one GPU. Nothing here counts or checks sizes: the device does that."""
 
     library: Any
     """CuPy's namespace, as far as `Namespace` uses it."""
     erf: Callable[[Array], Array]
+    array_type: Any
+    quarantine: Quarantine
     gpu_index: int | None = None
     """CUDA's number for the GPU, if it is a real one."""
 
@@ -76,6 +79,10 @@ class Runtime(ABC):
     @abstractmethod
     def adopt(self, value: object) -> Array | None:
         """As `Device.adopt`."""
+
+    @abstractmethod
+    def hand_out(self, array: Array) -> Array:
+        """A C-contiguous array, not empty, as one whose memory goes to the quarantine when it is dropped."""
 
     def export(self, array: Array) -> int:
         """The pointer that another library is given for an array, which the caller keeps alive."""
@@ -143,4 +150,4 @@ class Runtime(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Let queued work finish before its memory and code go. A finaliser calls this, so it never raises."""
+        """Let queued work finish, and give its memory back. A finaliser calls this, so it never raises."""

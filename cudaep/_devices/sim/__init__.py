@@ -2,7 +2,8 @@
 
 from cudaep._devices.sim.array import SimArray, asarray
 from cudaep._devices.sim.log import Allocation, Compilation, Copy, Launch, Log, Synchronization, record
-from cudaep._devices.sim.runtime import SimRuntime
+from cudaep._devices.sim.pool import Stream
+from cudaep._devices.sim.runtime import SimRuntime, queue_read
 
 __all__ = [
     "Allocation",
@@ -12,7 +13,9 @@ __all__ = [
     "Log",
     "SimArray",
     "SimRuntime",
+    "Stream",
     "Synchronization",
     "asarray",
+    "queue_read",
     "record",
 ]

@@ -62,7 +62,7 @@ class Log:
 
     @property
     def allocations(self) -> list[Allocation]:
-        """Device and pinned memory, the array library's results included. There is no pool to hide one."""
+        """Device and pinned memory, the array library's results included. The pool hides none."""
         return [entry for entry in self.entries if isinstance(entry, Allocation)]
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 
 from cudaep._devices.sim import log
 from cudaep._devices.sim.engine import POISON, engine
+from cudaep._devices.sim.pool import Block, current_stream
 from cudaep._dtypes import UINT8, HostArray
 
 _ALIGNMENT = 256
@@ -56,7 +57,9 @@ class Allocation:
     tier's temporaries never get that far.
     """
 
-    __slots__ = ("__weakref__", "_exposed", "_pinned", "memory")
+    __slots__ = ("__weakref__", "_exposed", "_pinned", "block", "memory", "receipt")
+    block: Block | None
+    receipt: object
 
     def __init__(self, memory: HostArray, pinned: bool = False) -> None:
         self.memory = memory
@@ -64,6 +67,8 @@ class Allocation:
         self._exposed = False
         if not pinned and (budget := current_budget.get()):
             budget.charge(self)
+        self.block = current_stream.get().pool.allocate(memory.nbytes) if memory.size and not pinned else None
+        self.receipt = None
         if memory.size:
             log.note(log.Allocation(memory.nbytes, pinned))
 
@@ -83,3 +88,4 @@ class Borrowed(Allocation):
 
     def __init__(self, memory: HostArray) -> None:
         self.memory, self._pinned, self._exposed = memory, False, True
+        self.block = self.receipt = None

@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast, get_args
 
@@ -18,6 +19,8 @@ from cudaep._devices import toolchain
 from cudaep._devices.base import Array
 from cudaep._devices.cuda import nvrtc
 from cudaep._devices.cuda.gemm import Gemm
+from cudaep._devices.cuda.loans import Loans
+from cudaep._devices.cuda.quarantine import Quarantine, Receipt
 from cudaep._devices.cuda.runtime import Event, Function, Properties, Runtime
 from cudaep._devices.cuda.streams import ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
@@ -26,6 +29,7 @@ from cudaep._devices.sim.array import SimArray, address_of, contents_of
 from cudaep._devices.sim.engine import Compiled, KernelEntry, engine, load_kernels
 from cudaep._devices.sim.memory import Borrowed, Budget, current_budget, poisoned_bytes
 from cudaep._devices.sim.pinned import PinnedMemory
+from cudaep._devices.sim.pool import Block, Stream, current_stream
 from cudaep._devices.sim.stream import Order
 from cudaep._dtypes import UINT8, DType, HostArray, describe
 from cudaep._errors import DeviceError
@@ -43,6 +47,7 @@ class _Event:
     def __init__(self, runtime: SimRuntime, epoch: int) -> None:
         self._runtime = runtime
         self._epoch = epoch
+        self.stream, self.position = runtime.stream, runtime.stream.queued
 
     @property
     def done(self) -> bool:
@@ -52,6 +57,15 @@ class _Event:
         self._runtime.synchronize()
 
 
+def queue_read(array: SimArray) -> HostArray:
+    """A caller's kernel that reads the array on the current stream. It keeps the array alive no more than CuPy's."""
+    reader = current_stream.get()
+    reader.queued += 1
+    if block := array.base.block:
+        reader.use(block)
+    return contents_of(array).copy()
+
+
 def _bytes_of(array: HostArray) -> HostArray:
     if not array.flags.c_contiguous:
         raise DeviceError(f"sim: a raw copy would ignore the strides of {describe(array.dtype, array.shape)}")
@@ -59,6 +73,8 @@ def _bytes_of(array: HostArray) -> HostArray:
 
 
 class SimRuntime(Runtime):
+    array_type = SimArray
+
     def __init__(
         self,
         order: Order | None = None,
@@ -93,6 +109,10 @@ class SimRuntime(Runtime):
         self.erf = library.erf
         self.finished_epoch = -1
         self._pinned = PinnedMemory()
+        self.stream = own = Stream()
+        self.quarantine = Quarantine(own.pool)
+        self._loans = Loans(lambda: own.finished == own.queued, self.quarantine)
+        self._adopted: list[weakref.ref[Block]] = []
 
     @property
     def stream_handle(self) -> int:
@@ -107,9 +127,12 @@ class SimRuntime(Runtime):
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
         order, budget = stream.current_order.get(), current_budget.get()
-        stream.current_order.set(self.order)
-        current_budget.set(self._budget)
+        callers = current_stream.get()
+        self.stream.wait_for(callers)
         try:
+            stream.current_order.set(self.order)
+            current_budget.set(self._budget)
+            current_stream.set(self.stream)
             with np.errstate(all="ignore"):
                 yield
         except MemoryError as error:
@@ -117,6 +140,11 @@ class SimRuntime(Runtime):
         finally:
             stream.current_order.set(order)
             current_budget.set(budget)
+            current_stream.set(callers)
+            callers.wait_for(self.stream)
+            while self._adopted:
+                if block := self._adopted.pop()():
+                    self.stream.use(block)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         stream.require_active("an allocation")
@@ -136,7 +164,16 @@ class SimRuntime(Runtime):
             return None
         if self.on_adopt:
             self.on_adopt(value)
+        if block := (allocation := value.base).block:
+            self._adopted.append(weakref.ref(block))
+            if not allocation.receipt:
+                self._loans.watch(allocation, block, allocation.memory.nbytes)
         return value
+
+    def hand_out(self, array: Array) -> Array:
+        allocation = array.base
+        allocation.receipt = allocation.receipt or Receipt(self.quarantine, allocation.block, allocation.memory.nbytes)
+        return array
 
     def export(self, array: Array) -> int:
         return address_of(array) | _DEVICE_BIT
@@ -200,7 +237,7 @@ class SimRuntime(Runtime):
 
         self._pinned.launch(run)
         if fault:
-            self.close()
+            self._finish()
             raise DeviceError(f"sim: {name}, {fault}")
         self._raise_hazard()
 
@@ -212,7 +249,7 @@ class SimRuntime(Runtime):
 
     def timed(self, call: Callable[[], object]) -> float:
         call()
-        self.close()
+        self._finish()
         self._raise_hazard()
         return math.nan
 
@@ -237,14 +274,21 @@ class SimRuntime(Runtime):
         return event
 
     def wait_event(self, event: Event) -> None:
-        """Kernels run as they are queued, so no stream is ever behind another."""
+        assert isinstance(event, _Event)
+        self.stream.wait_for(event.stream, event.position)
 
     def synchronize(self) -> None:
         log.note(log.Synchronization("synchronize"))
-        self.close()
+        self._finish()
         self._raise_hazard()
 
     def close(self) -> None:
+        self._finish()
+        self._loans.close()
+        self.quarantine.close()
+
+    def _finish(self) -> None:
+        self.stream.synchronize()
         self._pinned.synchronize()
         self.finished_epoch = self._pinned.epoch - 1
 

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Literal, TypeAlias
 
 from cudaep._devices.sim import log
+from cudaep._devices.sim.pool import current_stream
 from cudaep._errors import DeviceError
 
 Order: TypeAlias = Literal["ascending", "descending"]
@@ -15,9 +16,11 @@ current_order: ContextVar[Order | None] = ContextVar("current_order", default=No
 
 
 def require_active(what: str) -> Order:
+    """Count a piece of work on the active device's stream."""
     order = current_order.get()
     if order is None:
         raise DeviceError(f"sim: {what} outside `activate`, where a GPU would use the caller's device and stream")
+    current_stream.get().queued += 1
     return order
 
 
