@@ -25,6 +25,8 @@ C_FLAGS = (
     "-ftree-vectorize",
     "-march=native",
     *(("-mprefer-vector-width=512",) if toolchain.IS_X86 else ()),
+    # A product is rounded before the next node adds to it. Generated code asks for each fused multiply-add by name.
+    "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-strict-aliasing",

@@ -11,7 +11,10 @@ from cudaep._primitives import Dim, dims
 
 
 class Contraction(NamedTuple):
-    """`a` alone varies along `rows`, and `b` alone along `columns`, which the result is contiguous along if any."""
+    """`a` alone varies along `rows`, and `b` alone along `columns`, which the result is contiguous along if any.
+
+    Unless it is `fused`, the products are another node's results, which must be rounded.
+    """
 
     a: Access
     b: Access
@@ -20,6 +23,7 @@ class Contraction(NamedTuple):
     rows: list[Axis]
     columns: list[Axis]
     depth: list[Axis]
+    fused: bool
 
 
 def contraction(nest: Nest) -> Contraction | None:
@@ -36,7 +40,8 @@ def contraction(nest: Nest) -> Contraction | None:
         a, b = b, a
     rows = [axis for axis in nest.kept if b.stride(axis.number) == 0]
     columns = [axis for axis in nest.kept if a.stride(axis.number) == 0 and axis not in rows]
-    return Contraction(a, b, result, [x for x in nest.kept if x not in rows + columns], rows, columns, nest.reduced)
+    batch = [axis for axis in nest.kept if axis not in rows + columns]
+    return Contraction(a, b, result, batch, rows, columns, nest.reduced, reduction.fused)
 
 
 class Operand(NamedTuple):
@@ -64,7 +69,7 @@ class Gemm(NamedTuple):
 
 def gemm(found: Contraction) -> Gemm | None:
     groups = found.batch, found.rows, found.columns, found.depth
-    if any(len(group) > 1 for group in groups) or not found.columns:
+    if any(len(group) > 1 for group in groups) or not found.columns or not found.fused:
         return None
     batch, rows, columns, depth = (group[0] if group else None for group in groups)
     operands, valid = [], []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cudaep._compiler.emit.scalars import Speller, literal, operation, type_name
 from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, stride, walk
 from cudaep._compiler.lower.statements import Stage
+from cudaep._dtypes import FLOATS
 from cudaep._primitives import Dim, dims
 from cudaep._primitives.reduction import identity
 
@@ -86,12 +87,16 @@ class Nest:
     def at(self, positions: Mapping[int, str] | None = None) -> Speller:
         return self.speller.at({axis.number: axis.name for axis in self.axes} | dict(positions or {}))
 
-    def point(self, accumulate: str = "", atomic: bool = False) -> Lines:
-        """The work at one point. `accumulate` is a statement with `{}` for the reduction's value."""
+    def point(self, accumulate: str = "", factors: Sequence[Expr] = (), atomic: bool = False) -> Lines:
+        """The work at one point. `accumulate` is a statement with `{}` for the reduction's value, or for each factor."""
         speller = self.at()
         values = [speller.value(store.value) for store in self.stage.stores]
         elements = [speller.element(store.access) for store in self.stage.stores]
-        last = [accumulate.replace("{}", speller.value(self.stage.reduction.value))] if self.stage.reduction else []
+        last = []
+        if factors:
+            last.append(accumulate.format(*map(speller.value, factors)))
+        elif self.stage.reduction:
+            last.append(accumulate.replace("{}", speller.value(self.stage.reduction.value)))
         for store, element, value in zip(self.stage.stores, elements, values, strict=True):
             if store.combine and atomic:
                 last.append(f"atomic_add(&{element}, {value});")
@@ -110,6 +115,23 @@ class Nest:
         assert self.stage.reduction is not None
         dtype = self.stage.reduction.value.dtype
         return literal(identity(self.stage.reduction.op, dtype), dtype)
+
+    @property
+    def is_float_sum(self) -> bool:
+        reduction = self.stage.reduction
+        return reduction is not None and reduction.op == "add" and reduction.value.dtype in FLOATS
+
+    def add_product(self, total: str, a: str, b: str, kind: str) -> str:
+        """The statement that adds a term's two factors to a total of the type `kind`."""
+        assert self.stage.reduction is not None
+        return f"{total} = fma_{kind}({a}, {b}, {total});" if self.stage.reduction.fused else f"{total} += {a} * {b};"
+
+    def add_term(self, total: str) -> Lines:
+        """The work at one point, with its term taken into `total`."""
+        assert self.stage.reduction is not None
+        if self.stage.reduction.fused:
+            return self.point(self.add_product(total, "{}", "{}", self.total_type), self.stage.reduction.value.args)
+        return self.point(self.accumulate(total))
 
     def accumulate(self, total: str, value: str = "{}") -> str:
         assert self.stage.reduction is not None

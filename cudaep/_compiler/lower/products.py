@@ -10,6 +10,7 @@ from cudaep._compiler.lower.places import Order, Place, domain, row_major, stage
 from cudaep._compiler.lower.statements import Reduction, Stage
 from cudaep._compiler.lower.values import Values
 from cudaep._compiler.trace.ir import Op
+from cudaep._dtypes import FLOATS
 
 _CYCLES_PER_LANE_SUM = 5
 
@@ -41,9 +42,8 @@ def dot(values: Values, op: Op) -> Place:
     order = row_major(op.rank) if along in depth else (*(axis for axis in range(op.rank) if axis != along), along)
     result = values.allocate(op.dtype, op.shape, order)
     product = e.apply("multiply", op.dtype, *factors)
-    values.emit(
-        Stage(extents, reduction=Reduction("add", stage_axes(shape, depth), product, result.at(index[: op.rank])))
-    )
+    reduction = Reduction("add", stage_axes(shape, depth), product, result.at(index[: op.rank]), op.dtype in FLOATS)
+    values.emit(Stage(extents, reduction=reduction))
     return result
 
 

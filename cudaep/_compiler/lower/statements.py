@@ -111,10 +111,13 @@ class Store(NamedTuple):
 
 
 class Reduction(NamedTuple):
+    """A `fused` sum is a matrix product's or a convolution's: its terms are products that need not be rounded."""
+
     op: str
     axes: tuple[int, ...]
     value: Expr
     target: Access | Op
+    fused: bool = False
 
 
 @dataclass(eq=False)

@@ -11,7 +11,8 @@ from typing import Any
 from cudaep._devices import cache
 from cudaep._errors import DeviceError
 
-_OPTIONS = ("--std=c++17", "--ptxas-options=-v")
+# A product is rounded before the next node adds to it. Generated code asks for each fused multiply-add by name.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
 _MESSAGE_LIMIT = 4000
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.c.target import Sharing, Target
 from cudaep._compiler.emit.contraction import Operand, contraction, gemm
 from cudaep._compiler.emit.dialect import StageCode
@@ -85,6 +86,8 @@ class _Tiling:
             self._lanes = min(self._lanes, 1 << columns.extent.bit_length() - 1)
         others: list[Axis | None] = [axis for axis in nest.kept if axis != columns]
         self._streams = _is_streamed(nest, factors, columns)
+        # Each pass over the result adds a few rows' total to it, so the passes must not be too many.
+        self._rows_in_pass = max(_STREAMS, -(-nest.reduced[0].size // summation.LONGEST_UNBLOCKED))
         self._sharing = Sharing(nest, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams)
         shapes = [
             (rows, height, width)
@@ -124,7 +127,7 @@ class _Tiling:
 
         body = self._cover(columns, [(lanes, self._width), (lanes, 1), (1, 1)], tiles)
         if self._streams:
-            body = braced(counting("top", self._nest.extent(self._nest.reduced[0]), step=_STREAMS), body)
+            body = braced(counting("top", self._nest.extent(self._nest.reduced[0]), step=self._rows_in_pass), body)
         for axis in reversed(outer):
             body = self._sharing.loop(axis, body)
         return StageCode(body, self._sharing.condition)
@@ -171,18 +174,41 @@ class _Tiling:
             text = nest.at({axis.number: f"({axis.name} + {by})" for axis, by in moved if axis and by}).element(access)
             return f"*({vector} *)&{text}" if access.stride(self._columns.number) != 0 else text
 
+        def factor(access: Access, cell: tuple[int, int], way: int) -> str:
+            text = element(access, *cell, way)
+            return text if access.stride(self._columns.number) != 0 else f"splat_{vector}({text})"
+
         totals = {(cell, way): f"sum{k}_{way}" for way in range(ways) for k, cell in enumerate(cells)}
-        step = [
-            f"{total} += {' * '.join(element(factor, *cell, way) for factor in self._factors)};"
-            for (cell, way), total in totals.items()
-        ]
-        unroll = [f"#pragma GCC unroll {last.extent}"] if isinstance(last.extent, int) and last.extent <= 4 else []
-        terms = unroll + braced(counting(last.name, nest.extent(last), step=ways), step)
+        a, b = self._factors
+        step = [nest.add_product(total, factor(a, *at), factor(b, *at), vector) for at, total in totals.items()]
+        start = f"{vector} {', '.join(f'{total} = {{0}}' for total in totals.values())};"
+        sums = [(element(self._result, *c), " + ".join(totals[c, way] for way in range(ways))) for c in cells]
         if self._streams:
-            terms = braced("if (top)", [f"{totals[cell, 0]} = {element(self._result, *cell)};" for cell in cells])
-            terms += braced(counting(last.name, f"minimum(top + {_STREAMS}, {nest.extent(last)})", "top"), step)
-        return [
-            f"{vector} {', '.join(f'{total} = {{0}}' for total in totals.values())};",
-            *nest.within(outer, terms),
-            *(f"{element(self._result, *c)} = {' + '.join(totals[c, way] for way in range(ways))};" for c in cells),
-        ]
+            end = f"minimum(top + {self._rows_in_pass}, {nest.extent(last)})"
+            earlier = braced("if (top)", [f"{total} += {result};" for result, total in sums])
+            terms = braced(counting(last.name, end, "top"), step) + earlier
+        elif summation.is_blocked(nest, ways):
+            return self._blocked(lanes, ways, start, step, sums)
+        else:
+            terms = nest.within(outer, self._innermost(ways, step))
+        return [start, *terms, *(f"{result} = {total};" for result, total in sums)]
+
+    def _innermost(self, ways: int, step: Lines) -> Lines:
+        last = self._nest.reduced[-1]
+        unroll = [f"#pragma GCC unroll {last.extent}"] if isinstance(last.extent, int) and last.extent <= 4 else []
+        return unroll + braced(counting(last.name, self._nest.extent(last), step=ways), step)
+
+    def _blocked(self, lanes: int, ways: int, start: str, step: Lines, sums: list[tuple[str, str]]) -> Lines:
+        """`sums` has, for each vector of the tile, the result's element and a run's total."""
+        nest, vector = self._nest, f"{self._nest.total_type}{lanes}"
+        *outer, last = nest.reduced
+
+        def run(loops: Lines) -> Lines:
+            return [start, *loops, *(f"set_aside_{vector}(wide[{k}], {total});" for k, (_, total) in enumerate(sums))]
+
+        if outer and (terms := summation.most_terms([last]) // ways) <= summation.RUN:
+            runs = summation.in_runs(nest, outer, self._innermost(ways, step), run, terms)
+        else:
+            runs = summation.in_runs(nest, nest.reduced, step, run, step=ways)
+        stores = [f"{result} = rounded_{vector}(wide[{k}]);" for k, (result, _) in enumerate(sums)]
+        return [f"double wide[{len(sums)}][{lanes}] = {{{{0}}}};", *runs, *stores]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.c.target import Target
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import type_name
@@ -17,9 +18,6 @@ _SHORT_ROW = 128
 
 _COLUMNS = 128
 """So many totals are kept while a reduction walks down the rows."""
-
-_LONGEST_RUN = 1 << 14
-"""The lanes start again after so many terms, or a long float sum would stop noticing them."""
 
 
 class _Totals(NamedTuple):
@@ -67,10 +65,10 @@ class Rows:
 
     def one(self) -> Lines:
         nest, totals = self._nest, self._totals
+        if summation.is_blocked(nest, self._lanes if self._inner else 1):
+            return ["double total = 0;", *self._in_runs(), nest.deliver("total")]
         if self._inner is None:
-            body = nest.within(nest.reduced, nest.point(totals.take_term.replace("@", "total")))
-        elif self._is_float_sum and self._terms > _LONGEST_RUN:
-            body = self._in_runs(self._inner)
+            body = nest.within(nest.reduced, self._point("total"))
         else:
             body = [*self._lane_totals(self._inner), *self._collect()]
         return [f"{totals.kind} total = {totals.start};", *body, nest.deliver(totals.result)]
@@ -104,9 +102,9 @@ class Rows:
             counting("top", end, start, ROWS_AT_ONCE), [*body, SIMD, *braced(counting("row", str(count)), deliver)]
         )
 
-    @property
-    def _is_float_sum(self) -> bool:
-        return self._reduction.op == "add" and self._reduction.value.dtype in FLOATS
+    def _point(self, total: str) -> Lines:
+        nest = self._nest
+        return nest.add_term(total) if nest.is_float_sum else nest.point(self._totals.take_term.replace("@", total))
 
     def _whole(self, inner: Axis) -> str:
         return self._nest.speller.dim(inner.extent // self._lanes * self._lanes)
@@ -116,25 +114,37 @@ class Rows:
         return [f"{kind} totals[{lanes}];", SIMD, f"{counting('lane', str(lanes))} totals[lane] = {start};"]
 
     def _vectors(self, inner: Axis, start: str, end: str) -> Lines:
-        point = self._nest.point(self._totals.take_term.replace("@", "totals[lane]"))
-        return braced(counting("base", end, start, self._lanes), _across(inner, self._lanes, point))
+        return braced(
+            counting("base", end, start, self._lanes), _across(inner, self._lanes, self._point("totals[lane]"))
+        )
+
+    def _row(self, inner: Axis) -> Lines:
+        return self._vectors(inner, "0", self._whole(inner)) + self._rest(inner)
 
     def _lane_totals(self, inner: Axis) -> Lines:
-        row = self._vectors(inner, "0", self._whole(inner)) + self._rest(inner)
-        return [*self._clear(), *self._nest.within(self._loops, row)]
+        return [*self._clear(), *self._nest.within(self._loops, self._row(inner))]
 
     def _collect(self) -> Lines:
-        if self._is_float_sum:
+        if self._nest.is_float_sum:
             return [f"total += sum_{self._totals.kind}{self._lanes}(totals);"]
         take = self._totals.take_total.replace("@", "total").replace("{}", "totals[lane]")
         return ["#pragma GCC unroll 1", f"{counting('lane', str(self._lanes))} {take}"]
 
-    def _in_runs(self, inner: Axis) -> Lines:
-        extent = self._nest.extent(inner)
-        run = self._vectors(inner, "run", f"minimum({self._whole(inner)}, run + {_LONGEST_RUN})")
-        last = braced(f"if (run + {_LONGEST_RUN} >= {extent})", self._rest(inner))
-        runs = braced(counting("run", extent, step=_LONGEST_RUN), [*self._clear(), *run, *last, *self._collect()])
-        return self._nest.within(self._loops, runs)
+    def _in_runs(self) -> Lines:
+        nest, inner = self._nest, self._inner
+        if inner is None:
+            start, end = f"{nest.total_type} some = 0;", "total += some;"
+            return summation.in_runs(nest, nest.reduced, self._point("some"), lambda loops: [start, *loops, end])
+
+        def run(loops: Lines) -> Lines:
+            return [*self._clear(), *loops, *self._collect()]
+
+        extent, span, length = nest.extent(inner), summation.RUN * self._lanes, summation.most_terms([inner])
+        if length <= span:
+            return summation.in_runs(nest, self._loops, self._row(inner), run, terms=length // self._lanes)
+        vectors = self._vectors(inner, "run", f"minimum({self._whole(inner)}, run + {span})")
+        last = braced(f"if (run + {span} >= {extent})", self._rest(inner))
+        return nest.within(self._loops, braced(counting("run", extent, step=span), run(vectors + last)))
 
     def _rest(self, inner: Axis) -> Lines:
         """The terms that fill no vector: if it does no harm, one more that overlaps the last."""
@@ -159,12 +169,16 @@ def down_columns(nest: Nest, inner: Axis) -> Lines:
     """Many totals, with vectors along one of the kept axes."""
 
     def block(width: object) -> Lines:
-        return [
-            f"{nest.total_type} totals[{_COLUMNS}];",
-            *_across(inner, width, [f"totals[lane] = {nest.identity};"]),
-            *nest.within(nest.reduced, _across(inner, width, nest.point(nest.accumulate("totals[lane]")))),
-            *_across(inner, width, [nest.deliver("totals[lane]")]),
-        ]
+        def each(*body: str) -> Lines:
+            return _across(inner, width, list(body))
+
+        start = [f"{nest.total_type} totals[{_COLUMNS}];", *each(f"totals[lane] = {nest.identity};")]
+        terms = each(*nest.add_term("totals[lane]"))
+        if not summation.is_blocked(nest):
+            return [*start, *nest.within(nest.reduced, terms), *each(nest.deliver("totals[lane]"))]
+        end = each("wide[lane] += totals[lane];")
+        runs = summation.in_runs(nest, nest.reduced, terms, lambda loops: [*start, *loops, *end])
+        return [f"double wide[{_COLUMNS}];", *each("wide[lane] = 0;"), *runs, *each(nest.deliver("wide[lane]"))]
 
     extent = inner.extent
     if not isinstance(extent, int):

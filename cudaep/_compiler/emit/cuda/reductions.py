@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, Team, count, positions, strided
 from cudaep._compiler.emit.dialect import Barrier, Spread, StageCode
 from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
@@ -32,10 +33,20 @@ def _group_size(nest: Nest, team: Team) -> int:
     return 1 << max(min(wanted, depth, most), 1).bit_length() - 1
 
 
+def _terms(nest: Nest, first: str, step: object, least_step: int) -> Lines:
+    """One thread takes every `step`th term into `total`."""
+    if not summation.is_blocked(nest, least_step):
+        return strided(nest, "term", nest.reduced, first, step, nest.add_term("total"))
+    depth, span = nest.speller.dim(count(nest.reduced)), f"{summation.RUN}LL * {step}"
+    term = positions(nest, "term", nest.reduced) + nest.add_term("total")
+    run = [*braced(counting("term", f"minimum({depth}, run + {span})", "run", step), term), "wide += total, total = 0;"]
+    return ["double wide = 0;", *braced(counting("run", depth, first, span), run), "total = wide;"]
+
+
 def to_tensor(nest: Nest, team: Team, solo: bool) -> StageCode:
     group, outputs = _group_size(nest, team), nest.speller.dim(count(nest.kept))
     at, exists = positions(nest, "output", nest.kept), f"output < {outputs}"
-    terms = strided(nest, "term", nest.reduced, f"threadIdx.x % {group}", group, nest.point(nest.accumulate("total")))
+    terms = _terms(nest, f"threadIdx.x % {group}", group, group)
     # Every thread must reach the shuffles, also those without an output.
     body = [
         f"const long long output = first + threadIdx.x / {group};",
@@ -54,7 +65,7 @@ def to_scalar(nest: Nest, team: Team, solo: bool, is_kernel: bool = False) -> St
     body = [
         *_start(nest),
         f"{nest.total_type} total = {nest.identity};",
-        *strided(nest, "term", nest.reduced, team.thread, team.threads, nest.point(nest.accumulate("total"))),
+        *_terms(nest, team.thread, team.threads, BLOCK_THREADS),
         "total = block_total(total, join);",
     ]
     if team is ONE_BLOCK:

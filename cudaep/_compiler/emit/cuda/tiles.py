@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.contraction import Contraction
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, Team, count, positions
 from cudaep._compiler.emit.dialect import Spread, StageCode
@@ -69,19 +70,28 @@ def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
     def unrolled(name: str, times: int, body: Lines) -> Lines:
         return ["#pragma unroll", *braced(f"for (int {name} = 0; {name} < {times}; {name}++)", body)]
 
-    product = f"totals[r][c] += a[k * {height + 1} + y + r * {_SIDE}] * b[k * {width + 1} + x + c * {_SIDE}];"
+    def each_output(*body: str) -> Lines:
+        return unrolled("r", high, unrolled("c", wide, list(body)))
+
+    factors = f"a[k * {height + 1} + y + r * {_SIDE}]", f"b[k * {width + 1} + x + c * {_SIDE}]"
     sweep = [
         *fill("a", found.a, found.rows, "top", height),
         *fill("b", found.b, found.columns, "left", width),
         "BARRIER;",
         "#pragma unroll 4",
-        *braced(f"for (int k = 0; k < {step}; k++)", unrolled("r", high, unrolled("c", wide, [product]))),
+        *braced(f"for (int k = 0; k < {step}; k++)", each_output(nest.add_product("totals[r][c]", *factors, kind))),
         "BARRIER;",
     ]
+    terms, total = braced(counting("base", depth, step=step), sweep), "totals[r][c]"
+    if summation.is_blocked(nest):
+        run = braced(counting("base", f"minimum({depth}, run + {summation.RUN})", "run", step), sweep)
+        run += each_output("sums[r][c] += totals[r][c], totals[r][c] = 0;")
+        terms = [f"double sums[{high}][{wide}] = {{}};", *braced(counting("run", depth, step=summation.RUN), run)]
+        total = "sums[r][c]"
     at = [*positions(nest, "row", found.rows), *positions(nest, "column", found.columns)]
     store = [
         f"const long long row = top + y + r * {_SIDE}, column = left + x + c * {_SIDE};",
-        *braced(f"if (row < {rows} && column < {columns})", [*at, nest.deliver("totals[r][c]")]),
+        *braced(f"if (row < {rows} && column < {columns})", [*at, nest.deliver(total)]),
     ]
     tile = [
         f"const long long line = quotient(tile, {spell(across)}), item = quotient(line, {spell(down)});",
@@ -89,8 +99,8 @@ def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
         f"const long long left = (tile - line * {spell(across)}) * {width};",
         *positions(nest, "item", found.batch),
         f"{kind} totals[{high}][{wide}] = {{}};",
-        *braced(counting("base", depth, step=step), sweep),
-        *unrolled("r", high, unrolled("c", wide, store)),
+        *terms,
+        *each_output(*store),
     ]
     body = [
         f"{kind} *const a = ({kind} *)staging, *const b = a + {step * (height + 1)};",

@@ -3,7 +3,7 @@
 #if defined(__GNUC__) && !defined(__clang__)
 /* These passes turn selects into branches, which do not vectorise, and short vector loops into library calls. */
 #pragma GCC optimize("no-thread-jumps", "no-tree-sink", "no-tree-pre", "no-tree-loop-distribute-patterns")
-#pragma GCC optimize("no-strict-aliasing", "tree-vectorize") /* Before GCC 12, the pragma forgets these flags. */
+#pragma GCC optimize("no-strict-aliasing", "tree-vectorize", "fp-contract=off") /* Before GCC 12 it forgets these. */
 #endif
 
 #include <math.h>
@@ -45,8 +45,30 @@ INLINE long long long_share(long long count, long long step, int part, int parts
   return share(count, step, (part + 3) / 4, (parts + 3) / 4);
 }
 
-#define VECTOR(TYPE, LANES) \
-  typedef TYPE TYPE##LANES __attribute__((vector_size(sizeof(TYPE) * LANES), aligned(sizeof(TYPE)), may_alias));
+/* The compiler fuses no multiply with an add by itself. Without the instruction, `fma` would be a slow call. */
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+INLINE float fma_float(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double fma_double(double a, double b, double c) { return fma(a, b, c); }
+#else
+INLINE float fma_float(float a, float b, float c) { return a * b + c; }
+INLINE double fma_double(double a, double b, double c) { return a * b + c; }
+#endif
+
+#define EACH_LANE(LANES) _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
+#define VECTOR(TYPE, LANES)                                                                                     \
+  typedef TYPE TYPE##LANES __attribute__((vector_size(sizeof(TYPE) * LANES), aligned(sizeof(TYPE)), may_alias)); \
+  INLINE TYPE##LANES splat_##TYPE##LANES(TYPE x) { return x - (TYPE##LANES){0}; }                               \
+  INLINE TYPE##LANES fma_##TYPE##LANES(TYPE##LANES a, TYPE##LANES b, TYPE##LANES c) {                           \
+    TYPE##LANES result;                                                                                         \
+    EACH_LANE(LANES) result[lane] = fma_##TYPE(a[lane], b[lane], c[lane]);                                      \
+    return result;                                                                                              \
+  }                                                                                                             \
+  INLINE void set_aside_##TYPE##LANES(double *wide, TYPE##LANES x) {                                            \
+    *(double##LANES *)wide += __builtin_convertvector(x, double##LANES);                                        \
+  }                                                                                                             \
+  INLINE TYPE##LANES rounded_##TYPE##LANES(const double *wide) {                                                \
+    return __builtin_convertvector(*(const double##LANES *)wide, TYPE##LANES);                                  \
+  }
 #define HALVED(TYPE, LANES, HALF)                                    \
   VECTOR(TYPE, LANES)                                                \
   INLINE TYPE sum_##TYPE##LANES(const TYPE *lanes) {                 \
@@ -56,8 +78,12 @@ INLINE long long long_share(long long count, long long step, int part, int parts
   }
 #define VECTORS(TYPE)                                                          \
   typedef TYPE TYPE##1;                                                        \
+  INLINE TYPE splat_##TYPE##1(TYPE x) { return x; }                            \
+  INLINE TYPE fma_##TYPE##1(TYPE a, TYPE b, TYPE c) { return fma_##TYPE(a, b, c); } \
+  INLINE void set_aside_##TYPE##1(double *wide, TYPE x) { *wide += x; }        \
+  INLINE TYPE rounded_##TYPE##1(const double *wide) { return (TYPE)*wide; }    \
   VECTOR(TYPE, 2)                                                              \
   INLINE TYPE sum_##TYPE##2(const TYPE *lanes) { return lanes[0] + lanes[1]; } \
   HALVED(TYPE, 4, 2) HALVED(TYPE, 8, 4) HALVED(TYPE, 16, 8)
-VECTORS(float)
 VECTORS(double)
+VECTORS(float)

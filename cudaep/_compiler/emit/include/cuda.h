@@ -34,6 +34,9 @@ INLINE unsigned short to_float16(float x) {
 }
 #endif
 
+INLINE float fma_float(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double fma_double(double a, double b, double c) { return fma(a, b, c); }
+
 /* For positions, which are not negative and nearly always fit 32 bits. */
 INLINE long long quotient(long long a, long long b) { return (a | b) >> 32 ? a / b : (unsigned)a / (unsigned)b; }
 
@@ -42,6 +45,14 @@ template <typename T> struct alignas(4 * sizeof(T)) Four { T at[4]; };
 template <typename T> INLINE void atomic_add(T *address, T value) { atomicAdd(address, value); }
 INLINE void atomic_add(long long *address, long long value) {
   atomicAdd((unsigned long long *)address, (unsigned long long)value);
+}
+/* The hardware's atomic flushes denormals. A value beyond 2^-100 neither notices one nor leaves one. */
+INLINE void atomic_add(float *address, float value) {
+  if (!(fabsf(value) < 0x1p-100f)) return (void)atomicAdd(address, value);
+  for (unsigned seen = *(volatile unsigned *)address;;) {
+    const unsigned old = seen, sum = float_bits(bits_float(old) + value);
+    if (sum == old || (seen = atomicCAS((unsigned *)address, old, sum)) == old) return;
+  }
 }
 
 OUTLINE void copy_bytes(char *to, const char *from, long long size) {
