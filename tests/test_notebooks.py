@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 
 import pytest
@@ -24,7 +25,7 @@ def test_it_runs(path, tmp_path, monkeypatch):
     import nbclient
     import nbformat
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.delenv("MPLBACKEND", raising=False)
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):  # The user's own may name another interpreter.
         monkeypatch.setenv(name, str(tmp_path / name))

@@ -121,8 +121,10 @@ def assert_fails(call, *words):
 
 
 def python(*arguments, cwd=ROOT, **environment):
-    """A fresh interpreter, run to its end."""
+    """A fresh interpreter, run to its end. A `PYTHONPATH` goes in front of the inherited one."""
     command = [sys.executable, *map(str, arguments)]
     # A pytest that found these would take itself for one of pytest-xdist's workers.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST_")}
+    if "PYTHONPATH" in environment and inherited.get("PYTHONPATH"):
+        environment["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
     return subprocess.run(command, cwd=cwd, env=inherited | environment, capture_output=True, text=True, check=False)
