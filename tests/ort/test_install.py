@@ -1,7 +1,7 @@
 """The plugin as it is installed, and as its page shows it."""
 
 import re
-import tarfile
+import shutil
 import zipfile
 
 import pytest
@@ -24,8 +24,7 @@ def installed(project, folder):
 
 def test_a_wheel_from_the_sdist_needs_no_compiler(tmp_path):
     (sdist,) = SdistBuilder(str(ROOT)).build(directory=str(tmp_path))
-    with tarfile.open(sdist) as archive:
-        archive.extractall(tmp_path / "source", filter="data")
+    shutil.unpack_archive(sdist, tmp_path / "source")
     wheel, site = installed(next((tmp_path / "source").iterdir()), tmp_path)
     result = python("-c", REGISTER, cwd=tmp_path, PYTHONPATH=str(site), CC=NO_COMPILER)
     assert result.stdout.strip() == str(site / "cudaep" / "ort" / "libshim.so"), result.stderr
