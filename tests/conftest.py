@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,8 @@ ARCHITECTURES = os.environ.get("CUDAEP_TEST_ARCHITECTURES", "sm_80").split(",")
 def code_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache. pytest-xdist's workers share one, as racing processes would."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "code-cache"
+    fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "code-cache"
+    folder = Path(os.environ.get("CUDAEP_TEST_CACHE_DIR", fresh)).resolve()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDAEP_CACHE_DIR", str(folder))
         yield folder
