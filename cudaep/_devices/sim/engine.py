@@ -51,6 +51,12 @@ _MODULE_FLAGS = (
     "-lc",
     "-lgcc",
 )
+_ALIGNMENT_FLAGS = (
+    "-fsanitize=alignment",
+    # The prelude's handler never returns. A compiler that knows this drops repeated checks, and builds sooner.
+    "-fno-sanitize-recover=alignment",
+    "-Wl,--defsym=__ubsan_handle_type_mismatch_v1_abort=__ubsan_handle_type_mismatch_v1",
+)
 
 
 class Parameter(ctypes.Structure):
@@ -93,7 +99,7 @@ def _compile(source: str, names: Sequence[str]) -> dict[str, Compiled]:
     exports = "".join(f"SIM_EXPORT({name})\n" for name in names)
     unit = f'{_text("abi.h", "prelude.h")}#line 1 "kernel.cu"\n{source}\n{exports}'
     # This check slows the build, and only a type of the source's own needs it.
-    alignment = ["-fsanitize=alignment"] if "alignas" in source or "__align__" in source else []
+    alignment = _ALIGNMENT_FLAGS if "alignas" in source or "__align__" in source else ()
     library = toolchain.load_library(toolchain.CXX, unit, [*_MODULE_FLAGS, *alignment])
     shared_bytes = elf.zeroed_bytes(Path(library._name))
     if shared_bytes > limits.HARMLESS_SHARED_BYTES and (half := len(names) // 2):
