@@ -68,7 +68,9 @@ def test_the_scan_of_opset_8_reads_and_gives_strings(lengths):
     model = parse(
         f"""(string[2] first, string[2, 3] text) => (string[2] last, string[2, 3] all) {{
           last, all = Scan("{lengths}", first, text) <num_scan_inputs = 1, directions = [1],
-            body = g (string old, string word) => (string new, string row) {{ new = Identity(word) row = Identity(old) }}>
+            body = g (string old, string word) => (string new, string row) {{
+              new = Identity(word)  row = Identity(old)
+          }}>
         }}""",
         opset=8,
         lengths=[3, 2],
