@@ -34,7 +34,7 @@ def open_device(name: str, stream: object = None) -> Device:
         return CudaDevice(name, SimRuntime(given_stream=given))
     if isinstance(name, str) and (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         try:
-            return _open_gpu(int(match[1]) if match[1] else None, given)
+            return _open_gpu(name, int(match[1]) if match[1] else None, given)
         except DeviceError as error:
             raise type(error)(f"device {name!r} cannot be used: {error}") from error
     raise DeviceError(f"unknown device {name!r}; expected 'auto', 'cpu', 'cuda', 'cuda:N' or 'sim'")
@@ -47,13 +47,13 @@ def _open_best() -> Device:
         logger.info("running on the CPU: %s", error)
         return CpuDevice()
     try:
-        return _open_gpu(None)
+        return _open_gpu("cuda", None)
     except DeviceError as error:
         warnings.warn(f"cudaep runs on the CPU although there is a GPU: {error}", RuntimeWarning, stacklevel=3)
         return CpuDevice()
 
 
-def _open_gpu(index: int | None, stream: ForeignStream | None = None) -> Device:
+def _open_gpu(name: str, index: int | None, stream: ForeignStream | None = None) -> Device:
     count = driver.count_gpus()
     if index is not None and index >= count:
         raise DeviceError(f"the last GPU that the driver sees is cuda:{count - 1}")
@@ -62,4 +62,4 @@ def _open_gpu(index: int | None, stream: ForeignStream | None = None) -> Device:
     except ImportError as error:
         raise DeviceError(f"CuPy cannot be imported ({error}); install the cuda13 or cuda12 extra") from error
     runtime = CupyRuntime(index, stream)
-    return CudaDevice(f"cuda:{runtime.gpu_index}", runtime)
+    return CudaDevice(f"{name}:{runtime.gpu_index}" if index is None else name, runtime)
