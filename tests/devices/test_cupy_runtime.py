@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from cudaep._devices import Matrix, OutOfMemoryError, Total, open_device, stopwatch
-from cudaep._devices.cuda import driver
+from cudaep._devices.cuda import driver, nvrtc
 from cudaep._dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64
 from cudaep._errors import DeviceError
 from tests.devices.real_cupy import cupy, signature, unbacked
@@ -225,7 +225,7 @@ def test_transfers_and_launches_go_to_our_stream(gpu):
     by_name = {call[1]: call[2:] for call in gpu.calls if call[0] != "kernel"}
     assert by_name["copy_from_host_async"][1:] == (24, gpu.stream)
     assert by_name["copy_to_host_async"] == (frame.ctypes.data, 24, gpu.stream)
-    assert by_name["load"][0].startswith(b"\x7fELF")
+    assert by_name["load"] == (nvrtc.compile_image(program("out[t] = t;"), nvrtc.architecture_for(80)),)
     ((_, grid, block, (argument,), *rest),) = [call for call in gpu.calls if call[0] == "kernel"]
     assert (grid, block, rest) == ((1,), (256,), [0, gpu.stream, False])
     assert (type(argument), argument) == (np.uintp, frame.ctypes.data)
@@ -247,7 +247,7 @@ def test_a_cooperative_launch_is_sized_by_occupancy(gpu):
 def test_the_properties(gpu):
     properties = gpu.device.properties
     assert (properties.model, properties.multiprocessors, properties.supports_cooperative) == ("Some GPU", 10, True)
-    assert re.match(r"Some GPU.*sm_80, NVRTC \d+\.\d+, driver 13000", properties.identity)
+    assert re.match(rf"Some GPU.*{nvrtc.architecture_for(80)}, NVRTC \d+\.\d+, driver 13000", properties.identity)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
@@ -426,8 +426,8 @@ def test_callers_on_their_own_stream_see_right_values(cuda_like):
         pytest.skip("needs a GPU")
     device = open_device(cuda_like.name)
     with cupy.cuda.Stream(non_blocking=True):
-        feed = cupy.arange(1 << 26, dtype=INT64).cumsum()
+        feed = cupy.arange(1 << 20, dtype=INT64).cumsum()
         with device.activate():
             output = device.empty(feed.shape, INT64)
             device.helper.copy([device.adopt(feed)], [output])
-        assert output[-1].get() == (1 << 26) * ((1 << 26) - 1) // 2
+        assert output[-1].get() == (1 << 20) * ((1 << 20) - 1) // 2

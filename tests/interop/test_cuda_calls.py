@@ -21,6 +21,7 @@ def test_the_calls_that_reach_the_driver(tmp_path):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}", "-o", library]
     subprocess.run([*toolchain.find_compiler(toolchain.C), HERE / "fake_driver.c", *flags], check=True)
     arguments = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}", HERE / "on_fake_driver.py"]
-    result = python("-m", "pytest", *arguments, LD_PRELOAD=str(library))
+    # With -E, nothing on PYTHONPATH adapts CuPy to another driver than this one.
+    result = python("-E", "-m", "pytest", *arguments, LD_PRELOAD=str(library))
     assert result.returncode == 0, result.stdout + result.stderr
     assert "skipped" not in result.stdout
