@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._devices import checks, dlpack, toolchain
+from cudaep._devices import checks, dlpack, summation, toolchain
 from cudaep._devices.base import PROGRAM_ENTRY, Array, Counters, Device, Helper
 from cudaep._devices.erf import erf
 from cudaep._devices.meter import OutOfMemoryError
@@ -113,7 +113,7 @@ class CpuDevice(Device):
         self.counters = Counters()
         self.host_waits = []
         self.helper = CpuHelper(self)
-        self.xp = Namespace(self, np, erf)
+        self.xp = Namespace(self, np, erf=erf, sum=summation.total)
 
     def activate(self) -> AbstractContextManager[None]:
         if self.host_waits:

@@ -36,11 +36,12 @@ SCATTERS = ("add", "minimum", "maximum")
 class Namespace:
     """A call that computes counts as one launch, however many kernels the library spends on it. A view is free."""
 
-    def __init__(self, device: Device, library: Any, erf: Callable[[Array], Array]) -> None:
+    def __init__(self, device: Device, library: Any, erf: Callable[[Array], Array], **instead: Any) -> None:
+        """`instead` has functions to use in place of the library's."""
         self._device = device
         self._library = library
         for name, keywords in FUNCTIONS.items():
-            setattr(self, name, self._counted(name, getattr(library, name), keywords))
+            setattr(self, name, self._counted(name, instead.get(name) or getattr(library, name), keywords))
         for name in SCATTERS:
             setattr(self, f"{name}_at", self._counted(f"{name}_at", getattr(library, name).at, frozenset()))
         self.erf = self._counted("erf", erf, frozenset())

@@ -88,7 +88,7 @@ class Nest:
         return self.speller.at({axis.number: axis.name for axis in self.axes} | dict(positions or {}))
 
     def point(self, accumulate: str = "", factors: Sequence[Expr] = (), atomic: bool = False) -> Lines:
-        """The work at one point. `accumulate` is a statement with `{}` for the reduction's value, or for each factor."""
+        """The work at one point. `accumulate` is a statement with `{}` for the reduction's value or each factor."""
         speller = self.at()
         values = [speller.value(store.value) for store in self.stage.stores]
         elements = [speller.element(store.access) for store in self.stage.stores]

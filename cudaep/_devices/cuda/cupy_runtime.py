@@ -14,6 +14,7 @@ import numpy as np
 from cudaep._devices import dlpack
 from cudaep._devices.base import BLOCK_THREADS, Array
 from cudaep._devices.cuda import driver, nvrtc
+from cudaep._devices.cuda.cupy_kernels import CupyKernels
 from cudaep._devices.cuda.cupy_pool import CupyPool, GuardedMemory
 from cudaep._devices.cuda.gemm import Gemm
 from cudaep._devices.cuda.loans import Loan, Loans
@@ -75,6 +76,7 @@ class CupyRuntime(Runtime):
         """None stands for the caller's current GPU, and for a stream of our own."""
         self.library = cupy
         self.erf = _erf
+        self.kernels = CupyKernels()
         with _failures_translated("cuda"):
             self._gpu = cupy.cuda.Device(index)
             self.gpu_index = self._gpu.id

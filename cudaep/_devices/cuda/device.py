@@ -15,11 +15,11 @@ from cudaep._devices.base import PROGRAM_ENTRY, Array, Counters, Device
 from cudaep._devices.cuda.gemm import Matrix, as_gemm
 from cudaep._devices.cuda.helper import CudaHelper, blocks_for
 from cudaep._devices.cuda.kernel import Kernel
+from cudaep._devices.cuda.namespace import CudaNamespace
 from cudaep._devices.cuda.pinned import PinnedAllocator
 from cudaep._devices.cuda.products import product
 from cudaep._devices.cuda.runtime import Properties, Runtime
 from cudaep._devices.cuda.sources import kernel_names, kernel_source
-from cudaep._devices.namespace import Namespace
 from cudaep._dtypes import FLOAT32, DType, HostArray
 from cudaep._errors import DeviceError
 
@@ -52,7 +52,7 @@ class CudaDevice(Device):
         self.counters = Counters()
         self.host_waits = []
         self.helper = CudaHelper(self, self._launch_from_file)
-        self.xp = Namespace(self, runtime.library, runtime.erf)
+        self.xp = CudaNamespace(self, runtime.library, runtime.erf, runtime.kernels)
         self._library_matmul, self.xp.matmul = self.xp.matmul, self._eager_matmul
         self._pinned = PinnedAllocator(runtime)
         self._kernels: dict[str, Kernel] = {}

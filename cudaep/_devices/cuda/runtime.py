@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from cudaep._devices.base import Array
 from cudaep._devices.cuda.gemm import Gemm
+from cudaep._devices.cuda.namespace import EagerKernels
 from cudaep._devices.cuda.quarantine import Quarantine
 from cudaep._dtypes import DType, HostArray
 
@@ -46,6 +47,7 @@ class Runtime(ABC):
     library: Any
     """CuPy's namespace, as far as `Namespace` uses it."""
     erf: Callable[[Array], Array]
+    kernels: EagerKernels
     array_type: Any
     quarantine: Quarantine
     gpu_index: int | None = None

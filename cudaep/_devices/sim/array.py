@@ -10,7 +10,7 @@ import numpy as np
 
 from cudaep._devices.sim import log, stream
 from cudaep._devices.sim.memory import Allocation
-from cudaep._dtypes import FLOAT64, FLOATS, INTEGERS, DType, HostArray, describe
+from cudaep._dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, UINT8, DType, HostArray, describe
 
 
 class SimArray:
@@ -116,7 +116,21 @@ class SimArray:
         stream.launch("cupy.astype")
         if self.dtype in FLOATS and np.dtype(dtype) in INTEGERS:
             return SimArray(_saturate(self._contents.astype(FLOAT64), np.dtype(dtype)))
-        return SimArray(self._contents.astype(dtype))
+        if HALVES & {self.dtype, np.dtype(dtype)}:  # CUDA's headers convert these in inline PTX, which keeps denormals.
+            return SimArray(self._contents.astype(dtype))
+        return SimArray(np.asarray(flushed(as_read(self._contents).astype(dtype))))
+
+
+def flushed(values: Any) -> Any:
+    """With float32 denormals as zeros: CuPy compiles every kernel with `-ftz=true`."""
+    if np.result_type(values) != FLOAT32:
+        return values
+    return np.where(np.abs(values) < np.finfo(FLOAT32).smallest_normal, np.copysign(FLOAT32.type(0), values), values)
+
+
+def as_read(values: Any) -> Any:
+    """What one of CuPy's kernels computes on. It takes a bool for its byte, which it trusts to be 0 or 1."""
+    return np.asarray(values).view(UINT8) if np.result_type(values) == BOOL else flushed(values)
 
 
 def _saturate(values: HostArray, dtype: DType) -> HostArray:

@@ -14,13 +14,15 @@ from cudaep._devices.namespace import UFUNCS
 from cudaep._devices.sim import log, stream
 from cudaep._devices.sim.array import (
     SimArray,
+    as_read,
     contents_of,
+    flushed,
     lies_in_allocation,
     scatter_operands,
     view_of,
     wrapped_indices,
 )
-from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INTEGERS, DType, HostArray
+from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INTEGERS, DType, HostArray
 from cudaep._errors import DeviceError
 
 _ATOMIC_TYPES = frozenset(dtype for dtype in INTEGERS | FLOATS if dtype.itemsize >= 4)
@@ -32,13 +34,13 @@ _SCATTERS: dict[str, tuple[np.ufunc, frozenset[DType]]] = {
 }
 
 
-def _result(name: str, value: Any) -> SimArray:
+def result(name: str, value: Any) -> SimArray:
     """A result is C-contiguous whatever its operands' order, and never a scalar."""
     stream.launch(f"cupy.{name}")
     return SimArray(np.asarray(value, order="C"))
 
 
-def _operand(value: object) -> Any:
+def operand(value: object) -> Any:
     """Scalars travel as kernel arguments. Host arrays, 0-d ones too, and lists are refused."""
     return value if isinstance(value, np.generic | bool | int | float) else contents_of(value)
 
@@ -85,7 +87,11 @@ class _Ufunc:
     def __call__(self, *operands: object) -> SimArray:
         if len(operands) != self._arity:
             raise TypeError(f"{self._name} takes {self._arity} operands, found {len(operands)}")
-        return _result(self._name, self._compute(*map(_operand, operands)))
+        values = list(map(operand, operands))
+        computed = self._compute(*map(as_read, values))
+        if np.result_type(*values) == BOOL and computed.dtype != BOOL:
+            computed = (computed ^ 0xFE if self._name == "invert" else computed) != 0
+        return result(self._name, flushed(computed))
 
     def at(self, target: SimArray, indices: SimArray, values: SimArray) -> None:
         if self._name not in _SCATTERS:
@@ -95,11 +101,21 @@ class _Ufunc:
             raise TypeError(f"CuPy's {self._name}.at does not support {target.dtype}")
         positions, updates = scatter_operands(target, indices, values)
         step = 1 if stream.launch(f"cupy.{self._name}_at") == "ascending" else -1
-        combine.at(contents_of(target), positions[::step], updates[::step])
+        contents = contents_of(target)
+        combine.at(contents, positions[::step], flushed(updates[::step]))
+        contents[positions] = flushed(contents[positions])
 
 
 def _along_axis(name: str, x: SimArray, axis: int | tuple[int, ...] | None = None) -> SimArray:
-    return _result(name, getattr(np, name)(contents_of(x), axis=axis))
+    return result(name, flushed(getattr(np, name)(flushed(contents_of(x)), axis=axis)))
+
+
+def _position(name: str, x: SimArray, axis: int) -> SimArray:
+    """Which of several NaNs wins depends on the order of CuPy's threads. Here it is the last."""
+    values = flushed(contents_of(x))
+    is_nan = np.flip(values != values, axis)
+    last_nan = values.shape[axis] - 1 - is_nan.argmax(axis)
+    return result(name, np.where(is_nan.any(axis), last_nan, getattr(np, name)(values, axis=axis)))
 
 
 def _as_strided(x: SimArray, shape: Sequence[int], strides: Sequence[int]) -> SimArray:
@@ -112,7 +128,7 @@ def _as_strided(x: SimArray, shape: Sequence[int], strides: Sequence[int]) -> Si
 def erf(x: SimArray) -> SimArray:
     if x.dtype == BFLOAT16:
         raise TypeError("CuPy's erf has no loop for bfloat16")
-    return _result("erf", host_erf(contents_of(x).astype(FLOAT32 if x.dtype == FLOAT32 else FLOAT64)))
+    return result("erf", host_erf(flushed(contents_of(x)).astype(FLOAT32 if x.dtype == FLOAT32 else FLOAT64)))
 
 
 class Library:
@@ -121,32 +137,38 @@ class Library:
     def __init__(self) -> None:
         for name in UFUNCS:
             setattr(self, name, _Ufunc(name))
-        for name in ("sum", "prod", "min", "max", "argmin", "argmax", "cumsum", "cumprod"):
+        for name in ("sum", "prod", "min", "max", "cumsum", "cumprod"):
             setattr(self, name, functools.partial(_along_axis, name))
+        for name in ("argmin", "argmax"):
+            setattr(self, name, functools.partial(_position, name))
         self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided))
 
     def where(self, condition: SimArray, x: object, y: object) -> SimArray:
-        return _result("where", np.where(contents_of(condition), _operand(x), _operand(y)))
+        return result("where", np.where(contents_of(condition), operand(x), operand(y)))
 
     def matmul(self, a: SimArray, b: SimArray) -> SimArray:
-        return _result("matmul", np.matmul(contents_of(a), contents_of(b)))
+        return result("matmul", np.matmul(contents_of(a), contents_of(b)))
 
     def take(self, x: SimArray, indices: SimArray, axis: int) -> SimArray:
-        return _result("take", np.take(contents_of(x), wrapped_indices(indices, x.shape[axis]), axis=axis))
+        return result("take", np.take(contents_of(x), wrapped_indices(indices, x.shape[axis]), axis=axis))
 
     def concatenate(self, parts: Sequence[SimArray], axis: int = 0) -> SimArray:
-        return _result("concatenate", np.concatenate([contents_of(part) for part in parts], axis=axis))
+        return result("concatenate", np.concatenate([contents_of(part) for part in parts], axis=axis))
 
     def full(self, shape: Sequence[int], value: object, dtype: DType) -> SimArray:
-        return _result("full", np.full(shape, _operand(value), dtype))
+        return result("full", np.full(shape, operand(value), dtype))
 
     def arange(self, count: int, dtype: DType) -> SimArray:
-        return _result("arange", np.arange(count, dtype=dtype))
+        return result("arange", np.arange(count, dtype=dtype))
 
     def argsort(self, x: SimArray, axis: int = -1, kind: str | None = None) -> SimArray:
         if kind not in (None, "stable"):
             raise ValueError("CuPy's argsort takes no kind but 'stable'")
-        return _result("argsort", np.argsort(contents_of(x), axis=axis, kind="stable"))
+        values = contents_of(x)
+        if values.ndim == 1 and values.dtype in FLOATS:
+            # A vector gets a radix sort, which puts a NaN at the end that its sign bit names.
+            return result("argsort", np.lexsort((values, ~(np.isnan(values) & np.signbit(values)))))
+        return result("argsort", np.argsort(values, axis=axis, kind="stable"))
 
     def copy(self, x: SimArray, order: Any = "K") -> SimArray:
         stream.launch("cupy.copy")
@@ -157,7 +179,7 @@ class Library:
         contents: HostArray = contents_of(x)
         if not contents.ndim:
             raise ValueError("nonzero of a 0-d array is not allowed")
-        table = _result("nonzero", np.argwhere(contents))
+        table = result("nonzero", np.argwhere(flushed(contents)))
         if contents.size:
             log.note(log.Copy("to_host", 4, pinned=False))
             log.note(log.Synchronization("nonzero"))

@@ -239,7 +239,9 @@ SIM_INLINE void __threadfence_system() {}
   SIM_INLINE T atomicCAS(T *address, T expected, T value) {              \
     return *address == expected ? atomicExch(address, value) : *address; \
   }
-SIM_ATOMIC(atomicAdd, float, old + value) SIM_ATOMIC(atomicAdd, double, old + value)
+// A GPU's atomic sum of floats flushes denormals, whatever the compiler was told.
+SIM_INLINE float sim_flushed(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; }
+SIM_ATOMIC(atomicAdd, float, sim_flushed(sim_flushed(old) + sim_flushed(value))) SIM_ATOMIC(atomicAdd, double, old + value)
 SIM_EXCHANGES(int) SIM_EXCHANGES(unsigned) SIM_EXCHANGES(unsigned long long)
 SIM_INTEGER_ATOMICS(int) SIM_INTEGER_ATOMICS(unsigned)
 SIM_INTEGER_ATOMICS(long long) SIM_INTEGER_ATOMICS(unsigned long long)

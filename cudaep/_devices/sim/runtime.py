@@ -26,6 +26,7 @@ from cudaep._devices.cuda.streams import ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
 from cudaep._devices.sim import arguments, blas, library, limits, log, stream
 from cudaep._devices.sim.array import SimArray, address_of, contents_of
+from cudaep._devices.sim.eager_kernels import SimKernels
 from cudaep._devices.sim.engine import Compiled, KernelEntry, engine, load_kernels
 from cudaep._devices.sim.memory import Borrowed, Budget, current_budget, poisoned_bytes
 from cudaep._devices.sim.pinned import PinnedMemory
@@ -107,6 +108,7 @@ class SimRuntime(Runtime):
         """Sees each array that a caller hands in, and may refuse it."""
         self.library = library.Library()
         self.erf = library.erf
+        self.kernels = SimKernels()
         self.finished_epoch = -1
         self._pinned = PinnedMemory()
         self.stream = own = Stream()
