@@ -10,6 +10,7 @@ from cudaep._devices import Array
 from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, DType
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
+_SHORTEST_RUN, _MOST_RUNS_AT_ONCE = 256, 8
 
 
 def apply(xp: Any, op: str, operands: Sequence[Array], dtype: DType) -> Array:
@@ -190,5 +191,18 @@ def argsort(xp: Any, x: Array, count: int, descending: bool) -> Array:
 
 def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int]) -> Array:
     leading, depth = a.shape[:batch], math.prod(b.shape[batch : batch + contracted])
-    product = xp.matmul(xp.reshape(a, (*leading, -1, depth)), xp.reshape(b, (*leading, depth, -1)))
-    return xp.reshape(product, tuple(shape))
+    a, b = xp.reshape(a, (*leading, -1, depth)), xp.reshape(b, (*leading, depth, -1))
+    # With runs no shorter than a side of the result, their products take no more memory than the operands.
+    run = max(_SHORTEST_RUN, min(a.shape[-2], b.shape[-1]))
+    is_long = a.dtype in FLOATS and depth > _MOST_RUNS_AT_ONCE * run
+    return xp.reshape(_blocked_product(xp, a, b, run) if is_long else xp.matmul(a, b), tuple(shape))
+
+
+def _blocked_product(xp: Any, a: Array, b: Array, run: int) -> Array:
+    """A BLAS may keep one running total for each output, so it is given a batch of short runs along the depth."""
+    (*leading, rows, depth), columns, batch = a.shape, b.shape[-1], a.ndim - 2
+    runs, whole = depth // run, depth - depth % run
+    left = xp.reshape(a[..., :whole], (*leading, rows, runs, run))
+    left = xp.transpose(left, (*range(batch), batch + 1, batch, batch + 2))
+    total = xp.sum(xp.matmul(left, xp.reshape(b[..., :whole, :], (*leading, runs, run, columns))), axis=(batch,))
+    return total if whole == depth else xp.add(total, xp.matmul(a[..., whole:], b[..., whole:, :]))

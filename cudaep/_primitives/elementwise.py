@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from cudaep._dtypes import BOOL, FLOATS, INT64, INTEGERS, NUMBERS, SUPPORTED, DType
+import numpy as np
+
+from cudaep._dtypes import BOOL, FLOATS, INT32, INT64, INTEGERS, NUMBERS, SUPPORTED, UINT64, DType, widened
 from cudaep._errors import OperandError
 from cudaep._primitives.backend import Operand, Tensor, current
 from cudaep._primitives.creation import check_supported, known, scalar
@@ -59,11 +61,26 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """As C converts. A float outside the integer type's range gives an unspecified value."""
+    """As C converts. Where C leaves the value open, it is what x86-64 gives: see `_truncate`."""
     if x.dtype == dtype:
         return x
     check_supported(dtype)
-    return current().cast(x, dtype)
+    return _truncate(x, dtype) if x.dtype in FLOATS and dtype in INTEGERS else current().cast(x, dtype)
+
+
+def _truncate(x: Tensor, dtype: DType) -> Tensor:
+    """A float as an integer: the low bits of an int32, or of an int64 for a type whose range needs that.
+
+    NaN, and what does not fit those, gives their lowest value. No backend sees it, since each has its own answer.
+    """
+    x = cast(x, widened(x.dtype))
+    if dtype == UINT64:
+        is_high = x >= 2.0**63
+        low_bits = cast(_truncate(where(is_high, x - 2.0**63, x), INT64), dtype)
+        return where(is_high, low_bits ^ 2**63, low_bits)
+    signed = INT32 if np.can_cast(dtype, INT32) else INT64
+    limit = 2.0 ** (8 * signed.itemsize - 1)
+    return cast(current().cast(where(apply("absolute", x) < limit, x, -limit), signed), dtype)
 
 
 def bit_cast(x: Tensor, dtype: DType) -> Tensor:

@@ -122,8 +122,6 @@ def _cast(source: DType, target: DType, a: str) -> str:
         return f"{a} != 0"
     if source == BOOL:
         return f"{a} ? ({type_name(target)})1 : ({type_name(target)})0"
-    if source in FLOATS and target not in FLOATS and (target.itemsize < 4 or target == np.uint32):
-        return f"({type_name(target)})({'int' if target.itemsize < 4 else 'long long'}){a}"
     return f"({type_name(target)}){a}"
 
 

@@ -28,6 +28,9 @@ from cudaep._primitives import Dim, dims
 _BLAS_TERMS = 1 << 20
 """From this many multiplications on, a product goes to cuBLAS."""
 
+_BLAS_DEPTH = 1 << 14
+"""A deeper product is left to our own kernel, which sums in blocks. cuBLAS may keep one running total."""
+
 _TRIPS_PER_LOOK = 4096
 """A loop that has no other reason to wait looks this often for a check that has failed on the device."""
 
@@ -311,7 +314,8 @@ class StagedExecutable(Executable):
             is_valid, batch, rows, columns, depth, *layouts = read()
             # cuBLAS would not heed a check on these sizes that has failed on the device.
             is_safe = is_valid and not (is_at_risk and self._is_unchecked)
-            if not (is_safe and batch * rows * columns * depth >= _BLAS_TERMS and self._cuda.has_blas):
+            suits = batch * rows * columns * depth >= _BLAS_TERMS and depth <= _BLAS_DEPTH
+            if not (is_safe and suits and self._cuda.has_blas):
                 return own_kernel()
             shapes, matrices = ((rows, depth), (depth, columns), (rows, columns)), []
             for k, (position, shape) in enumerate(zip(positions, shapes, strict=True)):
