@@ -27,15 +27,11 @@ from cudaep._ops.registry import operator
 from cudaep._primitives import HostValue, Tensor
 
 
-def _stay_eager(dtype: DType) -> None:
-    p.foreign(f"it makes a {tensor_name(dtype)}, which only the host can hold", lambda device, arrays: [], [])
-
-
 @operator("Constant")
 def host_constant(node: Node) -> HostValue:
     """Every other constant is part of its graph."""
     array = node.attributes["value"]
-    _stay_eager(array.dtype)
+    p.stay_eager(tensor_name(array.dtype))
     return HostValue(array, tensor_name(array.dtype))
 
 
@@ -48,7 +44,7 @@ def convert(node: Node, x: Tensor, dtype: DType) -> Tensor | HostValue:
     """A cast under the node's `saturate` and `round_mode`. One to a narrow type is done on the host."""
     if dtype not in NARROW:
         return p.cast(x, dtype)
-    _stay_eager(dtype)
+    p.stay_eager(tensor_name(dtype))
     wide = p.to_numpy(p.cast(x, INT64 if dtype in NARROW_INTEGERS and x.dtype not in FLOATS else FLOAT64))
     saturate = node.attributes.get("saturate", 1)
     if dtype == E8M0:

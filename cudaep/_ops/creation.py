@@ -15,7 +15,6 @@ from cudaep._ops.operands import (
     read_single,
     single,
     type_attribute,
-    widen,
 )
 from cudaep._ops.registry import operator
 from cudaep._primitives import Tensor, dims
@@ -45,7 +44,7 @@ def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     dtype = expect_one_type(start, limit, delta)
     bounds = single(start, "start"), single(limit, "limit"), single(delta, "delta")
     if dtype in FLOATS:
-        return p.cast(_float_range(*map(widen, bounds)), dtype)
+        return p.cast(_float_range(*(p.cast(x, FLOAT64) for x in bounds)), dtype)
     (first,), (end,), (step,) = p.read_dims(*bounds)
     p.require(dims.negate(dims.equal(step, 0)), "expected a delta other than 0")
     values = p.iota(dims.maximum(dims.ceil_divide(end - first, step), 0))
@@ -55,7 +54,8 @@ def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 def _float_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    steps = p.apply("ceil", p.cast(limit - start, FLOAT64) / p.cast(delta, FLOAT64))
+    """In float64, as onnxruntime and ONNX's reference count the steps."""
+    steps = p.apply("ceil", (limit - start) / delta)
     countable = p.apply("absolute", steps) < 2.0**62
     (count,) = p.to_dims(p.cast(p.where(countable, p.maximum(steps, 0), -1), INT64))
     p.require(count >= 0, "expected finite bounds and a delta other than 0")

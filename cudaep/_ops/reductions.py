@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT64, FLOATS
+from cudaep._dtypes import FLOAT64, FLOATS, INT64
 from cudaep._graph import Node
 from cudaep._ops.operands import listed, on_floats, read_single, widen
 from cudaep._ops.registry import operator
@@ -14,7 +14,17 @@ from cudaep._primitives import Tensor, dims
 
 
 def mean(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
-    return p.reduce("add", x, axes, keepdims) / dims.product(x.shape[axis] for axis in axes)
+    """The mean of nothing is 0, as in onnxruntime. One of integers is exact, and truncated."""
+    count = dims.maximum(dims.product(x.shape[axis] for axis in axes), 1)
+    if x.dtype in FLOATS:
+        return p.reduce("add", x, axes, keepdims) / count
+    if x.dtype.itemsize < 8:
+        return p.cast(p.reduce("add", p.cast(x, INT64), axes, keepdims) / count, x.dtype)
+    # No type is wider, but neither the quotients' sum nor the remainders' can overflow.
+    quotients = x / count
+    whole, rest = (p.reduce("add", part, axes, keepdims) for part in (quotients, x - quotients * count))
+    whole, rest = whole + rest / count, p.apply("fmod", rest, count)
+    return whole - p.cast((whole > 0) & (rest < 0), x.dtype) + p.cast((whole < 0) & (rest > 0), x.dtype)
 
 
 def finite_maximum(x: Tensor, axes: Sequence[int]) -> Tensor:

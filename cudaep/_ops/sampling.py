@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from cudaep import _primitives as p
 from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, widened
 from cudaep._errors import OperandError
@@ -57,7 +59,25 @@ def _stretched(x: Tensor, scale: float, offset: float) -> Tensor:
 def random_uniform(node: Node, like: Tensor | None = None) -> Tensor:
     shape, dtype = _requested(node, like)
     low, high = node.attributes["low"], node.attributes["high"]
-    return p.cast(_stretched(_uniform(_key(node), shape, dtype), high - low, low), dtype)
+    unit = _uniform(_key(node), shape, dtype)
+    if (low, high) == (0, 1):
+        return p.cast(unit, dtype)
+    # The width of the interval may overflow, though both ends fit.
+    is_wide = abs(high - low) > float(np.finfo(unit.dtype).max)
+    drawn = _stretched(unit, high / 2 - low / 2, low / 2) * 2 if is_wide else _stretched(unit, high - low, low)
+    if low < high:
+        least, most = _inner_bounds(low, high, dtype)
+        drawn = p.minimum(p.maximum(drawn, least), most)
+    return p.cast(drawn, dtype)
+
+
+def _inner_bounds(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of `dtype` in [low, high). Rounding could otherwise leave the interval."""
+    with np.errstate(over="ignore"):
+        ends = np.array([low, high]).astype(dtype)
+        inwards = np.nextafter(ends, np.array([np.inf, -np.inf], dtype))
+    least, most = map(float, ends)
+    return least if least >= low else float(inwards[0]), most if most < high else float(inwards[1])
 
 
 @operator("RandomNormal", "RandomNormalLike")
