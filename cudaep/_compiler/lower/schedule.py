@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from cudaep._compiler.lower.places import Order, leading, row_major
 from cudaep._compiler.trace.ir import Carry, Loop, Merge, Op, Region
-from cudaep._primitives import Shape
+from cudaep._primitives import Shape, dims
 
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "cast", "invert", "less", "equal"})
 _MOST_COPIES = 4
@@ -136,7 +136,10 @@ def _base(op: Op) -> Op:
 
 
 def _changing_first(a: Shape, b: Shape) -> Order:
-    return leading([axis for axis in range(len(a)) if a[axis] != b[axis]], row_major(len(a)))
+    changed = [axis for axis in range(len(a)) if a[axis] != b[axis]]
+    # An axis that is appended to goes before one that is only replaced, as an empty placeholder's are.
+    changed.sort(key=lambda k: len(dims.terms(b[k] - a[k])) >= len(dims.terms(b[k])))
+    return leading(changed, row_major(len(a)))
 
 
 def _flatten(region: Region) -> Iterator[Op]:
