@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
+from cudaep._errors import printable
 from cudaep.ort._abi import api
 from cudaep.ort._graphs import GraphView, NodeView
 from cudaep.ort._options import PROVIDER
@@ -70,4 +71,4 @@ class Claims:
     def _log(self, message: str) -> None:
         if message not in self._logged:  # A graph is offered more than once.
             self._logged.add(message)
-            logger.info("%s", message)
+            logger.info("%s", printable(message))
