@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from cudaep._devices import asnumpy, open_device
-from cudaep._devices.namespace import UFUNCS
-from cudaep._dtypes import FLOAT32, INT32, INT64
+from cudaep._devices.namespace import UFUNCS, Namespace
+from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64
 from cudaep._primitives import eager_rules
 from tests.devices.support import open_sim
 
@@ -60,7 +60,7 @@ def test_cpu_erf_is_accurate_to_the_last_places(dtype):
 
 
 def test_where_cupy_differs_from_numpy(cuda_like):
-    xp = cuda_like.xp
+    xp = Namespace(cuda_like, cuda_like.runtime.library, cuda_like.runtime.erf)
 
     def new(values, dtype=None):
         return cuda_like.upload(np.array(values, dtype))
@@ -76,6 +76,13 @@ def test_where_cupy_differs_from_numpy(cuda_like):
     target = new([1], "f4")
     xp.maximum_at(target, new([0]), new([np.nan], "f4"))
     assert asnumpy(target).tolist() == [1]
+    tiny = new([1e-40], "f4")
+    flushed = [xp.add(tiny, tiny), xp.sum(tiny), xp.astype(tiny, FLOAT64), xp.cumsum(new([1e-40] * 2, "f4"), axis=0)]
+    assert not any(x.any() for x in asnumpy(flushed))
+    assert asnumpy(xp.bitwise_xor(cuda_like.upload(np.uint8([2]).view(bool)), new([True]))).tolist() == [True]
+    nans = np.zeros((40, 2), "f4")
+    nans[5:] = np.nan
+    assert 5 not in asnumpy(xp.argmax(new(nans), axis=0))
 
 
 @pytest.mark.parametrize(("order", "winner"), [("ascending", 2), ("descending", 1)])
