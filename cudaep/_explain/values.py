@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from cudaep._compiler import LoopFacts, SequenceSpec, Spec, TensorSpec
 from cudaep._control import EagerState, Seen
-from cudaep._dtypes import describe
+from cudaep._dtypes import ON_HOST, describe
 from cudaep._graph import Node
 from cudaep._ops import bodies
 
@@ -57,7 +57,11 @@ def eager(node: Node, seen: EagerState, is_cuda: bool) -> list[Row]:
         (" to ".join(dict.fromkeys(map(_seen, ends))), "never changes" if k in unchanging else place(ends[1]))
         for k, ends in enumerate(zip(seen.first, seen.last, strict=True))
     ]
-    rows = [(_seen(row), f"{memory}, an array for each trip, joined at the end") for row in seen.rows]
+    homes = ("host memory" if row is not None and row.dtype in ON_HOST else memory for row in seen.rows)
+    rows = [
+        (_seen(row), f"{home}, an array for each trip, joined at the end")
+        for row, home in zip(seen.rows, homes, strict=True)
+    ]
     is_read_back = is_cuda and seen.condition is not None and not seen.condition.is_on_host
     condition = "device memory, read through pinned host memory" if is_read_back else "host memory"
     return list(_rows(node, "host memory", condition, state, rows))
