@@ -28,7 +28,8 @@ from cudaep._devices import cpu, toolchain
 from tests.properties.cases import generate
 from tests.session.support import ROOT, accumulator, lookup, ramp
 
-FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
+# Unoptimised code keeps every access, and is built in less than half the time.
+FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0")
 _GAP = 1024
 
 # A buffer that grows has spare capacity, which is forbidden until the program reserves it.
