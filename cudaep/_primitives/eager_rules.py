@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudaep._devices import Array
-from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, DType
+from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, DType, extremes
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
 _SHORTEST_RUN, _MOST_RUNS_AT_ONCE = 256, 8
@@ -140,12 +140,17 @@ def scatter(xp: Any, x: Array, indices: Sequence[Array], updates: Array, reducti
 
 
 def _scatter_extreme(xp: Any, result: Array, flat: Array, updates: Array, reduction: str) -> Array:
-    """CuPy's `minimum.at` and `maximum.at` drop NaN. A sum keeps it, so summing only the NaNs marks their places."""
-    zero = result.dtype.type(0)
-    marks, marked_updates = (xp.where(xp.equal(x, x), zero, x) for x in (result, updates))
-    xp.add_at(marks, flat, marked_updates)
-    getattr(xp, f"{reduction}_at")(result, flat, updates)
-    return xp.where(xp.equal(marks, zero), result, marks)
+    """CuPy's `minimum.at` and `maximum.at` drop NaN and round to float32, so they get integers that order alike."""
+    integer = INT32 if result.dtype == FLOAT32 else INT64
+    zero, lowest, highest = map(integer.type, (0, *extremes(integer)))
+
+    def flipped(bits: Array) -> Array:
+        return xp.where(xp.less(bits, zero), xp.bitwise_xor(bits, highest), bits)
+
+    nan = highest if reduction == "maximum" else lowest
+    keys, new = (xp.where(xp.equal(x, x), flipped(x.view(integer)), nan) for x in (result, updates))
+    getattr(xp, f"{reduction}_at")(keys, flat, new)
+    return flipped(keys).view(result.dtype)
 
 
 def _scatter_product(xp: Any, result: Array, flat: Array, updates: Array) -> None:

@@ -9,6 +9,7 @@ from cudaep._devices import asnumpy, open_device
 from cudaep._devices.namespace import UFUNCS, Namespace
 from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64
 from cudaep._primitives import eager_rules
+from tests.conftest import DEVICES
 from tests.devices.support import open_sim
 
 
@@ -76,8 +77,10 @@ def test_where_cupy_differs_from_numpy(cuda_like):
     target = new([1], "f4")
     xp.maximum_at(target, new([0]), new([np.nan], "f4"))
     assert asnumpy(target).tolist() == [1]
-    tiny = new([1e-40], "f4")
-    flushed = [xp.add(tiny, tiny), xp.sum(tiny), xp.astype(tiny, FLOAT64), xp.cumsum(new([1e-40] * 2, "f4"), axis=0)]
+    xp.maximum_at(target := new([0.0]), new([0]), new([0.1]))
+    assert asnumpy(target).tolist() == [float(np.float32(0.1))]
+    tiny = new([1e-40] * 2, "f4")
+    flushed = [xp.add(tiny, tiny), xp.sum(tiny), xp.astype(tiny, FLOAT64), xp.cumsum(tiny, axis=0)[1:]]
     assert not any(x.any() for x in asnumpy(flushed))
     assert asnumpy(xp.bitwise_xor(cuda_like.upload(np.uint8([2]).view(bool)), new([True]))).tolist() == [True]
     nans = np.zeros((40, 2), "f4")
@@ -104,9 +107,35 @@ def test_eager_integer_division_is_exact_beyond_doubles(active):
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 @pytest.mark.parametrize("reduction", ["minimum", "maximum"])
-def test_an_eager_scatter_passes_nan_on(active, reduction, dtype):
-    x = np.array([1, np.nan, 3, np.inf, 5, np.nan], dtype)
-    at, updates = np.array([0, 0, 1, 2, 3, 3, 0]), np.array([7, np.nan, 2, 4, -np.inf, np.inf, -7], dtype)
+def test_an_eager_scatter_is_exact_and_passes_nan_on(active, reduction, dtype):
+    x = np.array([1, np.nan, 3.1, np.inf, -0.7, np.nan], dtype)
+    at, updates = np.array([0, 0, 1, 2, 3, 3, 4]), np.array([7, np.nan, 2, 4.1, -np.inf, np.inf, -0.3], dtype)
     result = eager_rules.scatter(active.xp, active.upload(x), [active.upload(at)], active.upload(updates), reduction)
     getattr(np, reduction).at(expected := x.copy(), at, updates)
     np.testing.assert_array_equal(asnumpy(result), expected)
+
+
+@pytest.fixture
+def through_cub():
+    """CuPy's reduction kernels use CUB's block reduction by default, but the environment can turn that off."""
+    if "cuda" not in DEVICES:
+        pytest.skip("needs CuPy on a device")
+    from cupy import _core
+
+    before = _core.get_reduction_accelerators()
+    _core.set_reduction_accelerators(["cub"])
+    device = open_device("cuda")
+    with device.activate():
+        yield device
+    _core.set_reduction_accelerators(before)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "axis"),
+    [("sum", "f4", (0, 1)), ("sum", "f8", (1,)), ("max", "f4", (1,)), ("min", "f8", (0, 1)), ("argmax", "f4", 1)],
+)
+def test_reductions_through_cub(through_cub, name, dtype, axis):
+    x = (np.arange(-3000, 0).reshape(3, 1000) % -7 - 1).astype(dtype) * np.finfo(dtype).smallest_subnormal
+    x[1, [300, 800]] = np.nan if axis != (0, 1) else 0
+    found = getattr(through_cub.xp, name)(through_cub.upload(x), axis=axis)
+    np.testing.assert_array_equal(asnumpy(found), getattr(np, name)(x, axis=axis), strict=True)

@@ -57,9 +57,9 @@ def _cast(source: DType, target: DType) -> Any:
 def _reduction(name: str, dtype: DType) -> Any:
     (join, identity), preamble = _REDUCTIONS[name], kernel_source("eager.cuh")
     total = "Compensated" if (name, dtype) == ("sum", FLOAT64) else "double"
-    # CuPy's route through CUB renames any other parameters by replacing text.
-    operand, result = f"{dtype.name} in0", f"{dtype.name} out0"
-    steps = "widen(in0)", join, "store(out0, a)", identity
+    # CuPy's route through CUB renames these two by replacing text, and compiles only if it has had to.
+    operand, result = f"{dtype.name} term", f"{dtype.name} result"
+    steps = "widen(term)", join, "store(result, a)", identity
     return cupy.ReductionKernel(operand, result, *steps, f"cudaep_{name}", reduce_type=total, preamble=preamble)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cudaep._devices.base import Array, Device
-from cudaep._devices.namespace import SCATTERS, UFUNCS, Namespace
+from cudaep._devices.namespace import UFUNCS, Namespace
 from cudaep._dtypes import BOOL, FLOAT32, FLOAT64, UINT8, DType
 
 _INTEGER_UFUNCS = frozenset({"floor_divide", "remainder", "left_shift", "right_shift"})
@@ -53,8 +53,7 @@ class CudaNamespace(Namespace):
             self._divert(name, (FLOAT32, FLOAT64), self._by_keys)
         for name in ("cumsum", "cumprod"):
             self._divert(name, (FLOAT32,), self._scan)
-        for name in SCATTERS:
-            self._divert(f"{name}_at", (FLOAT32,), self._scatter)
+        self._divert("add_at", (FLOAT32,), self._scatter)
         self._divert("where", (BOOL,), self._where)
 
     def _divert(self, name: str, dtypes: tuple[DType, ...], instead: Callable[..., Array]) -> None:

@@ -26,7 +26,7 @@ from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, IN
 from cudaep._errors import DeviceError
 
 _ATOMIC_TYPES = frozenset(dtype for dtype in INTEGERS | FLOATS if dtype.itemsize >= 4)
-# CuPy's atomic minimum and maximum are built on fminf and fmaxf, which drop a NaN.
+# CuPy's atomic minimum and maximum are built on fminf and fmaxf, which drop a NaN and round a double to float.
 _SCATTERS: dict[str, tuple[np.ufunc, frozenset[DType]]] = {
     "add": (np.add, _ATOMIC_TYPES | {FLOAT16}),
     "minimum": (np.fmin, _ATOMIC_TYPES),
@@ -103,7 +103,8 @@ class _Ufunc:
         step = 1 if stream.launch(f"cupy.{self._name}_at") == "ascending" else -1
         contents = contents_of(target)
         combine.at(contents, positions[::step], flushed(updates[::step]))
-        contents[positions] = flushed(contents[positions])
+        is_rounded = target.dtype == FLOAT64 and self._name != "add"
+        contents[positions] = flushed(contents[positions].astype(FLOAT32 if is_rounded else target.dtype))
 
 
 def _along_axis(name: str, x: SimArray, axis: int | tuple[int, ...] | None = None) -> SimArray:
