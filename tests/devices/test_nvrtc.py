@@ -35,7 +35,7 @@ def test_kernels_use_sixteen_byte_accesses(file):
 
 def test_denormals_are_kept():
     ptx = nvrtc.compile_image(program("((float *)out)[t] *= 0.3f;"), "compute_80").decode()
-    assert "mul.f32" in ptx
+    assert "mul.rn.f32" in ptx
     assert ".ftz" not in ptx
 
 
