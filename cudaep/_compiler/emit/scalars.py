@@ -82,8 +82,10 @@ def _on_floats(op: str, dtype: DType, args: list[str], own_functions: frozenset[
     if op == "remainder":
         rest = f"fmod{suffix}({a}, {b})"
         return f"{rest} != 0 && ({rest} < 0) != ({b} < 0) ? {rest} + {b} : {rest}"
-    if op in ("negative", "order_key"):
-        return f"-{a}" if op == "negative" else f"order_key_{type_name(dtype)}({a})"
+    if op == "negative":
+        return f"-{a}"
+    if op in ("order_key", "fma"):
+        return f"{op}_{type_name(dtype)}({', '.join(args)})"
     own = op if dtype == FLOAT32 else f"wide_{op}"
     name = f"vector_{own}" if own in own_functions else _LIBRARY[op] + suffix
     return f"{name}({', '.join(args)})"

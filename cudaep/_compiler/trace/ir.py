@@ -22,7 +22,7 @@ class Op(Tensor):
     pack        scalars, row-major       a small tensor that lives in registers
     empty                                contents that nothing reads
     iota
-    map         operands of one shape    the elementwise primitive, "cast", "bit_cast" or "order_key"
+    map         operands of one shape    the elementwise primitive, "cast", "bit_cast", "order_key" or "fma"
     view        source                   a `View`
     reshape     source
     dense       source                   a row-major copy

@@ -8,6 +8,7 @@ from cudaep import _primitives as p
 from cudaep._compiler.trace import views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.ir import Op, View, traced
+from cudaep._dtypes import FLOATS
 from cudaep._primitives import Shape, Tensor, dims
 
 _MOST_SCALAR_TERMS = 128
@@ -23,7 +24,8 @@ def dot(builder: Builder, a: Op, b: Op, batch: int, contracted: int, shape: Shap
     if _is_tiny(a, b, count, depth):
         left = views.grid(builder, a).reshape(math.prod(map(int, shape[:batch])), -1, int(depth))
         right = views.grid(builder, b).reshape(len(left), int(depth), -1)
-        sums = [_sum_of_products(row, column) for m, n in zip(left, right, strict=True) for row in m for column in n.T]
+        pairs = ((row, column) for m, n in zip(left, right, strict=True) for row in m for column in n.T)
+        sums = [_sum_of_products(builder, *pair) for pair in pairs]
         return views.pack(builder, sums, shape)
     if count == 1 or depth == 1:
         wide_a = p.unsqueeze(a, range(batch + rows, batch + rows + columns))
@@ -46,9 +48,16 @@ def _is_tiny(a: Op, b: Op, count: dims.Dim, depth: dims.Dim) -> bool:
     return count * depth <= (_MOST_SCALAR_TERMS if "pack" in (a.kind, b.kind) else views.PACK_LIMIT)
 
 
-def _sum_of_products(row: list[Op], column: list[Op]) -> Op:
-    first, *rest = (x * y for x, y in zip(row, column, strict=True))
-    return traced(sum(rest, first))
+def _sum_of_products(builder: Builder, row: list[Op], column: list[Op]) -> Op:
+    total = traced(row[0] * column[0])
+    for x, y in zip(row[1:], column[1:], strict=True):
+        term = traced(x * y)
+        # The product may have been folded, or be one of its factors.
+        if term.dtype in FLOATS and term.value is None and term is not x and term is not y:
+            total = builder.add("map", [x, y, total], "fma", term.dtype, ())
+        else:
+            total = traced(total + term)
+    return total
 
 
 def _repack(builder: Builder, weights: Op, other: Op) -> Op:

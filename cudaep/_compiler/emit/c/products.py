@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudaep._compiler.emit import summation
+from cudaep._compiler.emit.c.reductions import SIMD
 from cudaep._compiler.emit.c.target import Sharing, Target
 from cudaep._compiler.emit.contraction import Operand, contraction, gemm
 from cudaep._compiler.emit.dialect import StageCode
@@ -161,7 +162,7 @@ class _Tiling:
         return braced(counting(at, end, start, span), body)
 
     def _tile(self, rows: Sequence[int], columns: Sequence[int], lanes: int) -> Lines:
-        nest, vector = self._nest, f"{self._nest.total_type}{lanes}"
+        nest, vector = self._nest, self._vector(lanes)
         *outer, last = nest.reduced
         cells = list(itertools.product(rows, columns))
         ways = 1
@@ -176,7 +177,7 @@ class _Tiling:
 
         def factor(access: Access, cell: tuple[int, int], way: int) -> str:
             text = element(access, *cell, way)
-            return text if access.stride(self._columns.number) != 0 else f"splat_{vector}({text})"
+            return text if lanes == 1 or access.stride(self._columns.number) != 0 else f"splat_{vector}({text})"
 
         totals = {(cell, way): f"sum{k}_{way}" for way in range(ways) for k, cell in enumerate(cells)}
         a, b = self._factors
@@ -193,6 +194,9 @@ class _Tiling:
             terms = nest.within(outer, self._innermost(ways, step))
         return [start, *terms, *(f"{result} = {total};" for result, total in sums)]
 
+    def _vector(self, lanes: int) -> str:
+        return f"{self._nest.total_type}{lanes if lanes > 1 else ''}"
+
     def _innermost(self, ways: int, step: Lines) -> Lines:
         last = self._nest.reduced[-1]
         unroll = [f"#pragma GCC unroll {last.extent}"] if isinstance(last.extent, int) and last.extent <= 4 else []
@@ -200,15 +204,21 @@ class _Tiling:
 
     def _blocked(self, lanes: int, ways: int, start: str, step: Lines, sums: list[tuple[str, str]]) -> Lines:
         """`sums` has, for each vector of the tile, the result's element and a run's total."""
-        nest, vector = self._nest, f"{self._nest.total_type}{lanes}"
+        nest, size = self._nest, len(sums) * lanes
         *outer, last = nest.reduced
+        kept = [f"*({self._vector(lanes)} *)&some[{k}]" for k in range(0, size, lanes)]
+
+        def each(statement: str) -> Lines:
+            return [SIMD, f"{counting('k', str(size))} {statement}"]
 
         def run(loops: Lines) -> Lines:
-            return [start, *loops, *(f"set_aside_{vector}(wide[{k}], {total});" for k, (_, total) in enumerate(sums))]
+            stores = [f"{place} = {total};" for place, (_, total) in zip(kept, sums, strict=True)]
+            return [start, *loops, *stores, *each("wide[k] += some[k];")]
 
         if outer and (terms := summation.most_terms([last]) // ways) <= summation.RUN:
             runs = summation.in_runs(nest, outer, self._innermost(ways, step), run, terms)
         else:
             runs = summation.in_runs(nest, nest.reduced, step, run, step=ways)
-        stores = [f"{result} = rounded_{vector}(wide[{k}]);" for k, (result, _) in enumerate(sums)]
-        return [f"double wide[{len(sums)}][{lanes}] = {{{{0}}}};", *runs, *stores]
+        results = [f"{result} = {place};" for place, (result, _) in zip(kept, sums, strict=True)]
+        arrays = [f"{nest.total_type} some[{size}];", f"double wide[{size}];"]
+        return [*arrays, *each("wide[k] = 0;"), *runs, *each("some[k] = wide[k];"), *results]

@@ -16,9 +16,15 @@ def variables_in(values: Iterable[Expr]) -> set[Op]:
     return {x for x in s.read_by(walk(values)) if isinstance(x, Op)}
 
 
-def _reads_data(value: Expr) -> bool:
-    """An integer feed of one element, such as M, is no data: the host has it, or fetches it once."""
-    buffers = (node.data[0] for node in walk([value]) if node.op == "load")
+def _needs_device(value: Expr) -> bool:
+    """Whether it reads data, or has a fused multiply-add, which NumPy lacks.
+
+    An integer feed of one element, such as M, is no data: the host has it, or fetches it once.
+    """
+    nodes = walk([value])
+    if any(node.op == "fma" for node in nodes):
+        return True
+    buffers = (node.data[0] for node in nodes if node.op == "load")
     return any(x.kind != "input" or x.dtype in FLOATS or x.size != x.dtype.itemsize for x in buffers)
 
 
@@ -29,7 +35,7 @@ def host_variables(lowered: s.Lowered) -> set[Op]:
     for statement in s.every(lowered.block):
         if isinstance(statement, s.Assign):
             for target, value in zip(statement.targets, statement.values, strict=True):
-                from_data |= {target} if _reads_data(value) else set()
+                from_data |= {target} if _needs_device(value) else set()
                 for source in variables_in([value]):
                     needs[target].add(source)
                     readers[source].add(target)

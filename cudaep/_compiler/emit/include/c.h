@@ -6,6 +6,8 @@
 #pragma GCC optimize("no-strict-aliasing", "tree-vectorize", "fp-contract=off") /* Before GCC 12 it forgets these. */
 #endif
 
+#pragma GCC diagnostic ignored "-Wpsabi" /* The functions on vectors are all inlined. */
+
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
@@ -54,21 +56,8 @@ INLINE float fma_float(float a, float b, float c) { return a * b + c; }
 INLINE double fma_double(double a, double b, double c) { return a * b + c; }
 #endif
 
-#define EACH_LANE(LANES) _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
-#define VECTOR(TYPE, LANES)                                                                                     \
-  typedef TYPE TYPE##LANES __attribute__((vector_size(sizeof(TYPE) * LANES), aligned(sizeof(TYPE)), may_alias)); \
-  INLINE TYPE##LANES splat_##TYPE##LANES(TYPE x) { return x - (TYPE##LANES){0}; }                               \
-  INLINE TYPE##LANES fma_##TYPE##LANES(TYPE##LANES a, TYPE##LANES b, TYPE##LANES c) {                           \
-    TYPE##LANES result;                                                                                         \
-    EACH_LANE(LANES) result[lane] = fma_##TYPE(a[lane], b[lane], c[lane]);                                      \
-    return result;                                                                                              \
-  }                                                                                                             \
-  INLINE void set_aside_##TYPE##LANES(double *wide, TYPE##LANES x) {                                            \
-    *(double##LANES *)wide += __builtin_convertvector(x, double##LANES);                                        \
-  }                                                                                                             \
-  INLINE TYPE##LANES rounded_##TYPE##LANES(const double *wide) {                                                \
-    return __builtin_convertvector(*(const double##LANES *)wide, TYPE##LANES);                                  \
-  }
+#define VECTOR(TYPE, LANES) \
+  typedef TYPE TYPE##LANES __attribute__((vector_size(sizeof(TYPE) * LANES), aligned(sizeof(TYPE)), may_alias));
 #define HALVED(TYPE, LANES, HALF)                                    \
   VECTOR(TYPE, LANES)                                                \
   INLINE TYPE sum_##TYPE##LANES(const TYPE *lanes) {                 \
@@ -77,13 +66,33 @@ INLINE double fma_double(double a, double b, double c) { return a * b + c; }
     return sum_##TYPE##HALF((const TYPE *)&folded);                  \
   }
 #define VECTORS(TYPE)                                                          \
-  typedef TYPE TYPE##1;                                                        \
-  INLINE TYPE splat_##TYPE##1(TYPE x) { return x; }                            \
-  INLINE TYPE fma_##TYPE##1(TYPE a, TYPE b, TYPE c) { return fma_##TYPE(a, b, c); } \
-  INLINE void set_aside_##TYPE##1(double *wide, TYPE x) { *wide += x; }        \
-  INLINE TYPE rounded_##TYPE##1(const double *wide) { return (TYPE)*wide; }    \
   VECTOR(TYPE, 2)                                                              \
   INLINE TYPE sum_##TYPE##2(const TYPE *lanes) { return lanes[0] + lanes[1]; } \
   HALVED(TYPE, 4, 2) HALVED(TYPE, 8, 4) HALVED(TYPE, 16, 8)
-VECTORS(double)
 VECTORS(float)
+VECTORS(double)
+
+/* C has no fused multiply-add of vectors. GCC joins one for each lane into the instruction, but with needless moves. */
+#define BY_LANE(TYPE, LANES, SUFFIX) \
+  _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) c[lane] = fma_##TYPE(a[lane], b[lane], c[lane])
+#define BY_INSTRUCTION(TYPE, LANES, SUFFIX) __asm__("vfmadd231" SUFFIX " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b))
+#define FUSED(TYPE, LANES, SUFFIX, HOW)                                               \
+  INLINE TYPE##LANES splat_##TYPE##LANES(TYPE x) { return x - (TYPE##LANES){0}; }     \
+  INLINE TYPE##LANES fma_##TYPE##LANES(TYPE##LANES a, TYPE##LANES b, TYPE##LANES c) { \
+    HOW(TYPE, LANES, SUFFIX);                                                         \
+    return c;                                                                         \
+  }
+#ifdef __FMA__
+#define UP_TO_32_BYTES BY_INSTRUCTION
+#else
+#define UP_TO_32_BYTES BY_LANE
+#endif
+#ifdef __AVX512F__
+#define OF_64_BYTES BY_INSTRUCTION
+#else
+#define OF_64_BYTES BY_LANE
+#endif
+FUSED(float, 2, "ps", BY_LANE)
+FUSED(float, 4, "ps", UP_TO_32_BYTES) FUSED(double, 2, "pd", UP_TO_32_BYTES)
+FUSED(float, 8, "ps", UP_TO_32_BYTES) FUSED(double, 4, "pd", UP_TO_32_BYTES)
+FUSED(float, 16, "ps", OF_64_BYTES) FUSED(double, 8, "pd", OF_64_BYTES)
