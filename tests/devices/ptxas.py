@@ -8,6 +8,9 @@ ARCHITECTURES = ("sm_80", "sm_90")
 STACK_BYTES = 1024
 """What CUDA sets aside for each thread by default. A launch that needs more has the driver enlarge every stack."""
 
+GETS_CUBINS = nvrtc.architecture_for.__module__ == nvrtc.__name__
+"""A driver that computes on the CPU replaces this function, so as to be given PTX. No ptxas then sees a kernel."""
+
 
 def assert_fits(source, architectures=ARCHITECTURES, max_spill_bytes=None):
     """Every kernel in `source` compiles, and its local arrays and spills fit the default stack.

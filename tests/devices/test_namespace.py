@@ -115,16 +115,14 @@ def test_an_eager_scatter_is_exact_and_passes_nan_on(active, reduction, dtype):
     np.testing.assert_array_equal(asnumpy(result), expected)
 
 
-@pytest.fixture
-def through_cub():
+@pytest.fixture(params=[name for name in DEVICES if name.startswith("cuda")])
+def through_cub(request):
     """CuPy's reduction kernels use CUB's block reduction by default, but the environment can turn that off."""
-    if "cuda" not in DEVICES:
-        pytest.skip("needs CuPy on a device")
     from cupy import _core
 
     before = _core.get_reduction_accelerators()
     _core.set_reduction_accelerators(["cub"])
-    device = open_device("cuda")
+    device = open_device(request.param)
     with device.activate():
         yield device
     _core.set_reduction_accelerators(before)

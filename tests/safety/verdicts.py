@@ -16,7 +16,7 @@ import numpy as np
 
 import cudaep
 from cudaep._control.compiled.strategies import Strategies
-from cudaep._dtypes import FLOATS, INTEGERS
+from cudaep._dtypes import FLOATS
 from cudaep._errors import DeviceError, StoppedError, UncompilableError, UnsupportedError
 from cudaep._primitives import eager_rules
 from tests.safety import sanitizers
@@ -64,13 +64,7 @@ def _outcomes(trial, tier):
 @contextlib.contextmanager
 def _noting_the_unspecified():
     """Gives a list that is filled if values may rightly differ: by ONNX's word, or by the order of rounding."""
-    reasons, cast, scatter, apply = [], eager_rules.cast, eager_rules.scatter, eager_rules.apply
-
-    def noting_cast(xp, x, dtype):
-        if x.dtype in FLOATS and dtype in INTEGERS:
-            values, limits = cudaep.asnumpy(x).astype(np.float64), np.iinfo(dtype)
-            reasons.extend(["cast"] * (not np.all((values > limits.min - 1) & (values < limits.max))))
-        return cast(xp, x, dtype)
+    reasons, scatter, apply = [], eager_rules.scatter, eager_rules.apply
 
     def noting_scatter(xp, x, indices, updates, reduction):
         flat = cudaep.asnumpy(eager_rules._flat_index(xp, x.shape[: len(indices)], indices))
@@ -82,7 +76,7 @@ def _noting_the_unspecified():
             reasons.extend(["cancellation"] * bool(np.any(np.isfinite(x) & (np.abs(x) > 1e8))))
         return apply(xp, op, operands, dtype)
 
-    with mock.patch.multiple(eager_rules, cast=noting_cast, scatter=noting_scatter, apply=noting_apply):
+    with mock.patch.multiple(eager_rules, scatter=noting_scatter, apply=noting_apply):
         yield reasons
 
 
@@ -122,7 +116,7 @@ def judge(trial):
         where = " < ".join(f"{os.path.basename(x.filename)}:{x.lineno}" for x in frames[::-1][:5])
         return "failed", f"{type(error).__name__}: {error!s:.300} at {where}"
     pairs = [pair for pair in zip(compiled, eager, strict=True) if pair[0] is not None and pair[1] is not None]
-    if {"cast", "duplicates"} & set(reasons):  # Shapes and faults may follow from such a value.
+    if "duplicates" in reasons:  # Shapes and faults may follow from such a value.
         pairs = []
     for found, expected in pairs:
         with np.errstate(all="ignore"):
