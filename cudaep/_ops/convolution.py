@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cudaep import _primitives as p
-from cudaep._dtypes import widened
+from cudaep._dtypes import BOOL, widened
 from cudaep._graph import Node
 from cudaep._ops.operands import (
     along,
@@ -38,21 +39,21 @@ def conv_transpose(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None =
     """Every `stride`th output reads every `stride`th weight, so each such phase is a filter of a plain convolution."""
     window, groups = kernel_window(node, x, weights), node.attributes["group"]
     rank, strides = window.rank, window.strides
-    inputs, outputs = exact_division(weights.shape[0], groups, "the number of input channels"), weights.shape[1]
-    dilations = [dilation if stride == 1 else 1 for stride, dilation in zip(strides, window.dilations, strict=True)]
-    for axis in reversed(range(rank)):
-        weights = _phases(weights, axis + 2, strides[axis], window.dilations[axis] // dilations[axis])
-    taps = weights.shape[2::2]
-    # [group, input, output, (tap, phase)...] becomes [(group, output, phases...), input, taps...].
-    weights = p.reshape(weights, replaced(weights.shape, 0, groups, inputs))
-    weights = p.transpose(weights, [0, 2, *range(4, weights.rank, 2), 1, *range(3, weights.rank, 2)])
-    weights = p.reshape(weights, [groups * outputs * math.prod(strides), inputs, *taps])
-    margins = [(count - 1) * dilation for count, dilation in zip(taps, dilations, strict=True)]
-    y = _correlate(pad_or_crop(x, [(0, 0), (0, 0), *((m, m) for m in margins)]), weights, groups, [1] * rank, dilations)
-    leading, counts = [x.shape[0], groups * outputs], y.shape[2:]
-    interleaved = [axis for k in range(2, 2 + rank) for axis in (k + rank, k)]
-    y = p.transpose(p.reshape(y, [*leading, *strides, *counts]), [0, 1, *interleaved])
-    y = p.reshape(y, [*leading, *(count * stride for count, stride in zip(counts, strides, strict=True))])
+    p.require(
+        dims.all_of(*(size > 0 for size in window.sizes)), "expected a kernel that is not empty, found {}", weights
+    )
+    phases = [_phases(*geometry) for geometry in zip(window.sizes, strides, window.dilations, strict=True)]
+    margins = [(reach - 1) // stride for reach, stride in zip(window.reaches, strides, strict=True)]
+    counts = [length + margin for length, margin in zip(x.shape[2:], margins, strict=True)]
+    padded = pad_or_crop(x, [(0, 0), (0, 0), *((margin, margin) for margin in margins)])
+
+    def joined(chosen: list[_Phases]) -> Tensor:
+        if len(chosen) == rank:
+            return _correlate_phases(padded, weights, groups, chosen, counts)
+        return p.concat([joined([*chosen, some]) for some in phases[len(chosen)]], 2 + len(chosen))
+
+    y = p.transpose(joined([]), [0, 1, *(axis for k in range(2, 2 + rank) for axis in (k + rank, k))])
+    y = p.reshape(y, [*y.shape[:2], *(count * stride for count, stride in zip(counts, strides, strict=True))])
     widths: Widths = [(0, 0), (0, 0)]
     for axis, (before, after) in enumerate(_trimmed(node, window, x.shape[2:])):
         full = (x.shape[axis + 2] - 1) * strides[axis] + window.reaches[axis]
@@ -60,13 +61,61 @@ def conv_transpose(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None =
     return biased(pad_or_crop(y, widths), bias)
 
 
-def _phases(weights: Tensor, axis: int, stride: int, spacing: int) -> Tensor:
-    """A kernel's axis as [mirrored tap, phase], with zeros between weights `spacing` apart and after the last."""
-    p.require(weights.shape[axis] > 0, "expected a kernel that is not empty, found {}", weights)
-    taps = dims.ceil_divide((weights.shape[axis] - 1) * spacing + 1, stride)
-    spaced = _spread(weights, axis, spacing)
-    filled = pad_or_crop(spaced, [(0, taps * stride - n if k == axis else 0) for k, n in enumerate(spaced.shape)])
-    return p.flip(p.reshape(filled, replaced(filled.shape, axis, taps, stride)), axis)
+class _Phases(NamedTuple):
+    """Neighbouring phases of one axis that read the same inputs.
+
+    Tap t of the k-th has the weight `first + k + t * step`, and reads the input `delay + t * spacing` places back.
+    """
+
+    width: int
+    taps: Dim
+    first: int = 0
+    step: int = 1
+    delay: int = 0
+    spacing: int = 1
+
+
+def _phases(size: Dim, stride: int, dilation: int) -> list[_Phases]:
+    """Zeros would give all phases one shape, but would turn an infinite input into NaNs that it never reaches."""
+    if stride == 1:
+        return [_Phases(1, size, spacing=dilation)]
+    common = math.gcd(stride, dilation)
+    step = stride // common
+    if dilation == 1 and isinstance(size, int):
+        taps, longer = divmod(size, stride)
+        both = _Phases(longer, taps + 1, 0, step), _Phases(stride - longer, taps, longer, step)
+        return [some for some in both if some.width]
+    phases = [_Phases(1, 0)] * stride
+    for first in range(step):
+        delay, phase = divmod(first * dilation, stride)
+        phases[phase] = _Phases(1, dims.ceil_divide(size - first, step), first, step, delay, dilation // common)
+    return phases
+
+
+def _correlate_phases(
+    x: Tensor, weights: Tensor, groups: int, phases: Sequence[_Phases], counts: Sequence[Dim]
+) -> Tensor:
+    """The outputs of some phases of each axis, as [batch, channel, phases..., positions...]. `x` has margins."""
+    inputs, outputs = exact_division(weights.shape[0], groups, "the number of input channels"), weights.shape[1]
+    widths, taps = [some.width for some in phases], [dims.maximum(some.taps, 1) for some in phases]
+    shape = [x.shape[0], groups * outputs, *widths, *counts]
+    has_weights = dims.all_of(*(some.taps > 0 for some in phases))
+    if has_weights == 0:
+        return p.full(shape, 0, x.dtype)
+    for axis, (some, depth, count) in reversed(list(enumerate(zip(phases, taps, counts, strict=True), 2))):
+        length = count + (depth - 1) * some.spacing
+        x = p.narrow(x, axis, x.shape[axis] - dims.select(has_weights, some.delay, 0) - length, length)
+        # Filling the kernel up to whole rows of `step` weights lets a view pick each phase's.
+        ends = (-some.first, some.first + depth * some.step - weights.shape[axis])
+        rows = pad_or_crop(weights, [ends if k == axis else (0, 0) for k in range(weights.rank)])
+        rows = p.reshape(rows, replaced(rows.shape, axis, depth, some.step))
+        weights = p.flip(p.narrow(rows, axis + 1, 0, some.width), axis)
+    # [group, input, output, (tap, phase)...] becomes [(group, output, phases...), input, taps...].
+    weights = p.reshape(weights, replaced(weights.shape, 0, groups, inputs))
+    weights = p.transpose(weights, [0, 2, *range(4, weights.rank, 2), 1, *range(3, weights.rank, 2)])
+    weights = p.reshape(weights, [groups * outputs * math.prod(widths), inputs, *taps])
+    y = p.reshape(_correlate(x, weights, groups, [1] * len(phases), [some.spacing for some in phases]), shape)
+    return y if isinstance(has_weights, int) else p.where(p.scalar(has_weights, BOOL), y, 0)
 
 
 def kernel_window(node: Node, x: Tensor, weights: Tensor) -> Window:
@@ -114,14 +163,6 @@ def _trimmed(node: Node, window: Window, lengths: Sequence[Dim]) -> Widths:
         before, _ = window.halves(dims.maximum(excess + extra, 0))
         widths.append((before, excess - before))
     return widths
-
-
-def _spread(x: Tensor, axis: int, stride: int) -> Tensor:
-    """`stride - 1` zeros after each element."""
-    if stride == 1:
-        return x
-    spaced = p.pad(p.unsqueeze(x, [axis + 1]), [(0, stride - 1 if k == axis + 1 else 0) for k in range(x.rank + 1)])
-    return p.reshape(spaced, replaced(x.shape, axis, x.shape[axis] * stride))
 
 
 @operator("Col2Im")
