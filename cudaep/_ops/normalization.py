@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cudaep import _primitives as p
+from cudaep._dtypes import FLOAT64
 from cudaep._errors import OperandError, UnsupportedError
 from cudaep._graph import Node
 from cudaep._ops.operands import (
@@ -24,9 +25,15 @@ from cudaep._ops.sliding import pad_last
 from cudaep._primitives import Tensor
 
 
+def _centre(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean, which is exact for equal elements: normalising would blow a rounding error up to 1."""
+    centre = p.cast(mean(p.cast(x, FLOAT64), axes), x.dtype)
+    return centre + mean(x - centre, axes) if x.dtype == FLOAT64 else centre
+
+
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, `x` less the mean, and the variance. Two passes, because E[x^2] - E[x]^2 cancels."""
-    centre = mean(x, axes)
+    centre = _centre(x, axes)
     deviation = x - centre
     return centre, deviation, mean(deviation * deviation, axes)
 
