@@ -12,6 +12,7 @@ from cudaep._ops import (  # noqa: F401
     gguf,
     indexing,
     linear_algebra,
+    losses,
     movement,
     normalization,
     optimizers,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT64, FLOATS
+from cudaep._dtypes import FLOAT64, FLOATS, INT64
 from cudaep._graph import Node
 from cudaep._ops.operands import choice, expect_floats, on_floats, widen
 from cudaep._ops.registry import operator
@@ -76,7 +76,12 @@ def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
 def shrink(node: Node, x: Tensor) -> Tensor:
     bias, limit = node.attributes["bias"], node.attributes["lambd"]
     wide = widen(x) if x.dtype in FLOATS else p.cast(x, FLOAT64)
-    return p.cast(p.where(wide < -limit, wide + bias, p.where(wide > limit, wide - bias, 0)), x.dtype)
+    y = p.cast(p.where(wide < -limit, wide + bias, p.where(wide > limit, wide - bias, 0)), x.dtype)
+    if x.dtype in FLOATS or x.dtype.itemsize < 8 or not abs(bias) < 2**51:
+        return y
+    # float64 would round these. They keep their sign, so truncating the result is rounding the bias up.
+    whole = p.cast(p.scalar(math.ceil(bias), INT64), x.dtype)
+    return p.where(p.apply("absolute", wide) > max(limit, 2**52), p.where(wide < 0, x + whole, x - whole), y)
 
 
 def _gelu(node: Node, x: Tensor) -> Tensor:
@@ -108,10 +113,15 @@ def _softmax_axes(node: Node, x: Tensor) -> Sequence[int]:
 @on_floats
 def softmax(node: Node, x: Tensor) -> Tensor:
     axes = _softmax_axes(node, x)
+    if node.op_type == "LogSoftmax":
+        return log_softmax(x, axes)
+    weights = p.apply("exp", x - p.reduce("maximum", x, axes, keepdims=True))
+    return weights * (1 / p.reduce("add", weights, axes, keepdims=True))
+
+
+def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = x - p.reduce("maximum", x, axes, keepdims=True)
     weights = p.apply("exp", shifted)
-    if node.op_type == "Softmax":
-        return weights * (1 / p.reduce("add", weights, axes, keepdims=True))
     # The maximum's own weight of 1 would swamp the small ones, and round its log-probability to 0.
     is_maximum = p.cast(p.equal(shifted, 0), x.dtype)
     ties = p.reduce("add", is_maximum, axes, keepdims=True) - 1

@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import math
 
+import ml_dtypes
+import numpy as np
+
 from cudaep import _primitives as p
 from cudaep._dtypes import BOOL, FLOAT64, FLOATS, INT64, INTEGERS, NUMBERS, DType, widened
 from cudaep._errors import OperandError
@@ -101,17 +104,32 @@ def sign(node: Node, x: Tensor) -> Tensor:
 def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype not in NUMBERS or exponent.dtype not in NUMBERS:
         raise OperandError(f"expected numbers, found {base} and {exponent}")
-    working = _power_type(base.dtype, exponent.dtype)
-    x = p.cast(base, working)
+    if base.dtype in INTEGERS and exponent.dtype in FLOATS:
+        # float64 would round a result beyond 2**53, so whole exponents stay with the integers.
+        wide = p.cast(exponent, FLOAT64)
+        is_whole = p.equal(p.apply("floor", wide), wide) & (wide >= 0) & (wide <= 64)
+        exact = p.apply("power", base, p.cast(p.where(is_whole, wide, 0), base.dtype))
+        return p.where(is_whole, exact, p.cast(p.apply("power", p.cast(base, FLOAT64), wide), base.dtype))
+    x = p.cast(base, _power_type(base.dtype, exponent.dtype))
     value = p.known(exponent) if exponent.size == 1 and exponent.rank <= base.rank else None
     result = None if value is None else _simple_power(x, float(value.flat[0]))
-    return p.cast(p.apply("power", x, p.cast(exponent, working)) if result is None else result, base.dtype)
+    return p.cast(_general_power(x, exponent) if result is None else result, base.dtype)
 
 
 def _power_type(base: DType, exponent: DType) -> DType:
     if base in FLOATS:
         return FLOAT64 if exponent == FLOAT64 else widened(base)
-    return FLOAT64 if exponent in FLOATS else base if exponent == base else INT64
+    return base if exponent == base else INT64
+
+
+def _general_power(x: Tensor, exponent: Tensor) -> Tensor:
+    converted = p.cast(exponent, x.dtype)
+    result = p.apply("power", x, converted)
+    if x.dtype not in FLOATS or exponent.dtype in FLOATS:
+        return result
+    # A large integer is rounded to an even float, but whether it was odd decides the sign.
+    is_rounded = p.apply("absolute", converted) >= 2.0 ** (np.finfo(x.dtype).nmant + 1)
+    return p.where(is_rounded & (x < 0) & p.equal(exponent & 1, 1), -result, result)
 
 
 def _simple_power(x: Tensor, exponent: float) -> Tensor | None:
@@ -171,6 +189,11 @@ def clip_by_attributes(node: Node, x: Tensor) -> Tensor:
 
 @operator("Clip", since=11)
 def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    if low is not None:
-        x = p.maximum(x, single(low, "min"))
-    return x if high is None else p.minimum(x, single(high, "max"))
+    # An omitted bound is the type's last finite value, so it still clips an infinity.
+    limits = ml_dtypes.finfo(x.dtype) if x.dtype in FLOATS else None
+    for op, bound, name in (("maximum", low, "min"), ("minimum", high, "max")):
+        if bound is not None:
+            x = p.apply(op, x, single(bound, name))
+        elif limits is not None:
+            x = p.apply(op, x, float(getattr(limits, name)))
+    return x

@@ -56,6 +56,9 @@ def det(node: Node, x: Tensor) -> Tensor:
         # Row k takes the pivot row's place. No later step reads row k itself.
         a = p.where(p.equal(row, p.unsqueeze(best, [1, 2])), p.narrow(a, 1, k, 1), a)
         factors = p.narrow(a, 2, k, 1) / p.unsqueeze(p.where(p.equal(pivot, 0), 1, pivot), [1, 2])
-        return [a - factors * p.unsqueeze(pivot_row, [1]), product * p.where(p.equal(best, k), pivot, -pivot)]
+        signed = p.cast(p.where(p.equal(best, k), pivot, -pivot), FLOAT64)
+        return [a - factors * p.unsqueeze(pivot_row, [1]), product * signed]
 
-    return p.reshape(p.repeat(size, step, [matrices, p.full([batch], 1, x.dtype)])[1], x.shape[:-2])
+    # The product of some pivots may leave float32's range, though that of all does not.
+    _, product = p.repeat(size, step, [matrices, p.full([batch], 1, FLOAT64)])
+    return p.reshape(p.cast(product, x.dtype), x.shape[:-2])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar, cast
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOATS, HALVES, DType, widened
+from cudaep._dtypes import FLOATS, HALVES, INTEGERS, DType, extremes, widened
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._graph.declared import element_type
@@ -127,3 +127,12 @@ def exact_division(length: Dim, parts: Dim, what: str) -> Dim:
         return quotient
     p.require(dims.equal(length % parts, 0), message, what, parts, length)
     return length // parts
+
+
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """A cast for a result that was computed in floats. One beyond an integer type's range is that range's end."""
+    if x.dtype not in FLOATS or dtype not in INTEGERS:
+        return p.cast(x, dtype)
+    low, high = extremes(dtype)
+    # As a float, `high` may round up to a value that the type lacks.
+    return p.where(x >= high, high, p.cast(p.where(x > low, x, low), dtype))

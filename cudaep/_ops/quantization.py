@@ -56,7 +56,9 @@ def quantize(node: Node, x: Stored, y_scale: Stored, y_zero_point: Stored | None
     if dtype not in NARROW and (dtype not in INTEGERS or dtype.itemsize > 2):
         raise OperandError(f"expected to quantise to a type of at most 16 bits that is no half, found {dtype}")
     x, scale = computable(x), computable(y_scale)
-    precision = type_attribute(node, "precision", scale.dtype if scale.dtype in FLOATS else FLOAT64)
+    usual = scale.dtype if scale.dtype in FLOATS else FLOAT64
+    # Opset 23 ties the division to the scale's type. Before it, onnxruntime divides half precision in float32.
+    precision = type_attribute(node, "precision", usual if node.opset >= 23 else widened(usual))
     y = widen(p.cast(x, precision) / _spread(node, p.cast(scale, precision), x, "y_scale"))
     expect_floats(y)
     is_integer = dtype in INTEGERS or dtype in NARROW_INTEGERS

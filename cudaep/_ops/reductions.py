@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOAT64, FLOATS, INT64
 from cudaep._graph import Node
-from cudaep._ops.operands import listed, on_floats, read_single, widen
+from cudaep._ops.operands import listed, on_floats, read_single, saturating_cast, widen
 from cudaep._ops.registry import operator
 from cudaep._primitives import Tensor, dims
 
@@ -67,7 +67,7 @@ def reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     keepdims = bool(node.attributes["keepdims"])
     if node.op_type in _PLAIN:
         return p.reduce(_PLAIN[node.op_type], x, chosen, keepdims)
-    return p.cast(_COMPOSITE[node.op_type](widen(x), chosen, keepdims), x.dtype)
+    return saturating_cast(_COMPOSITE[node.op_type](widen(x), chosen, keepdims), x.dtype)
 
 
 @operator("ArgMax", "ArgMin")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT32, FLOAT64, FLOATS, INT64, extremes
+from cudaep._dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.movement import replicate
-from cudaep._ops.operands import along, choice, expect_count, expect_floats, expect_sizes, widen
+from cudaep._ops.operands import along, choice, expect_count, expect_floats, expect_sizes, saturating_cast, widen
 from cudaep._ops.registry import operator
 from cudaep._primitives import Dim, Tensor, dims
 
@@ -210,10 +210,7 @@ def _interpolate(node: Node, x: Tensor, axes: Sequence[_Axis], transform: str) -
             y = sum(rest, first)
         else:
             y = p.reduce("add", _read(y, axis, positions) * along(weights, axis.index, x.rank + 1), [axis.index])
-    if x.dtype not in FLOATS:
-        low, high = extremes(x.dtype)
-        y = p.minimum(p.maximum(p.apply("rint", y), low), high)
-    return p.cast(y, x.dtype)
+    return saturating_cast(y if x.dtype in FLOATS else p.apply("rint", y), x.dtype)
 
 
 def _taps(node: Node, axis: _Axis, source: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,6 @@ from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.operands import expect_floats, expect_rank, expect_sizes, single, type_attribute, widen
-from cudaep._ops.reductions import finite_maximum
 from cudaep._ops.registry import operator
 from cudaep._primitives import Dim, Tensor, dims
 
@@ -105,7 +104,10 @@ def multinomial(node: Node, logits: Tensor) -> Tensor:
     expect_sizes([samples], "sample_size")
     p.require(classes > 0, "expected at least one class, found {}", logits)
     wide = widen(logits)
-    running = p.unsqueeze(p.cumulative("add", p.apply("exp", wide - finite_maximum(wide, [1])), 1), [1])
+    largest = p.reduce("maximum", wide, [1], keepdims=True)
+    # Infinite logits share all the probability, though their difference from the largest is NaN.
+    weights = p.where(p.equal(wide, largest), 1, p.apply("exp", wide - largest))
+    running = p.unsqueeze(p.cumulative("add", weights, 1), [1])
     target = _uniform(_key(node), [batch, samples, 1], wide.dtype) * p.narrow(running, 2, classes - 1, 1)
     passed = p.reduce("add", p.cast(running <= target, INT64), [2])
     return p.cast(p.minimum(passed, classes - 1), type_attribute(node, "dtype"))

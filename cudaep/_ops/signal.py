@@ -1,7 +1,8 @@
-"""Fourier transforms and the mel scale. Transforms are done in float64, so that what cancels comes out as 0."""
+"""Fourier transforms, windows and the mel scale. They are done in float64, so that what cancels comes out as 0."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -126,6 +127,20 @@ def stft(
         frames = frames.each(p.cast(p.conform(window, [n], "the window"), FLOAT64).__mul__)
     spectrum = _transform(frames).fitted(n // 2 + 1 if node.attributes["onesided"] else n)
     return p.cast(p.stack(spectrum, -1), x.dtype)
+
+
+_COSINE_WEIGHTS = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46), "BlackmanWindow": (0.42, 0.5, 0.08)}
+
+
+@operator(*_COSINE_WEIGHTS)
+def cosine_window(node: Node, size: Tensor) -> Tensor:
+    """ONNX's function bodies compute in float32, whatever type is asked for."""
+    length, given = read_single(size, "size"), node.attributes
+    expect_sizes([length], "size")
+    weights = (given["alpha"], given["beta"]) if "alpha" in given else _COSINE_WEIGHTS[node.op_type]
+    angle = p.cast(p.iota(length), FLOAT64) * math.tau / (length if given["periodic"] else length - 1)
+    waves = (p.apply("cos", angle * k) * (weight * (-1) ** k) for k, weight in enumerate(weights[1:], 1))
+    return p.cast(functools.reduce(Tensor.__add__, waves) + weights[0], type_attribute(node, "output_datatype"))
 
 
 @operator("MelWeightMatrix")

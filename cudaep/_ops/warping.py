@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT64, FLOATS, INT64
+from cudaep._dtypes import FLOAT64, FLOATS, INT64, INTEGERS, widened
 from cudaep._graph import Node
 from cudaep._ops.convolution import biased, kernel_window
 from cudaep._ops.operands import (
@@ -18,8 +18,10 @@ from cudaep._ops.operands import (
     expect_floats,
     expect_one_type,
     expect_rank,
+    expect_sizes,
     on_floats,
     replaced,
+    saturating_cast,
     widen,
 )
 from cudaep._ops.padding import fold
@@ -68,7 +70,9 @@ def _weighted(x: Tensor, leading: Sequence[Tensor], coordinates: Sequence[Tensor
         indices.append(_inside(index, length, padding))
         weights.append(weight)
         within.append((index >= 0) & (index < length))
-    values = p.gather(x, indices) * p.unsqueeze(functools.reduce(Tensor.__mul__, weights), [-1])
+    values = p.gather(x, indices)
+    if mode != "nearest":
+        values = values * p.unsqueeze(functools.reduce(Tensor.__mul__, weights), [-1])
     if padding != "zeros":
         return values
     return p.where(p.unsqueeze(functools.reduce(Tensor.__and__, within), [-1]), values, 0)
@@ -89,12 +93,32 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     padding, aligned = choice(node, "padding_mode", ("zeros", "border", "reflection")), node.attributes["align_corners"]
     if padding == "reflection":
         padding = "reflect" if aligned else "symmetric"
-    image, points = widen(x) if x.dtype in FLOATS else p.cast(x, FLOAT64), []
+    working, points = widened(x.dtype) if x.dtype in FLOATS else FLOAT64, []
     for axis, length in enumerate(x.shape[2:]):
         shifted = widen(p.pick(grid, -1, x.rank - 3 - axis)) + 1
-        points.append(p.cast(shifted / 2 * (length - 1) if aligned else (shifted * length - 1) / 2, image.dtype))
+        points.append(p.cast(shifted / 2 * (length - 1) if aligned else (shifted * length - 1) / 2, working))
+    # The nearest pixel is only copied, and float64 would round a 64-bit integer.
+    image = x if mode == "nearest" and x.dtype in INTEGERS else p.cast(x, working)
     y = _interpolated(p.move_axis(image, 1, -1), [p.positions(grid.shape[:-1], 0)], points, mode, padding)
-    return p.cast(p.move_axis(y, -1, 1), x.dtype)
+    return saturating_cast(p.move_axis(y, -1, 1), x.dtype)
+
+
+@operator("AffineGrid")
+@on_floats
+def affine_grid(node: Node, theta: Tensor, size: Tensor) -> Tensor:
+    """ONNX's function body fails on a batch of one, and counts positions in the type of `theta`."""
+    sizes = p.to_dims(size)
+    p.require(len(sizes) in (4, 5), "expected size to have length 4 or 5, found {}", len(sizes))
+    expect_sizes(sizes, "dimension")
+    (batch, _, *lengths), rank = sizes, len(sizes) - 2
+    matrices = p.unsqueeze(p.conform(theta, [batch, rank, rank + 1], "theta"), range(1, rank + 1))
+    grid = p.pick(matrices, -1, rank)
+    for axis, length in enumerate(lengths):
+        position = along(p.iota(length), axis, rank + 1) * 2
+        span = dims.maximum(length - 1, 1) if node.attributes["align_corners"] else length
+        coordinate = p.cast(position - span if node.attributes["align_corners"] else position + 1 - span, theta.dtype)
+        grid = grid + coordinate / span * p.pick(matrices, -1, rank - 1 - axis)
+    return grid
 
 
 @operator("DeformConv")

@@ -247,6 +247,7 @@ def warps():
         "Col2Im", 18, floats(2, 12, 15), i64([7, 6]), i64([3, 2]), strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1]
     )
     yield Case("AffineGrid", 20, floats(2, 2, 3), i64([2, 1, 3, 4]))
+    yield Case("AffineGrid", 20, floats(1, 3, 4), i64([1, 1, 2, 3, 4]), align_corners=1)
 
 
 def signals():

@@ -99,6 +99,9 @@ CASES = [
     (Case("RoiAlign", 16, IMAGE, f32([[0, 0, 1, 1]]), i64([1])), "index 1 is out of range"),
     (Case("RoiAlign", 16, IMAGE, f32([[0, 0, 1, np.inf]]), i64([0])), "expected regions of a finite size"),
     (Case("Col2Im", 18, floats(1, 4, 5), i64([3, 3]), i64([2, 2])), "expected the input to have shape [1,4,4]"),
+    (Case("AffineGrid", 20, floats(1, 2, 3), i64([1, 1, 2])), "expected size to have length 4 or 5"),
+    (Case("AffineGrid", 20, floats(1, 2, 3), i64([2, 1, 2, 2])), "expected theta to have shape [2,2,3]"),
+    (Case("HannWindow", 17, i64(-1)), "expected no negative size"),
     (Case("NegativeLogLikelihoodLoss", 13, X, i64([0, 3])), "index 3 is out of range"),
     (Case("NegativeLogLikelihoodLoss", 13, X, i64([[0, 1]])), "rank"),
 ]

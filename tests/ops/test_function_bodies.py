@@ -6,12 +6,20 @@ import pytest
 
 import cudaep
 from cudaep._graph import functions
+from cudaep._ops import registry
 from tests.ops.node_cases import assert_same
 from tests.ops.one_node import f32, floats, i64
 
 
 def parse(graph, opset=21):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> main {graph}')
+
+
+@pytest.fixture(autouse=True)
+def bodies_in_place_of_operators(monkeypatch):
+    """These have bodies that nest, check indices and refer to attributes."""
+    for op_type in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "HannWindow"):
+        monkeypatch.delitem(registry._versions, ("", op_type))
 
 
 GROWING = parse(
