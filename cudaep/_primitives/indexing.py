@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cudaep._dtypes import BOOL, INT64, INTEGERS
+from cudaep._dtypes import BOOL, FLOAT64, FLOATS, INT64, INTEGERS
 from cudaep._errors import OperandError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
@@ -12,6 +12,7 @@ from cudaep._primitives.dims import Dim
 from cudaep._primitives.elementwise import cast, equal
 from cudaep._primitives.guards import check_range, conform, normalize_axis, require, require_rank
 from cudaep._primitives.movement import broadcast_shapes, full
+from cudaep._primitives.reduction import MOST_NARROW_RUNNING_TERMS
 
 OUT_OF_RANGE = "index {0} is out of range: expected one in [{1}, {2}]"
 
@@ -57,7 +58,17 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, reduction: st
     updates = conform(updates, shape, "the updates")
     if x.dtype == BOOL and reduction:
         reduction = "maximum" if reduction in ("add", "maximum") else "minimum"
-    return x if 0 in shape else current().scatter(x, indices, updates, reduction)
+    if 0 in shape:
+        return x
+    if reduction == "add" and x.dtype in FLOATS and _are_crowded(updates, x):
+        return cast(current().scatter(cast(x, FLOAT64), indices, cast(updates, FLOAT64), reduction), x.dtype)
+    return current().scatter(x, indices, updates, reduction)
+
+
+def _are_crowded(updates: Tensor, x: Tensor) -> bool:
+    """Whether elements may take so many updates that they drift, and widening `x` costs little beside the updates."""
+    (least, most), size = dims.bounds(updates.size), dims.bounds(x.size)[1]
+    return most > MOST_NARROW_RUNNING_TERMS and size <= max(least, MOST_NARROW_RUNNING_TERMS)
 
 
 def nonzero(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from cudaep._primitives.movement import broadcast_shapes, broadcast_to, full, sq
 _MOST_NARROW_FACTORS = 3
 """More are shared among lanes or threads, and one's part could overflow float32 though the whole product does not."""
 
-_MOST_NARROW_RUNNING_TERMS = 4096
+MOST_NARROW_RUNNING_TERMS = 4096
 """A running total cannot be summed in blocks, and a long one in float32 drifts."""
 
 
@@ -66,7 +66,7 @@ def cumulative(op: str, x: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     if 0 in x.shape:
         return x
-    return cast(current().cumulative(op, _widen_for(x, x.shape[axis], _MOST_NARROW_RUNNING_TERMS), axis), x.dtype)
+    return cast(current().cumulative(op, _widen_for(x, x.shape[axis], MOST_NARROW_RUNNING_TERMS), axis), x.dtype)
 
 
 def argsort(x: Tensor, count: Dim, descending: bool) -> Tensor:

@@ -171,6 +171,6 @@ def test_regions_in_sibling_branches_are_kept_apart(device, loop):
 
 
 def test_a_function_body_of_onnx_is_fused_in_either_mode(device, loop, made):
-    session = plugin(parse("(int64 n) => (float[?] y) { y = HannWindow(n) }"), device, loop)
-    np.testing.assert_allclose(session.run(None, {"n": np.array(4)})[0], [0, 0.5, 1, 0.5], atol=1e-6)
+    session = plugin(parse("(float[2] x) => (uint8[2] y) { y, s, z = DynamicQuantizeLinear(x) }"), device, loop)
+    assert session.run(None, {"x": f32(1, 5)})[0].tolist() == [51, 255]
     assert len(made(Region)) == 1

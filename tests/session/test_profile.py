@@ -117,10 +117,10 @@ def test_a_trace_from_sim_has_no_durations(tmp_path):
 
 @pytest.mark.parametrize("way", ["c", "eager on cpu"])
 def test_a_function_body_counts_as_its_node(way):
-    model = parse("(float[2, 20] x, int64[2] y) => (z) { [loss] z = SoftmaxCrossEntropyLoss(x, y) }")
-    profile = opened(way, model).profile({"x": ramp(2, 20), "y": [0, 1]})
-    assert calls(profile) == {"loss": {1}}
-    assert "loss (SoftmaxCrossEntropyLoss)" in repr(profile)
+    model = parse("(float[2, 20] x) => (y) { [pack] y, scale, zero = DynamicQuantizeLinear(x) }")
+    profile = opened(way, model).profile({"x": ramp(2, 20)})
+    assert calls(profile) == {"pack": {1}}
+    assert "pack (DynamicQuantizeLinear)" in repr(profile)
 
 
 def test_a_node_that_onnxruntime_runs_has_its_row():

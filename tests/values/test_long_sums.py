@@ -91,6 +91,13 @@ def test_running_sums_and_products(load):
     assert units(balanced, (1e4 * float(np.float32(1e-4))) ** 64) <= 1
 
 
+def test_a_scattered_sum(load):
+    model = parse('(bins, at, x) => (y) { y = ScatterElements<reduction = "add">(bins, at, x) }')
+    x, at = np.full(LENGTH, 0.1, np.float32), np.arange(LENGTH) % 2
+    (found,) = run(load(model), bins=np.zeros(2, np.float32), at=at, x=x)
+    assert units(found, np.bincount(at, x)) <= 1
+
+
 def test_a_long_sum_keeps_infinity_and_nan(load):
     x = np.ones((3, 1000))
     x[0, 5], x[1, 700], x[1, 2], x[2, 9] = np.inf, np.inf, -np.inf, np.nan

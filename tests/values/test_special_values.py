@@ -57,6 +57,12 @@ def test_functions_give_and_take_denormals(load):
     np.testing.assert_allclose(found["back"], x, rtol=1e-3)
 
 
+def test_functions_keep_the_sign_of_zero(load):
+    model = parse("(x) => (a, b, c) { a = Expm1(x)  b = Log1p(x)  c = Tanh(x) }", opset=29)
+    for y in run(load(model), x=np.float32([0, -0.0] * 5)):
+        assert np.signbit(y).tolist() == [False, True] * 5
+
+
 def test_reductions_keep_denormals(load):
     x = TINY * (np.arange(600, dtype=np.float32).reshape(2, 300) % 7 - 2)
     at = np.arange(300) % 3

@@ -29,7 +29,7 @@ INLINE float vector_exp(float x) {
 INLINE float vector_expm1(float x) {
   const float tail = QUARTIC(x, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040, 1.0f / 40320);
   const float small = HORNER(x, x * x, QUADRATIC(x, 0.5f, 1.0f / 6, tail)), large = vector_exp(x) - 1.0f;
-  return fabsf(x) < 0.5f ? small : large;
+  return fabsf(x) < 0.5f ? copysignf(small, x) : large;
 }
 
 INLINE float vector_log(float x) {
@@ -46,7 +46,7 @@ INLINE float vector_log(float x) {
 
 INLINE float vector_log1p(float x) {
   const float u = 1.0f + x, rounded = vector_log(u), lost = (x - (u - 1.0f)) / u;
-  return (u > 0) & (u < 1e7f) ? rounded + lost : rounded;
+  return (u > 0) & (u < 1e7f) ? copysignf(rounded + lost, x) : rounded;
 }
 
 /* Near 1, these two compute their distance from it, because models go on to subtract them from 1. */
