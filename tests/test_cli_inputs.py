@@ -155,6 +155,12 @@ def test_numbered_arrays_are_all_names_or_all_positions(names, labels):
     assert fed("a.npz") == fed("set") == fed(*(f"set/{x}.npy" for x in sorted(arrays))) == list(arrays.values())
 
 
+def test_names_and_positions_that_disagree(refusal):
+    floats(["a", "b", "input_1"])
+    save_archive({"input_1": 1, "input_2": 2})
+    assert "names or positions" in refusal("a=0", "b=0", "a.npz")
+
+
 def test_a_gap_in_test_data_moves_nothing_up(refusal):
     floats(["input_1", "input_2", "input_3"])
     save_proto("set/input_0.pb", 0)

@@ -131,14 +131,20 @@ class Inputs:
         """The input of a file's stem or an archive's key: by name, or else by position.
 
         Labels that come `together` and count from 0 are all positions unless all are names, since Keras calls its
-        first input `input_1`.
+        first input `input_1`. If they start later, names and positions may mix only where the two agree.
         """
         if not (numbered := _NUMBERED.fullmatch(label)):
             return self._named.get(label)
         prefix, position = numbered[1], int(numbered[2])
         alike = {x for x in together if (other := _NUMBERED.fullmatch(x)) and other[1] == prefix}
-        if f"{prefix}_0" not in alike or alike <= self._named.keys():
+        if alike <= self._named.keys():
             return self._named.get(label) or self._at(position)
+        if f"{prefix}_0" not in alike:
+            for name in sorted(alike & self._named.keys()):
+                if self._at(int(name.rpartition("_")[2])) is not self._named[name]:
+                    listed = quoted(sorted(alike))
+                    raise FeedError(f"{path}: are {listed} names or positions? Give each input as NAME=FILE")
+            return self._at(position)
         if (wanted := self._at(position)) is None:
             raise self._beyond(label, path)
         return wanted

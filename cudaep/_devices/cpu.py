@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._devices import checks, dlpack, summation, toolchain
+from cudaep._devices import checks, dlpack, toolchain
 from cudaep._devices.base import PROGRAM_ENTRY, Array, Counters, Device, Helper
 from cudaep._devices.erf import erf
+from cudaep._devices.host_functions import HOST_FUNCTIONS
 from cudaep._devices.meter import OutOfMemoryError
 from cudaep._devices.namespace import Namespace
 from cudaep._dtypes import UINT8, DType, HostArray, describe
@@ -113,7 +114,7 @@ class CpuDevice(Device):
         self.counters = Counters()
         self.host_waits = []
         self.helper = CpuHelper(self)
-        self.xp = Namespace(self, np, erf=erf, sum=summation.total)
+        self.xp = Namespace(self, np, erf, **HOST_FUNCTIONS)
 
     def activate(self) -> AbstractContextManager[None]:
         if self.host_waits:

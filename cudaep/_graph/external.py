@@ -69,8 +69,7 @@ class ExternalData:
         folder = self.folders.get(location) if self.model_file is None else self.model_file.parent
         if folder is None:
             raise ModelError(
-                f"{where} is not loaded, and a model in memory has no folder to find it in; "
-                "pass the model's path, or load it with onnx.load(path)"
+                f"{where} is not loaded, and a model in memory has no folder to find it in; pass the model's path"
             )
         path = Path(os.path.realpath(folder / location))
         # Download caches link both the model and its data into one store, which is then the model's folder too.

@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT64, FLOATS, INT64
+from cudaep._dtypes import BOOL, FLOAT64, FLOATS, INT64
 from cudaep._graph import Node
 from cudaep._ops.operands import listed, on_floats, read_single, saturating_cast, widen
 from cudaep._ops.registry import operator
 from cudaep._primitives import Tensor, dims
+
+_SAFE_FACTORS = 6
+"""The product of so many float32 values is a normal float64."""
 
 
 def mean(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
@@ -44,13 +47,29 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return p.apply("log", total) + (shift if keepdims else p.squeeze(shift, axes))
 
 
+def _product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """Lanes and threads each take a part, which may overflow though the whole does not. Logarithms then give it."""
+    if x.dtype not in FLOATS:
+        return p.reduce("multiply", x, axes, keepdims)
+    wide = p.cast(x, FLOAT64)
+    direct = p.reduce("multiply", wide, axes, keepdims)
+    if math.prod(dims.bounds(x.shape[axis])[1] for axis in axes) <= (2 if x.dtype == FLOAT64 else _SAFE_FACTORS):
+        return direct
+    size = p.apply("exp", p.reduce("add", p.apply("log", p.apply("absolute", wide)), axes, keepdims))
+    is_negative = p.cast(p.reduce("add", p.cast(wide < 0, INT64), axes, keepdims) & 1, BOOL)
+    found = p.apply("absolute", direct)
+    is_right = ((found > 0) & (found < math.inf)) | p.equal(found, size)
+    return p.where(is_right, direct, p.where(is_negative, -size, size))
+
+
 def _sum_square(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return p.reduce("add", x * x, axes, keepdims)
 
 
-_PLAIN = {"ReduceSum": "add", "ReduceProd": "multiply", "ReduceMax": "maximum", "ReduceMin": "minimum"}
+_PLAIN = {"ReduceSum": "add", "ReduceMax": "maximum", "ReduceMin": "minimum"}
 _COMPOSITE: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
     "ReduceMean": mean,
+    "ReduceProd": _product,
     "ReduceSumSquare": _sum_square,
     "ReduceL1": lambda x, axes, keepdims: p.reduce("add", p.apply("absolute", x), axes, keepdims),
     "ReduceL2": lambda x, axes, keepdims: p.apply("sqrt", _sum_square(_real(x), axes, keepdims)),

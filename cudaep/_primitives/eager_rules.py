@@ -10,7 +10,7 @@ from cudaep._devices import Array
 from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, DType, extremes
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
-_SHORTEST_RUN, _MOST_RUNS_AT_ONCE = 256, 8
+_SHORTEST_RUN = 256
 
 
 def apply(xp: Any, op: str, operands: Sequence[Array], dtype: DType) -> Array:
@@ -198,8 +198,9 @@ def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequenc
     leading, depth = a.shape[:batch], math.prod(b.shape[batch : batch + contracted])
     a, b = xp.reshape(a, (*leading, -1, depth)), xp.reshape(b, (*leading, depth, -1))
     # With runs no shorter than a side of the result, their products take no more memory than the operands.
-    run = max(_SHORTEST_RUN, min(a.shape[-2], b.shape[-1]))
-    is_long = a.dtype in FLOATS and depth > _MOST_RUNS_AT_ONCE * run
+    run = max(_SHORTEST_RUN, side := min(a.shape[-2], b.shape[-1]))
+    # A BLAS's routines for matrices have some blocks of their own, and those for vectors none.
+    is_long = a.dtype in FLOATS and depth > run * (2 if side == 1 else 8)
     return xp.reshape(_blocked_product(xp, a, b, run) if is_long else xp.matmul(a, b), tuple(shape))
 
 

@@ -12,9 +12,10 @@ from cudaep._primitives.dims import Dim
 from cudaep._primitives.elementwise import cast, equal
 from cudaep._primitives.guards import check_range, conform, normalize_axis, require, require_rank
 from cudaep._primitives.movement import broadcast_shapes, full
-from cudaep._primitives.reduction import MOST_NARROW_RUNNING_TERMS
 
 OUT_OF_RANGE = "index {0} is out of range: expected one in [{1}, {2}]"
+
+_FEW_UPDATES, _FEW_ELEMENTS = 256, 4096
 
 
 def check_indices(indices: Tensor, length: Dim) -> Tensor:
@@ -68,7 +69,7 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, reduction: st
 def _are_crowded(updates: Tensor, x: Tensor) -> bool:
     """Whether elements may take so many updates that they drift, and widening `x` costs little beside the updates."""
     (least, most), size = dims.bounds(updates.size), dims.bounds(x.size)[1]
-    return most > MOST_NARROW_RUNNING_TERMS and size <= max(least, MOST_NARROW_RUNNING_TERMS)
+    return most > _FEW_UPDATES and size <= max(least, _FEW_ELEMENTS)
 
 
 def nonzero(x: Tensor) -> Tensor:

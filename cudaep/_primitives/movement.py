@@ -210,20 +210,20 @@ def concat_skipping_empty(parts: Sequence[Tensor], axis: int) -> Tensor:
         require(may_fit, message, lowest, part, axis)
     axis = normalize_axis(axis, lowest.rank)
     peers = [part for part in parts if part.rank == lowest.rank]
-    leader = next((part for part in peers if _is_empty(part.shape) is False), None)
-    if leader is not None:
+    if (leader := next((part for part in peers if _is_empty(part.shape) is False), None)) is not None:
         shape = leader.shape
     elif len(peers) == len(parts) and assume(dims.all_of(*(_agrees(part, lowest.shape, axis) for part in peers))):
         return concat(parts, axis)
     else:
-        leader, shape = lowest, lowest.shape
+        shape = lowest.shape
         for part in reversed(peers):
             is_empty = _is_empty(part.shape)
             shape = tuple(dims.select(is_empty, old, new) for old, new in zip(shape, part.shape, strict=True))
     fitted = []
     for part in parts:
         place, agrees = (*shape[:axis], part.shape[axis], *shape[axis + 1 :]), _agrees(part, shape, axis)
-        require(dims.any_of(agrees, _is_empty(place)), message, leader, part, axis)
+        fits = dims.any_of(agrees, _is_empty(place))
+        require(fits, "cannot concatenate {}{} and {} on axis {}", part.dtype.name, shape, part, axis)
         fitted.append(_laid_out(part, place, axis) if isinstance(agrees, Sym) or agrees else full(place, 0, part.dtype))
     return concat(fitted, axis)
 

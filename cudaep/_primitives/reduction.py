@@ -14,12 +14,6 @@ from cudaep._primitives.elementwise import cast
 from cudaep._primitives.guards import normalize_axes, normalize_axis, refine, require, require_rank, same_dim
 from cudaep._primitives.movement import broadcast_shapes, broadcast_to, full, squeeze, unsqueeze
 
-_MOST_NARROW_FACTORS = 3
-"""More are shared among lanes or threads, and one's part could overflow float32 though the whole product does not."""
-
-MOST_NARROW_RUNNING_TERMS = 4096
-"""A running total cannot be summed in blocks, and a long one in float32 drifts."""
-
 
 def identity(op: str, dtype: DType) -> Any:
     """What a reduction of no elements gives."""
@@ -31,11 +25,6 @@ def _widen(x: Tensor) -> Tensor:
     return cast(x, INT32 if x.dtype == BOOL else widened(x.dtype))
 
 
-def _widen_for(x: Tensor, terms: Dim, most: int) -> Tensor:
-    """Floats go through float64 if there may be more than `most` terms."""
-    return cast(x, FLOAT64) if x.dtype in FLOATS and dims.bounds(terms)[1] > most else _widen(x)
-
-
 def reduce(op: str, x: Tensor, axes: Sequence[Dim] | None = None, keepdims: bool = False) -> Tensor:
     """Reduce with "add", "multiply", "minimum" or "maximum" over `axes`; None means all. The type is kept."""
     gone = tuple(range(x.rank)) if axes is None else tuple(sorted(normalize_axes(axes, x.rank)))
@@ -45,9 +34,7 @@ def reduce(op: str, x: Tensor, axes: Sequence[Dim] | None = None, keepdims: bool
     elif all(x.shape[axis] == 1 for axis in gone):
         result = squeeze(x, gone)
     else:
-        terms = dims.product(x.shape[axis] for axis in gone)
-        wide = _widen_for(x, terms, _MOST_NARROW_FACTORS) if op == "multiply" else _widen(x)
-        result = current().reduce(op, wide, gone, shape)
+        result = current().reduce(op, _widen(x), gone, shape)
         # A maximum over a run-time length of 0 is the lowest int32, which must be False.
         result = result > 0 if x.dtype == BOOL else cast(result, x.dtype)
     return unsqueeze(result, gone) if keepdims else result
@@ -62,11 +49,10 @@ def argreduce(op: str, x: Tensor, axis: int) -> Tensor:
 
 
 def cumulative(op: str, x: Tensor, axis: int) -> Tensor:
-    """The inclusive running "add" or "multiply" along `axis`."""
+    """The inclusive running "add" or "multiply" along `axis`. Floats go through float64, or it would drift."""
     axis = normalize_axis(axis, x.rank)
-    if 0 in x.shape:
-        return x
-    return cast(current().cumulative(op, _widen_for(x, x.shape[axis], MOST_NARROW_RUNNING_TERMS), axis), x.dtype)
+    wide = cast(x, FLOAT64) if x.dtype in FLOATS else _widen(x)
+    return x if 0 in x.shape else cast(current().cumulative(op, wide, axis), x.dtype)
 
 
 def argsort(x: Tensor, count: Dim, descending: bool) -> Tensor:

@@ -79,16 +79,22 @@ def test_random_terms_are_summed_as_well_as_by_onnxruntime(tier):
 
 def test_running_sums_and_products(load):
     model = parse(
-        """(x, near_one, far) => (running, product, balanced) {
-          running = CumSum(x, zero)  product = ReduceProd(near_one)  balanced = ReduceProd(far)
-        }""",
-        zero=0,
+        "(x, near_one) => (running, product) { running = CumSum(x, zero)  product = ReduceProd(near_one) }", zero=0
     )
     x, near_one = np.full(LENGTH, 0.1, np.float32), np.full(LENGTH, 1.0001, np.float32)
-    running, product, balanced = run(load(model), x=x, near_one=near_one, far=np.resize(np.float32([1e4, 1e-4]), 128))
+    running, product = run(load(model), x=x, near_one=near_one)
     assert units(running, np.cumsum(x, dtype=np.float64)) <= 1
     assert units(product, float(near_one[0]) ** LENGTH) <= 1
-    assert units(balanced, (1e4 * float(np.float32(1e-4))) ** 64) <= 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_product_overflows_only_if_its_result_does(load, dtype):
+    x = np.tile(dtype([2**40, 2**-40]), (7, 2048))
+    x[1, :3], x[2, 9], x[3, 9], x[4, :2], x[5] = [-3, 1, 2**40], 0, np.inf, [0, np.inf], np.sort(x[5])
+    x[6, 1::2] = 1
+    (found,) = run(load(parse("(x) => (y) { y = ReduceProd<keepdims = 0>(x, last) }", last=[1])), x=x)
+    # The logarithms' own sum is wrong by its terms' total size, 1e5, times float64's precision.
+    np.testing.assert_allclose(found, [1, -3, 0, np.inf, np.nan, 1, np.inf], rtol=1e5 * np.finfo(np.float64).eps)
 
 
 def test_a_scattered_sum(load):

@@ -63,6 +63,13 @@ def test_functions_keep_the_sign_of_zero(load):
         assert np.signbit(y).tolist() == [False, True] * 5
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_second_of_two_zeros_wins(load, dtype):
+    x = dtype([0, -0.0] * 9)
+    for found in outputs(load, {"most": "Max(x, y)", "least": "Min(x, y)"}, x=x, y=-x).values():
+        assert np.signbit(found).tolist() == [True, False] * 9
+
+
 def test_reductions_keep_denormals(load):
     x = TINY * (np.arange(600, dtype=np.float32).reshape(2, 300) % 7 - 2)
     at = np.arange(300) % 3

@@ -39,6 +39,8 @@ def _function(name: str, dtype: DType, arity: int) -> Any:
     formula, second = _FORMULAS.get(name, f"{name.replace('arc', 'a')}(a)"), "y" if arity == 2 else "x"
     if dtype == BOOL:
         kind, body = "uint8", f"const bool a = x != 0, b = {second} != 0; z = {formula}"
+    elif dtype != FLOAT32:
+        kind, body = dtype.name, f"const {'double' if dtype == FLOAT64 else 'float'} a = x, b = y; z = {formula}"
     else:
         kind, body = "float32", f"keeping_denormals(z, [](auto a, auto b) {{ return {formula}; }}, x, {second})"
     inputs = ", ".join(f"{kind} {operand}" for operand in "xy"[:arity])

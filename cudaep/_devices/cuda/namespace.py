@@ -13,7 +13,7 @@ from typing import Any
 
 from cudaep._devices.base import Array, Device
 from cudaep._devices.namespace import UFUNCS, Namespace
-from cudaep._dtypes import BOOL, FLOAT32, FLOAT64, UINT8, DType
+from cudaep._dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType
 
 _INTEGER_UFUNCS = frozenset({"floor_divide", "remainder", "left_shift", "right_shift"})
 """The eager rules use these on integers alone."""
@@ -26,7 +26,7 @@ class EagerKernels(ABC):
 
     @abstractmethod
     def apply(self, name: str, *operands: Array) -> Array:
-        """A ufunc, or "erf", on float32 or on bools. All operands but one may be NumPy scalars."""
+        """A ufunc or "erf" on float32 or bools, or an extreme of other floats. One operand may be a NumPy scalar."""
 
     @abstractmethod
     def astype(self, x: Array, dtype: DType) -> Array:
@@ -47,12 +47,12 @@ class CudaNamespace(Namespace):
         self._kernels = kernels
         for name in {*UFUNCS, "erf"} - _INTEGER_UFUNCS:
             self._divert(name, (FLOAT32, BOOL), self._apply)
+        for name in ("minimum", "maximum"):  # CuPy's choose another of 0 and -0.
+            self._divert(name, (FLOAT16, FLOAT64), self._apply)
         for name in ("sum", "prod", "min", "max"):
             self._divert(name, (FLOAT32, FLOAT64), self._reduce)
         for name in ("argmin", "argmax", "argsort"):
             self._divert(name, (FLOAT32, FLOAT64), self._by_keys)
-        for name in ("cumsum", "cumprod"):
-            self._divert(name, (FLOAT32,), self._scan)
         self._divert("add_at", (FLOAT32,), self._scatter)
         self._divert("where", (BOOL,), self._where)
 
@@ -78,9 +78,6 @@ class CudaNamespace(Namespace):
     def _by_keys(self, name: str, x: Array, **keywords: Any) -> Array:
         keys = self._launch(self._kernels.order_keys, x, name == "argmin")
         return getattr(self, "argsort" if name == "argsort" else "argmax")(keys, **keywords)
-
-    def _scan(self, name: str, x: Array, axis: int) -> Array:
-        return self.astype(getattr(self, name)(self.astype(x, FLOAT64), axis=axis), FLOAT32)
 
     def _scatter(self, name: str, x: Array, index: Array, values: Array) -> None:
         getattr(self, name)(wide := self.astype(x, FLOAT64), index, self.astype(values, FLOAT64))

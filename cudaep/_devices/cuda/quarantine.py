@@ -78,7 +78,7 @@ class Quarantine:
         self._is_closed = True
         # A finaliser runs before the collector takes the rest of the session apart.
         _closed.append(self)
-        if _after_collection not in gc.callbacks:
+        if _after_collection not in gc.callbacks:  # It stays: one that left in a collection would hide the next.
             gc.callbacks.append(_after_collection)
 
     def hurry(self) -> None:
@@ -119,7 +119,5 @@ _closed: list[Quarantine] = []
 
 
 def _after_collection(phase: str, _: object) -> None:
-    if phase == "stop":
-        gc.callbacks.remove(_after_collection)
-        while _closed:
-            _closed.pop().hurry()
+    while phase == "stop" and _closed:
+        _closed.pop().hurry()

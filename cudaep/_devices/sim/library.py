@@ -70,7 +70,14 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.where(negative & (np.abs(base) != 1), 0, powers)
 
 
+def _extreme(ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    """A GPU takes -0 for less than 0."""
+    return np.where(a == b, np.where(np.signbit(a) == (ufunc is np.minimum), a, b), ufunc(a, b))
+
+
 _UNLIKE_NUMPY: dict[str, Callable[..., Any]] = {
+    "minimum": functools.partial(_extreme, np.minimum),
+    "maximum": functools.partial(_extreme, np.maximum),
     "remainder": _remainder,
     "floor_divide": _floor_divide,
     "fmod": _fmod,
