@@ -11,6 +11,7 @@ import pytest
 from bench.gpu import contenders, measurements, movers, processes, suite, worker
 from bench.gpu.report import Report
 from cudaep._devices.cuda.helper import CudaHelper
+from tests.devices.ptxas import ON_STAND_IN
 from tests.session.support import ROOT, python
 
 SCRIPT = str(ROOT / "bench" / "gpu_check.py")
@@ -44,6 +45,7 @@ def test_the_whole_flow_on_the_simulator(tmp_path):
     assert not re.search(r"seconds|NaN|\d ms|\d%", json.dumps(data) + text + result.stdout)
 
 
+@pytest.mark.skipif(ON_STAND_IN, reason="this driver does not heed CUDA_VISIBLE_DEVICES")
 def test_a_device_that_does_not_open(tmp_path):
     result = python(SCRIPT, "--device", "cuda:999", "--out", str(tmp_path))
     assert result.returncode == 1

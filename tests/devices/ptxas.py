@@ -8,8 +8,8 @@ ARCHITECTURES = ("sm_80", "sm_90")
 STACK_BYTES = 1024
 """What CUDA sets aside for each thread by default. A launch that needs more has the driver enlarge every stack."""
 
-GETS_CUBINS = nvrtc.architecture_for.__module__ == nvrtc.__name__
-"""A driver that computes on the CPU replaces this function, so as to be given PTX. No ptxas then sees a kernel."""
+ON_STAND_IN = nvrtc.architecture_for.__module__ != nvrtc.__name__
+"""Whether CuPy runs on a driver that computes on the CPU. That replaces this function, so as to be given PTX."""
 
 
 def assert_fits(source, architectures=ARCHITECTURES, max_spill_bytes=None):

@@ -7,7 +7,7 @@ from cudaep._devices import asnumpy
 from cudaep._devices.sim import limits
 from cudaep._dtypes import INT32, INT64
 from cudaep._errors import DeviceError
-from tests.devices.ptxas import GETS_CUBINS, assert_fits
+from tests.devices.ptxas import ON_STAND_IN, assert_fits
 from tests.devices.support import open_sim
 
 ORDERS = ("ascending", "descending")
@@ -151,7 +151,7 @@ def using_shared(nbytes):
 
 
 def test_too_much_shared_memory(cuda_like):
-    if cuda_like.name != "sim" and not GETS_CUBINS:
+    if cuda_like.name != "sim" and ON_STAND_IN:
         pytest.skip("it is ptxas that refuses the kernel")
     with pytest.raises(DeviceError, match="shared"):
         load(cuda_like, using_shared(48 * 1024 + 1))

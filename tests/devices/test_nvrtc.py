@@ -6,7 +6,7 @@ from cudaep._devices import BLOCK_THREADS
 from cudaep._devices.cuda import helper, nvrtc
 from cudaep._devices.cuda.sources import kernel_directory, kernel_names, kernel_source
 from cudaep._errors import DeviceError
-from tests.devices.ptxas import GETS_CUBINS, assert_fits
+from tests.devices.ptxas import ON_STAND_IN, assert_fits
 from tests.devices.support import program
 
 FILES = sorted(path.name for path in kernel_directory().glob("*.cu"))
@@ -77,7 +77,7 @@ def test_a_compile_error_quotes_the_compiler():
         assert_fits(program("out[t] = no_such_name;"))
 
 
-@pytest.mark.skipif(not GETS_CUBINS, reason="the function has been replaced")
+@pytest.mark.skipif(ON_STAND_IN, reason="the function has been replaced")
 def test_architecture_follows_the_gpu():
     assert nvrtc.architecture_for(90) == "sm_90"
     assert nvrtc.architecture_for(990).startswith("compute_")

@@ -7,6 +7,7 @@ import onnx.parser
 import onnxruntime
 import pytest
 
+from tests.devices.ptxas import ON_STAND_IN
 from tests.session.support import ROOT, python
 
 CELLS, STEPS, FRAMES = 12, 15, 3
@@ -28,6 +29,8 @@ def drawn(colours):
 
 @pytest.mark.usefixtures("lavapipe")
 def test_the_pictures_show_what_onnxruntime_computes(device, tmp_path, monkeypatch):
+    if device.startswith("cuda") and ON_STAND_IN:
+        pytest.skip("no Vulkan device shares this driver's memory")
     options = ["--device", device, "--cells", CELLS, "--steps", STEPS, "--frames", FRAMES]
     result = python("examples/vulkan_spirals.py", tmp_path / "frames", *options, PYTHONPATH=str(ROOT))
     assert result.returncode == 0, result.stderr

@@ -26,6 +26,7 @@ from cudaep._devices.cuda import driver
 from cudaep._devices.sim import SimRuntime
 from cudaep.ort import _objects
 from cudaep.ort._allocators import Allocator
+from cudaep.ort._library import library
 from cudaep.ort._provider import Provider
 from tests.ort import models
 from tests.ort.models import DOUBLED, FEEDS
@@ -183,7 +184,7 @@ def alive_at_exit():
         binding = session.io_binding()
         for name, value in FEEDS.items():
             binding.bind_cpu_input(name, value)
-        binding.bind_output("y", "cuda")
+        binding.bind_output("y", "cuda", library().factory.targets.by_name["sim"].ordinal)
         if session is sessions[-1]:
             session.run_with_iobinding(binding)
             kept.append(binding.get_outputs())

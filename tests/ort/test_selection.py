@@ -35,7 +35,7 @@ def test_the_default_is_never_the_simulator(provider, made):
     cudaep.ort.register()
     session = onnxruntime.InferenceSession(DOUBLING.SerializeToString(), providers=[provider])
     assert_same(session.run(None, FEEDS), DOUBLED)
-    assert [x.target.name.partition(":")[0] for x in made(Provider)] == [open_device("auto").name]
+    assert [x.target.name for x in made(Provider)] == [open_device("auto").name]
 
 
 def test_the_tier_reaches_the_region(made):

@@ -91,6 +91,12 @@ def test_reductions_keep_denormals(load):
     assert_all_equal(load, cases, {"last": [1], "one": 1}, **feeds)
 
 
+@pytest.mark.filterwarnings("error")
+def test_nan_and_infinity_from_constants_raise_no_warning(load):
+    model = parse("() => (a, b) { a = Div(zero, zero)  b = Log(zero) }", zero=np.float32(0))
+    np.testing.assert_array_equal(run(load(model)), [np.nan, -np.inf])
+
+
 def test_any_byte_but_zero_is_true(load):
     x, y = np.uint8([0, 255, 2, 1, 128, 0] * 2), np.uint8([0, 1, 4, 2, 0, 254] * 2)
     a, b = x != 0, y != 0

@@ -134,7 +134,8 @@ class CupyRuntime(Runtime):
             self._stream.wait_event(callers.record(self._handover))
             self._loans.collect(self.record)
             try:
-                with self._stream, self._allocating():
+                # Small values are computed by NumPy, which would warn of a NaN that is a value like any other.
+                with self._stream, self._allocating(), np.errstate(all="ignore"):
                     yield
             finally:
                 callers.wait_event(self._stream.record(self._handover))
