@@ -12,9 +12,9 @@ from tests.session.support import parse
 WIDTH, WIDER = 1027, 1101
 
 
-def two_layers(rows):
+def two_layers(rows, wider=WIDER):
     """The second layer's weights are stored transposed, as PyTorch's are."""
-    up, down = noise(WIDTH, WIDER) / 32, noise(WIDTH, WIDER)[::-1].copy() / 32
+    up, down = noise(WIDTH, wider) / 32, noise(WIDTH, wider)[::-1].copy() / 32
     model = parse(
         f"""(int64 n, float[{rows},{WIDTH}] x) => (y) {{
           y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w) {{
@@ -44,7 +44,9 @@ def test_cuda_uses_them_as_they_lie_too(launch):
 
 
 def test_compiling_and_running_copies_no_weights():
-    (model, _), feeds = two_layers(1), {"n": 1, "x": noise(1, WIDTH)}
+    # Python's table of interned strings may grow at any time, by some MiB, so the weights are far larger than that.
+    wider = 5 * WIDER
+    (model, _), feeds = two_layers(1, wider), {"n": 1, "x": noise(1, WIDTH)}
     session = cudaep.InferenceSession(model, "cpu", "compiled")
     tracemalloc.start()
     try:
@@ -52,5 +54,5 @@ def test_compiling_and_running_copies_no_weights():
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 4 * WIDTH * WIDER / 2
+    assert peak < 4 * WIDTH * wider / 2
     assert len(translated(model, feeds).code.source) < 100_000

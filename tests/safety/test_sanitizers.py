@@ -43,7 +43,7 @@ for pattern, fault in zip(sys.argv[1::2], sys.argv[2::2]):
 
 # Each stage's last operand of some kind is moved on by one element.
 FAULTS = {
-    "arena": (r"(stage.*\(float \*\)\(arena \+ \d+\))", r"\1 + 1", "use-after-poison"),
+    "arena": (r"(stage.*\(double \*\)\(arena \+ \d+\))", r"\1 + 1", "use-after-poison"),
     "buffer that grows": (r"(stage.*\(float \*\)frame\[\d+\])(\), v)", r"\1 + 1\2", "use-after-poison"),
     "output": (r"(stage.*\(int \*\)frame\[\d+\])(\)\);)", r"\1 + 1\2", "heap-buffer-overflow"),
     "division": ("budget--;", "budget -= 1 / (frame[STOP] > 99);", "division by zero"),
