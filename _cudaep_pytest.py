@@ -20,6 +20,6 @@ def cudaep_benchmark(benchmark: Any) -> Callable[..., list[Any]]:
 
     The time includes waiting for the device. `extra_info` gets the device and the counts of `session.last_run`.
     """
-    from cudaep._benchmark import measure
+    from cudaep._cli.benchmark import measure
 
     return functools.partial(measure, benchmark)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cudaep
-from cudaep._benchmark import run_and_wait
+from cudaep._cli.benchmark import run_and_wait
 from cudaep._devices import sim
 
 

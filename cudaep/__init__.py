@@ -3,9 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from cudaep._custom import kernel
 from cudaep._devices import asnumpy
 from cudaep._errors import Error
+from cudaep._ops.custom import kernel
 from cudaep._session import InferenceSession
 
 __all__ = ["Error", "InferenceSession", "asnumpy", "kernel"]

@@ -13,9 +13,9 @@ import numpy as np
 from cudaep._cli import sequences, tensor_files, values
 from cudaep._dtypes import HostArray
 from cudaep._errors import FeedError
-from cudaep._feeds import quoted
 from cudaep._graph import NodeArg
 from cudaep._session import InferenceSession
+from cudaep._session.feeds import quoted
 
 _NUMBERED = re.compile(r"(input|arr)_([0-9]{1,9})")
 """As ONNX's test data and `numpy.savez` spell a position."""

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cudaep._errors import FeedError
-from cudaep._feeds import quoted
+from cudaep._session.feeds import quoted
 
 
 def own_items(name: str, keys: Collection[str], path: Path) -> list[str]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from cudaep._cli.inputs import Inputs
-from cudaep._control import LAUNCHES
 from cudaep._devices import asnumpy
+from cudaep._execution import LAUNCHES
 from cudaep._session import InferenceSession
 
 

@@ -15,7 +15,7 @@ import onnx
 from cudaep._dtypes import OBJECT, DType, HostArray
 from cudaep._errors import FeedError, printable
 from cudaep._graph import NodeArg
-from cudaep._numbers import WHOLE, converted, from_numbers, is_numeric
+from cudaep._session.numbers import WHOLE, converted, from_numbers, is_numeric
 
 _AS_JSON = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
 

@@ -7,7 +7,7 @@ import re
 import warnings
 
 from cudaep._devices.base import Device
-from cudaep._devices.cpu import CpuDevice
+from cudaep._devices.cpu.device import CpuDevice
 from cudaep._devices.cuda import driver
 from cudaep._devices.cuda.device import CudaDevice
 from cudaep._devices.cuda.streams import ForeignStream, foreign_stream

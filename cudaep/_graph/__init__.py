@@ -2,7 +2,7 @@
 
 from cudaep._errors import printable
 from cudaep._graph.loader import load
-from cudaep._graph.model import Graph, Model, Node, Value, ValueType
+from cudaep._graph.model import Graph, Model, Node, Value, ValueType, Watch
 from cudaep._graph.names import plural
 from cudaep._graph.signature import NodeArg, node_arg
 from cudaep._graph.source import ModelLike
@@ -17,6 +17,7 @@ __all__ = [
     "NodeArg",
     "Value",
     "ValueType",
+    "Watch",
     "load",
     "node_arg",
     "plural",

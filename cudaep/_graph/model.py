@@ -65,6 +65,20 @@ class Node:
         return list(dict.fromkeys(value for value in (*self.inputs, *captured) if value is not None))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Watch(Node):
+    """A node that cudaep adds to a body, to hand its inputs to the host on each `every`th trip of the loop at `path`.
+
+    The one that `ends_trip` comes last in the body. Any other lies in a branch, or is the compiler's: that shows once
+    the values that never change, which then stand `among` these names on every trip.
+    """
+
+    names: tuple[str, ...]
+    every: int
+    ends_trip: bool
+    among: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """The main graph, a body or a branch.

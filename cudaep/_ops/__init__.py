@@ -31,8 +31,7 @@ from cudaep._ops import (  # noqa: F401
     warping,
 )
 from cudaep._ops.coverage import lacks, resolve
-from cudaep._ops.fallback import Fallback
 from cudaep._ops.functions import Expansions, spread
 from cudaep._ops.registry import Operator, find, registered
 
-__all__ = ["Expansions", "Fallback", "Operator", "find", "lacks", "registered", "resolve", "spread"]
+__all__ = ["Expansions", "Operator", "find", "lacks", "registered", "resolve", "spread"]

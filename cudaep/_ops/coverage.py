@@ -9,11 +9,10 @@ import numpy as np
 
 from cudaep._dtypes import OBJECT
 from cudaep._errors import UnsupportedError
-from cudaep._graph import Graph, Node, Value
+from cudaep._graph import Graph, Node, Value, Watch
 from cudaep._graph.declared import DTYPES, tensor_name
 from cudaep._graph.schemas import find_schema
 from cudaep._ops import bodies
-from cudaep._ops.instruments import Watch
 from cudaep._ops.registry import Operator, find
 
 

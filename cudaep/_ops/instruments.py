@@ -4,33 +4,19 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOATS, INT32, ON_HOST
 from cudaep._errors import FeedError
-from cudaep._graph import Graph, Node, Value
+from cudaep._graph import Graph, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._ops.registry import Instrument, Operator
 from cudaep._primitives import Datum, Tensor, TensorSequence
 
 _FINITE, _INFINITE, _NAN = range(3)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Watch(Node):
-    """Hands its inputs to the host on each `every`th trip of the loop at `path`.
-
-    The one that `ends_trip` comes last in the body. Any other lies in a branch, or is the compiler's: that shows once
-    the values that never change, which then stand `among` these names on every trip.
-    """
-
-    names: tuple[str, ...]
-    every: int
-    ends_trip: bool
-    among: tuple[str, ...] = ()
 
 
 def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:

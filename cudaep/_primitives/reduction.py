@@ -76,7 +76,7 @@ def dot(a: Tensor, b: Tensor, batch: int, contracted: int) -> Tensor:
     require_rank(len(shape))
     if 0 in a.shape or 0 in b.shape:
         return full(shape, 0, a.dtype)
-    return cast(current().dot(_widen(a), _widen(b), batch, contracted, shape), a.dtype)
+    return cast(current().dot(_widen(a), _widen(b), batch, contracted, widened(a.dtype), shape), a.dtype)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

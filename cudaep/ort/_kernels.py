@@ -9,9 +9,9 @@ import numpy as np
 
 from cudaep import _ops
 from cudaep._errors import DeviceError, OperandError, RunError, UnsupportedError
+from cudaep._execution.eager.backend import EagerBackend, EagerTensor
 from cudaep._graph import load
 from cudaep._primitives.backend import using
-from cudaep._primitives.eager import EagerBackend, EagerTensor
 from cudaep._primitives.place import Place
 from cudaep.ort import _kernel_info, _tensors
 from cudaep.ort._abi import STRUCTS, Word, api, array

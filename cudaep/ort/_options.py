@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cudaep._control import LAUNCHES
 from cudaep._errors import FeedError
-from cudaep._feeds import quoted
+from cudaep._execution import LAUNCHES
+from cudaep._session.feeds import quoted
 from cudaep.ort._abi import api
 from cudaep.ort._pairs import read_pairs
 

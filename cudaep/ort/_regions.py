@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx
 
-from cudaep._control import Orchestrator
 from cudaep._devices import Array, open_device
-from cudaep._explain import explain
+from cudaep._execution import Orchestrator
+from cudaep._execution.turns import Turns
 from cudaep._graph import load
-from cudaep._turns import Turns
+from cudaep._watch.explain import explain
 from cudaep.ort._abi import STRUCTS, api
 from cudaep.ort._objects import Native, implements
 from cudaep.ort._options import Options

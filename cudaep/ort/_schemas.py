@@ -10,9 +10,9 @@ import functools
 import hashlib
 from typing import Any, ClassVar
 
-from cudaep import _custom
 from cudaep._dtypes import SUPPORTED, DType
 from cudaep._errors import FeedError
+from cudaep._ops import custom
 from cudaep.ort._abi import STRUCTS, api
 from cudaep.ort._objects import Native, implements
 from cudaep.ort._options import PROVIDER
@@ -60,11 +60,11 @@ class Schema(Native):
 
 def declare(options: Any) -> None:
     """Options take each domain only once, so they are marked with what they have been given."""
-    mark = hashlib.sha256(repr(_custom.registered).encode()).hexdigest()
+    mark = hashlib.sha256(repr(custom.registered).encode()).hexdigest()
     try:
         earlier = options.get_session_config_entry(_MARK)
     except RuntimeError:
-        if _custom.registered:
+        if custom.registered:
             options.register_custom_ops_library(shim().path)
             options.add_session_config_entry(_MARK, mark)
         return
@@ -75,7 +75,7 @@ def declare(options: Any) -> None:
 def add_domains(options: int) -> int:
     """The library's RegisterCustomOps."""
     grouped: dict[str, list[tuple[str, Types]]] = {}
-    for (domain, op_type), types in _custom.registered.items():
+    for (domain, op_type), types in custom.registered.items():
         grouped.setdefault(domain, []).append((op_type, types))
     for domain, operators in grouped.items():
         api.AddCustomOpDomain(options, _domain(domain, tuple(operators)))

@@ -1,7 +1,7 @@
 import pytest
 
 import cudaep
-from cudaep._control import LAUNCHES
+from cudaep._execution import LAUNCHES
 from tests.conftest import DEVICES
 
 TARGETS = [(device, launch) for device in DEVICES for launch in (["auto"] if device == "cpu" else LAUNCHES)]

@@ -6,8 +6,8 @@ import onnxruntime
 import cudaep
 from bench import workloads
 from cudaep._compiler import Machine, TensorSpec, statements, translate
-from cudaep._control.budget import Limits
-from cudaep._control.compiled import variants
+from cudaep._execution.budget import Limits
+from cudaep._execution.compiled import variants
 from cudaep._graph import load
 
 STOP_EVERYWHERE = Limits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)

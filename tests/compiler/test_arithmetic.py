@@ -10,7 +10,7 @@ import pytest
 
 import cudaep
 from cudaep._compiler import Slot
-from cudaep._devices import cpu_services
+from cudaep._devices.cpu import services
 from tests.compiler.support import assert_close, noise, translated
 from tests.session.support import parse, python, run
 
@@ -142,7 +142,7 @@ def test_a_large_product_on_the_cpu(has_blas, monkeypatch):
     feeds = {"a": noise(530, 700) / 30, "b": noise(700, 610)}
     assert translated(parse(_LARGE), feeds).code.services == {Slot.SGEMM, Slot.SHARE}
     if not has_blas:
-        monkeypatch.setattr(cpu_services, "gemm_address", lambda _: 0)
+        monkeypatch.setattr(services, "gemm_address", lambda _: 0)
     assert_close(_on_cpu(_LARGE, **feeds), [np.tanh(feeds["a"] @ feeds["b"])])
 
 

@@ -11,11 +11,11 @@ import cudaep
 from bench import workloads
 from cudaep._compiler import Machine, TensorSpec, translate
 from cudaep._compiler.emit.cuda import barriers
-from cudaep._control import LAUNCHES, warning
-from cudaep._control.compiled import staged, trial
 from cudaep._devices import CudaDevice, Kernel, sim
 from cudaep._devices.cuda import nvrtc
 from cudaep._errors import DeviceError
+from cudaep._execution import LAUNCHES, warning
+from cudaep._execution.compiled import staged, trial
 from cudaep._graph import load
 from tests.compiler.support import assert_agrees, assert_close, noise, translated
 from tests.devices.ptxas import assert_fits

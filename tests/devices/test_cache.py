@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from cudaep._devices import NoCompilerError, cache, open_device, toolchain
-from cudaep._devices.cpu import C_FLAGS
+from cudaep._devices.cpu.device import C_FLAGS
 from cudaep._devices.cuda import nvrtc
 from cudaep._errors import DeviceError
 from tests.devices.support import output_of, program, python, run
@@ -75,7 +75,7 @@ def test_the_key_holds_the_compiler_and_its_arguments(monkeypatch, compiler, tmp
 
 def test_the_key_holds_the_flags_and_the_processor(monkeypatch, folder):
     answer()
-    monkeypatch.setattr("cudaep._devices.cpu.C_FLAGS", (*C_FLAGS, "-DANSWER=5"))
+    monkeypatch.setattr("cudaep._devices.cpu.device.C_FLAGS", (*C_FLAGS, "-DANSWER=5"))
     assert answer() == 5
     monkeypatch.setattr(toolchain, "_processor", lambda: "another")
     answer()

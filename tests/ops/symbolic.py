@@ -158,7 +158,7 @@ class SymbolicSession(Backend):
     def argsort(self, x, count, descending):
         return self._result(rules.argsort(self._xp, x.array, self._value(count), descending), [*x.shape[:-1], count])
 
-    def dot(self, a, b, batch, contracted, shape):
+    def dot(self, a, b, batch, contracted, dtype, shape):
         if not (a.array.size and b.array.size):
             return Shadow(np.zeros(self._sizes(shape), a.dtype), shape)
         return self._result(rules.dot(self._xp, a.array, b.array, batch, contracted, self._sizes(shape)), shape)

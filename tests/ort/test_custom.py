@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep import _custom
 from cudaep._devices import sim
-from cudaep._ops import registry
+from cudaep._ops import custom, registry
 from tests.ort.models import FEEDS, loop_of
 from tests.ort.support import plugin, session_options
 from tests.session.support import assert_fails, assert_same, f32, parse
@@ -22,7 +21,7 @@ extern "C" __global__ void scale(const float *x, float *y, float factor, long lo
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_versions", {key: dict(x) for key, x in registry._versions.items()})
-    monkeypatch.setattr(_custom, "registered", {})
+    monkeypatch.setattr(custom, "registered", {})
 
 
 @pytest.fixture(params=["session", "fused", "kernel"])

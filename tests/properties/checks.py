@@ -3,8 +3,8 @@
 import numpy as np
 
 import cudaep
-from cudaep._control.budget import Limits
 from cudaep._devices import sim
+from cudaep._execution.budget import Limits
 from tests.properties.oracle import widened
 
 _TINY = Limits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)

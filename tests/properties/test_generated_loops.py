@@ -8,7 +8,7 @@ import os
 import onnx
 import pytest
 
-from cudaep._control import LAUNCHES
+from cudaep._execution import LAUNCHES
 from tests.conftest import DEVICES
 from tests.properties.cases import generate
 from tests.properties.checks import check

@@ -18,7 +18,7 @@ import tempfile
 
 import onnx
 
-from cudaep._control import LAUNCHES
+from cudaep._execution import LAUNCHES
 from tests.ops import node_cases
 from tests.properties.cases import generate
 from tests.safety import mutations, sanitizers

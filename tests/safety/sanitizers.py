@@ -20,11 +20,12 @@ import cudaep
 from cudaep._compiler.emit import persistent
 from cudaep._compiler.emit.c.dialect import CDialect
 from cudaep._compiler.lower import memory
-from cudaep._control import tiers
-from cudaep._control.budget import Limits
-from cudaep._control.compiled.heap import Heap
-from cudaep._control.compiled.persistent import PersistentExecutable
-from cudaep._devices import cpu, toolchain
+from cudaep._devices import toolchain
+from cudaep._devices.cpu import device as cpu
+from cudaep._execution import tiers
+from cudaep._execution.budget import Limits
+from cudaep._execution.compiled.heap import Heap
+from cudaep._execution.compiled.persistent import PersistentExecutable
 from tests.properties.cases import generate
 from tests.session.support import ROOT, accumulator, lookup, ramp
 

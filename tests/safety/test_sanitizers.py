@@ -21,7 +21,7 @@ PLANTED = """
 import os, re, sys
 import numpy as np
 import cudaep
-from cudaep._devices.cpu import CpuDevice
+from cudaep._devices.cpu.device import CpuDevice
 from tests.safety import sanitizers
 from tests.session.support import parse
 

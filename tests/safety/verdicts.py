@@ -15,9 +15,9 @@ from unittest import mock
 import numpy as np
 
 import cudaep
-from cudaep._control.compiled.strategies import Strategies
 from cudaep._dtypes import FLOATS
 from cudaep._errors import DeviceError, StoppedError, UncompilableError, UnsupportedError
+from cudaep._execution.compiled.strategies import Strategies
 from cudaep._primitives import eager_rules
 from tests.safety import sanitizers
 

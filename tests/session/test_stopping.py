@@ -156,7 +156,7 @@ def test_cheap_trips_do_not_earn_a_long_launch_for_dear_ones(monkeypatch):
     )
     session = cudaep.InferenceSession(model, "cpu")
     # With the clock standing still, each launch is granted the most that it can be.
-    monkeypatch.setattr("cudaep._control.compiled.persistent.time.perf_counter", lambda: 0.0)
+    monkeypatch.setattr("cudaep._execution.compiled.persistent.time.perf_counter", lambda: 0.0)
     session._orchestrator.tiers.limits = type(session._orchestrator.tiers.limits)(first_trips=10**9, growth=1)
     launches = []
     for side in (8, 160):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from cudaep._cli.doctor import cuda, host
 from cudaep._cli.doctor.findings import Finding, Status
 from cudaep._cli.doctor.isolation import isolated
-from cudaep._control import LAUNCHES
 from cudaep._errors import Error
+from cudaep._execution import LAUNCHES
 
 _INDENT = " " * 26
 

@@ -9,11 +9,11 @@ import importlib.util
 from cudaep._cli.doctor import packages
 from cudaep._cli.doctor.findings import Finding, Status
 from cudaep._cli.doctor.host import empty_cache
-from cudaep._control.compiled.strategies import Strategies
 from cudaep._devices import CudaDevice, open_device
 from cudaep._devices.cuda import driver, nvrtc
 from cudaep._devices.cuda.sources import kernel_source
 from cudaep._errors import DeviceError, Error
+from cudaep._execution.compiled.strategies import Strategies
 
 _INSTALL = (
     f'{packages.install("cuda13")}, or ".[cuda12]" and a CUDA 12 toolkit if the driver is for CUDA 12; '

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from cudaep._compiler.lower.expressions import Access, Buffer, Expr, index, rewrite, walk
 from cudaep._compiler.trace.ir import Check, Loop, Op, sources
-from cudaep._ops.instruments import Watch
+from cudaep._graph import Watch
 from cudaep._primitives import Datum, Dim, Shape
 
 Resource: TypeAlias = Buffer | Op

@@ -12,9 +12,8 @@ from cudaep._compiler.trace.ir import Loop, Op, traced
 from cudaep._compiler.trace.tracer import Tracer
 from cudaep._dtypes import BOOL
 from cudaep._errors import OperandError, UncompilableError, UnsupportedError
-from cudaep._graph import Graph, Node, Value
+from cudaep._graph import Graph, Node, Value, Watch
 from cudaep._ops import bodies
-from cudaep._ops.instruments import Watch
 from cudaep._primitives import Datum, Dim, Sym, Tensor, dims
 
 

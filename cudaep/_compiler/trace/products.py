@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 from cudaep import _primitives as p
 from cudaep._compiler.trace import views
 from cudaep._compiler.trace.builder import Builder
+from cudaep._compiler.trace.folding import Folder
 from cudaep._compiler.trace.ir import Op, View, traced
-from cudaep._dtypes import FLOATS
+from cudaep._dtypes import FLOATS, DType
 from cudaep._primitives import Shape, Tensor, dims
+from cudaep._primitives import eager_rules as rules
 
 _MOST_SCALAR_TERMS = 128
 _MOST_COPIED_ELEMENTS = 1 << 22
 """The most that a lifted product or a repacked operand may hold."""
 
 
-def dot(builder: Builder, a: Op, b: Op, batch: int, contracted: int, shape: Shape) -> Tensor:
+def dot(
+    builder: Builder, folder: Folder, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Any
+) -> Tensor:
+    rule = functools.partial(rules.dot, batch=batch, contracted=contracted, shape=shape)
+    if (folded := folder.fold(("dot", batch, contracted), [a, b], shape, rule)) is not None:
+        return folded
     rows, columns = a.rank - batch - contracted, b.rank - batch - contracted
     depth_axes = range(len(shape), len(shape) + contracted)
     depth = dims.product(b.shape[batch : batch + contracted])
@@ -39,7 +48,7 @@ def dot(builder: Builder, a: Op, b: Op, batch: int, contracted: int, shape: Shap
         order = [*range(batch), *range(batch + rows, a.rank), *range(batch, batch + rows)]
         packed = _repack(builder, traced(p.transpose(a, order)), b)
         a = traced(p.transpose(packed, [order.index(axis) for axis in range(a.rank)]))
-    return builder.add("dot", [a, b], (batch, contracted), a.dtype, shape)
+    return builder.add("dot", [a, b], (batch, contracted), dtype, shape)
 
 
 def _is_tiny(a: Op, b: Op, count: dims.Dim, depth: dims.Dim) -> bool:

@@ -37,7 +37,8 @@ class Tracer(Backend):
         self.builder = Builder()
         self._may_assume = may_assume
         self._memory_limit = memory_limit
-        self._fold = Folder(self.builder, memory_limit).fold
+        self._folder = Folder(self.builder, memory_limit)
+        self._fold = self._folder.fold
 
     def require_room(self, dtype: DType, shape: Shape) -> None:
         """Even a tensor that is never stored must fit, or its size could overflow and its loops would never end."""
@@ -251,10 +252,8 @@ class Tracer(Backend):
     def argsort(self, x: Op, count: Dim, descending: bool) -> Tensor:
         return composites.argsort(self.builder, x, count, descending)
 
-    def dot(self, a: Op, b: Op, batch: int, contracted: int, shape: Any) -> Tensor:
-        rule = functools.partial(rules.dot, batch=batch, contracted=contracted, shape=shape)
-        folded = self._fold(("dot", batch, contracted), [a, b], shape, rule)
-        return products.dot(self.builder, a, b, batch, contracted, shape) if folded is None else folded
+    def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
+        return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape)
 
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]:
         def body(trip: Dim, current: list[Any]) -> loops.Trip:

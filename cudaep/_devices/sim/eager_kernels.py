@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cudaep._devices.cpu.erf import erf
+from cudaep._devices.cpu.functions import HOST_FUNCTIONS
 from cudaep._devices.cuda.namespace import EagerKernels
-from cudaep._devices.erf import erf
-from cudaep._devices.host_functions import HOST_FUNCTIONS
 from cudaep._devices.sim.array import SimArray, contents_of
 from cudaep._devices.sim.library import operand, result
 from cudaep._dtypes import DType

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._devices.erf import erf as host_erf
+from cudaep._devices.cpu.erf import erf as host_erf
 from cudaep._devices.namespace import UFUNCS
 from cudaep._devices.sim import log, stream
 from cudaep._devices.sim.array import (

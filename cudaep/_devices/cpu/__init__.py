@@ -1,0 +1,1 @@
+"""The `cpu` device: NumPy for the eager tier, and generated C for the compiled tier."""

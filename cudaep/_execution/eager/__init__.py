@@ -1,0 +1,1 @@
+"""The eager tier, which runs a graph operator by operator and defines the semantics."""

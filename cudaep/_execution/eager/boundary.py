@@ -1,0 +1,133 @@
+"""Where the eager tier's values meet the session's and the compiled tier's."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cudaep import _compiler
+from cudaep._compiler import Known
+from cudaep._dtypes import FLOATS, DType
+from cudaep._execution.compiled.variants import spec_of
+from cudaep._execution.eager.backend import EagerBackend, EagerTensor, tensors_of
+from cudaep._execution.values import Raw, RawSequence
+from cudaep._graph import Graph, Node, Value
+from cudaep._primitives import Datum, HostValue, ListSequence, TensorSequence
+
+_LARGEST_COMPILED_IN = 64
+
+
+class Boundary:
+    def __init__(self, backend: EagerBackend, graph: Graph) -> None:
+        self._backend, self._device = backend, backend.device
+        arrays = graph.all_constants()
+        self.constants: dict[Value, Datum] = {value: backend.constant(array) for value, array in arrays.items()}
+        self._known = {id(self.constants[value]): Known(array) for value, array in arrays.items()}
+        self.defaults = {value: self._known[id(self.constants[value])] for value in graph.inputs if value in arrays}
+        """The overridable initializers."""
+        self._tensors = {known: self.constants[value] for value, known in self.defaults.items()}
+        self._steady: dict[Value, Known | None] = {}
+        self._fresh: weakref.WeakValueDictionary[int, EagerTensor] = weakref.WeakValueDictionary()
+        self._infer_rows = functools.lru_cache(maxsize=256)(_compiler.infer_rows)
+        self.late_constants = functools.cache(self._late_constants)
+
+    def _late_constants(self, body: Graph) -> dict[Value, Datum]:
+        """Those of a function body, which is built during a run."""
+        return {
+            x: self._backend.constant(array) for x, array in body.all_constants().items() if x not in self.constants
+        }
+
+    def fed(self, raw: Raw) -> Datum:
+        if isinstance(raw, HostValue):
+            return raw
+        if raw is None or isinstance(raw, Known):
+            return None if raw is None else self._tensors[raw]
+        if isinstance(raw, RawSequence):
+            return ListSequence(raw.dtype, map(self._fed_tensor, raw))
+        return self._fed_tensor(raw)
+
+    def _fed_tensor(self, array: Any) -> EagerTensor:
+        if self._device.dialect == "c" or not isinstance(array, np.ndarray):
+            return self._backend.wrap(array)
+        if array.size != 1:
+            return EagerTensor(None, array)
+        # M, the condition and their like, which the host goes on to read.
+        pinned = self._device.pinned(array.shape, array.dtype)
+        pinned[...] = array
+        return EagerTensor(None, pinned, derived=array.dtype not in FLOATS)
+
+    def computed(self, raw: Raw) -> Any:
+        """A value in memory that nothing else refers to."""
+        if raw is None or isinstance(raw, RawSequence):
+            return None if raw is None else ListSequence(raw.dtype, map(self.computed, raw))
+        tensor = self._backend.wrap(raw)
+        self._fresh[id(tensor)] = tensor
+        return tensor
+
+    def own(self, state: Sequence[Datum]) -> list[Datum]:
+        """A loop's final state in memory of its own: it may be a feed, a constant, or one value twice."""
+        moved = [k for k, x in enumerate(state) if isinstance(x, EagerTensor) and x.array is not None]
+        copies = dict(zip(moved, self._copy([state[k] for k in moved]), strict=True))
+        result = list(state)
+        for k, array in copies.items():
+            old: Any = state[k]
+            result[k] = new = self.computed(array)
+            if new.host is None and old.derived:
+                new.host, new.derived = old.host, True
+        return result
+
+    def _copy(self, tensors: Sequence[Any]) -> list[Any]:
+        copies = [self._device.empty(x.shape, x.dtype) for x in tensors]
+        self._device.helper.copy(list(map(self._backend.contiguous, tensors)), copies)
+        return copies
+
+    def outputs(self, results: Sequence[Datum]) -> list[Raw]:
+        """Arrays that the caller may keep and change."""
+        tensors: list[Any] = [x for datum in results for x in tensors_of(datum)]
+        is_fresh = [self._fresh.pop(id(x), None) is x for x in tensors]
+        copies = iter(self._copy([x for x, fresh in zip(tensors, is_fresh, strict=True) if not fresh]))
+        arrays = iter([x.array if fresh else next(copies) for x, fresh in zip(tensors, is_fresh, strict=True)])
+        return [_raw(datum, [next(arrays) for _ in tensors_of(datum)]) for datum in results]
+
+    def snapshot(self, data: Sequence[Datum]) -> list[Raw]:
+        """Copies of values that the run goes on using."""
+        copies = iter(self._copy([x for datum in data for x in tensors_of(datum)]))
+        return [_raw(datum, [next(copies) for _ in tensors_of(datum)]) for datum in data]
+
+    def loop_inputs(self, node: Node, values: Mapping[Value, Datum]) -> list[Raw]:
+        return [self._loop_input(value, values[value]) for value in node.reads]
+
+    def _loop_input(self, value: Value, datum: Any) -> Raw:
+        """Small integers may be axes or shapes, so they are compiled in until they are seen to change."""
+        if id(datum) in self._known:
+            return self._known[id(datum)]
+        if isinstance(datum, HostValue):
+            return datum
+        is_small = isinstance(datum, EagerTensor) and datum.dtype not in FLOATS and datum.size <= _LARGEST_COMPILED_IN
+        if is_small and datum.derived:
+            known = self._steady.setdefault(value, Known(datum.host.copy()))
+            if known and known.value.dtype == datum.dtype and np.array_equal(known.value, datum.host):
+                return known
+            self._steady[value] = None
+        tensors: list[Any] = tensors_of(datum)
+        return _raw(datum, [x.host if x.array is None and x.size == 1 else self._backend.on_device(x) for x in tensors])
+
+    def infer_rows(self, node: Node, values: Mapping[Value, Datum]) -> list[tuple[DType, tuple[int, ...]]]:
+        raws = self.loop_inputs(node, values)
+        specs = tuple(None if isinstance(raw, HostValue) else spec_of(raw) for raw in raws)
+        vaguer = (
+            spec_of(spec.value) if isinstance(spec, Known) and id(values[value]) not in self._known else spec
+            for value, spec in zip(node.reads, specs, strict=True)
+        )
+        return self._infer_rows(node, specs, tuple(vaguer))
+
+
+def _raw(like: Datum, arrays: list[Any]) -> Raw:
+    if isinstance(like, HostValue):
+        return copy.deepcopy(like.value)
+    return RawSequence(like.dtype, arrays) if isinstance(like, TensorSequence) else arrays[0] if arrays else None

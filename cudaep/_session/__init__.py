@@ -1,0 +1,5 @@
+"""`InferenceSession`, and what it does with the caller's feeds, arrays and pickles."""
+
+from cudaep._session.session import InferenceSession
+
+__all__ = ["InferenceSession"]

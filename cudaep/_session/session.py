@@ -1,0 +1,241 @@
+"""The front door."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+from cudaep._devices import Counters, open_device
+from cudaep._errors import FeedError
+from cudaep._execution import LAUNCHES, Orchestrator, Raw, for_caller
+from cudaep._execution.turns import Turns
+from cudaep._graph import ModelLike, NodeArg, load, node_arg
+from cudaep._session import pickling
+from cudaep._session.feeds import Feeds, quoted
+from cudaep._watch.explain import Explanation, explain, is_settled
+from cudaep._watch.plot import plot
+from cudaep._watch.profile import Profile, profile
+from cudaep._watch.progress import progress_bar
+from cudaep._watch.steps import Steps
+
+_TIERS = ("auto", "compiled", "eager")
+
+
+class InferenceSession:
+    """An ONNX model, ready to run on one device.
+
+    `model` is a path, bytes, a binary file, a ModelProto or an onnx_ir.Model.
+
+    `device` is "cuda", "cuda:N", "cpu", "sim", or "auto": a GPU if there is one, else "cpu".
+
+    `tier` is "eager", "compiled" (a loop that cannot be compiled is an error), or "auto": compiled where possible.
+
+    `launch` is how compiled code runs on CUDA: "block", "grid" or "staged", or "auto" to choose by the sizes.
+
+    `stream` is the CUDA stream to run on: CuPy's, PyTorch's or a handle. By default the session has its own.
+
+    `fallback` lets an operator that cudaep lacks run on onnxruntime's CPU provider, with a warning.
+
+    `memory_limit` is the most bytes that a run may hold. By default that is the GPU's memory, or half of the host's.
+    """
+
+    __module__ = "cudaep"
+
+    def __init__(
+        self,
+        model: ModelLike,
+        device: str = "auto",
+        tier: str = "auto",
+        *,
+        launch: str = "auto",
+        stream: Any = None,
+        fallback: bool = True,
+        memory_limit: int | None = None,
+    ) -> None:
+        self._options = pickling.options_among(locals())
+        for name, value, choices in (("tier", tier, _TIERS), ("launch", launch, ("auto", *LAUNCHES))):
+            if value not in choices:
+                raise FeedError(f"expected {name} to be one of {quoted(list(choices))}, found {value!r}")
+        memory_limit = None if memory_limit is None else _whole_number("memory_limit", memory_limit, 1)
+        self._device = open_device(device, stream)
+        self._model = load(model)
+        self._orchestrator = Orchestrator(self._model, self._device, tier, launch, fallback)
+        self._feeds = Feeds(self._model.graph.inputs, self._orchestrator.defaults, self._device)
+        self._positions = {value.name: k for k, value in enumerate(self._model.graph.outputs)}
+        self._turns = Turns(self._device, memory_limit)
+
+    @property
+    def device(self) -> str:
+        """The device that was chosen, such as "cuda:0" or "cpu"."""
+        return self._device.name
+
+    @property
+    def last_run(self) -> Counters:
+        """What the latest run cost: `trips`, `launches`, `host_syncs`, `bytes_to_device` and `bytes_to_host`."""
+        return self._turns.latest
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that have no initializer, each with a `name`, a `type` and a `shape`."""
+        return [node_arg(value) for value in self._model.graph.inputs if value not in self._model.graph.constants]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that may be fed, and otherwise take their initializer."""
+        return [node_arg(value) for value in self._model.graph.inputs if value in self._model.graph.constants]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self._model.graph.outputs))
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        max_trips: int | None = None,
+        progress: bool = False,
+        check_finite: bool = False,
+    ) -> list[Any]:
+        """The named outputs, or all for None: CuPy arrays on a GPU, and NumPy arrays on "cpu".
+
+        A sequence is a list of arrays, and an empty optional is None. The feeds are never changed, and no later run
+        touches the outputs. Threads may share a session; their runs take turns.
+
+        `out` binds outputs, by name, to C-contiguous arrays in the device's memory. One may be a feed as well.
+
+        The run ends with an `Error` after `timeout` seconds, or rather than start more than `max_trips` trips.
+
+        `progress` shows a bar. `check_finite` makes it an error for a node to produce NaN or an infinity.
+        """
+        chosen = None if output_names is None else self._choose(output_names)
+        era = self._turns.era
+        is_plain = out is None and timeout is None and max_trips is None and not (progress or check_finite)
+        if is_plain and self._orchestrator.may_dash:
+            quick = self._turns.dash(lambda: self._orchestrator.dash(self._feeds.bind(input_feed)))
+            if quick is not None:
+                return for_caller([quick[k] for k in chosen] if chosen else quick)
+        budget = self._turns.budget(
+            None if max_trips is None else _whole_number("max_trips", max_trips, 0),
+            None if timeout is None else _seconds(timeout),
+            era,
+        )
+
+        def run() -> list[Raw]:
+            return self._orchestrator.run(self._feeds.bind(input_feed), budget, out, check_finite)
+
+        if progress:
+            with progress_bar(budget):
+                outputs = for_caller(self._turns.take(budget, run))
+        else:
+            outputs = for_caller(self._turns.take(budget, run))
+        outputs = self._device.hand_out(outputs) if not out else self._hand_out_unbound(outputs, out)
+        return [outputs[k] for k in chosen] if chosen else outputs
+
+    def _hand_out_unbound(self, outputs: list[Any], out: Mapping[str, Any]) -> list[Any]:
+        names = [value.name for value in self._model.graph.outputs]
+        bound = set(map(names.index, out))
+        return [x if k in bound else self._device.hand_out([x])[0] for k, x in enumerate(outputs)]
+
+    def steps(self, input_feed: Mapping[str, Any], every: int = 1, watch: Iterable[str] | None = None) -> Steps:
+        """Run the model, and pause whenever some loop has made a multiple of `every` trips.
+
+        Each step has the `loop`'s path, its `trip` count, and `values`: the carried values under the names of the
+        body's inputs, and the body's values that are named in `watch`. At the end the iterator has `outputs`.
+        """
+        names = _names(watch)
+        budget, every = self._turns.budget(), _whole_number("every", every, 1)
+        inputs = self._turns.take(budget, lambda: self._feeds.bind(input_feed))
+        return Steps(self._orchestrator.watch(inputs, budget, every, names), budget, self._turns, self._device)
+
+    def cancel(self) -> None:
+        """From any thread: end, with an `Error`, every run that has begun or is waiting for its turn."""
+        self._turns.cancel()
+
+    def _choose(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, Mapping):
+            raise FeedError("expected output names or None, found a dict; call run(None, feeds)")
+        try:
+            listed = [names] if isinstance(names, str) else list(names)
+            unknown = [name for name in listed if name not in self._positions]
+        except TypeError:
+            raise FeedError(f"expected a list of output names or None, found {names!r}") from None
+        if unknown:
+            raise FeedError(
+                f"the model has no output {quoted(unknown)}; its outputs are {quoted(list(self._positions))}"
+            )
+        return [self._positions[name] for name in listed]
+
+    def explain(self, input_feed: Mapping[str, Any] | None = None, *, source: bool = False) -> Explanation:
+        """The tree of loops: each one's tier and why, where its values live, and what a trip costs.
+
+        It describes the latest run or, with feeds, what a run on them would get. Before any run it goes by the declared
+        inputs. It may compile, but never runs the model. `source` adds the generated code.
+
+        The result is a `str`, which a notebook shows as HTML.
+        """
+
+        def look() -> Explanation:
+            inputs = None if input_feed is None else self._feeds.bind(input_feed)
+            return explain(self._orchestrator, self._title, inputs, source)
+
+        if input_feed is None and is_settled(self._orchestrator):
+            return look()  # It need not wait for a run in another thread.
+        return self._turns.take(self._turns.budget(), look, is_run=False)
+
+    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        """Run the model once, and give the time and the calls of each node or fused stage, summed over the trips.
+
+        The result prints as a table. It has `rows`, the run's `seconds`, and `save_trace(path)` for a Chrome trace.
+        """
+        budget = self._turns.budget()
+        return self._turns.take(
+            budget, lambda: profile(self._orchestrator, self._title, self._feeds.bind(input_feed), budget)
+        )
+
+    def plot(self, input_feed: Mapping[str, Any], watch: str | Iterable[str], every: int = 1, ax: Any = None) -> Any:
+        """Run the model, and plot the named values of its loops' bodies against the trips. It needs matplotlib.
+
+        `ax` is one Axes for all the values, or one for each. It gives the Axes, or a list of them for a list of names.
+        """
+        names = _names(watch)
+        axes = plot(self.steps(input_feed, every, names), names, ax)
+        return axes[0] if isinstance(watch, str) else axes
+
+    @property
+    def _title(self) -> str:
+        return f"{self._model.source} on {self.device}"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return pickling.reduce(self, self._model, self._options, int(protocol))
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        pickling.restore(self, InferenceSession.__init__, state)
+
+    def __repr__(self) -> str:
+        return f"<cudaep.InferenceSession of {self._title}>"
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    """1e6 is as good as 1_000_000."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not (is_number and value == int(value) and value >= least):
+        raise FeedError(f"expected {name} to be a whole number, {least} or more, found {value!r}")
+    return min(int(value), 2**62)
+
+
+def _names(watch: Any) -> tuple[str, ...]:
+    is_listed = isinstance(watch, Iterable) and not isinstance(watch, str)
+    names = () if watch is None else tuple(watch) if is_listed else (watch,)
+    if not all(isinstance(name, str) for name in names):
+        raise FeedError(f"expected watch as a list of names, found {watch!r}")
+    return names
+
+
+def _seconds(timeout: Any) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+        raise FeedError(f"expected timeout to be a number of seconds, 0 or more, found {timeout!r}")
+    return float(seconds)

@@ -1,0 +1,1 @@
+"""Looking inside a loop: steps, a progress bar, explanations, profiles and plots."""
