@@ -9,7 +9,7 @@ from cudaep._compiler.trace.ir import Check
 from cudaep._dtypes import describe
 from cudaep._primitives import Sym, Tensor
 from cudaep._primitives.guards import format_message
-from cudaep._primitives.place import Place
+from cudaep._primitives.location import Location
 
 
 def describe_fault(check: Check, numbers: Iterator[int], around: tuple[tuple[str, int], ...]) -> str:
@@ -24,4 +24,4 @@ def describe_fault(check: Check, numbers: Iterator[int], around: tuple[tuple[str
 
     trips = tuple((str(loop.path), next(numbers)) for loop in check.loops)
     problem = format_message(str(check.message), filled(check.details))
-    return Place(check.path, check.op_type, around + trips).explain(problem)
+    return Location(check.path, check.op_type, around + trips).explain(problem)

@@ -18,7 +18,7 @@ from cudaep._execution.values import Trips, Work
 from cudaep._graph import Value
 from cudaep._ops.bodies import Iteration
 from cudaep._primitives import Datum, HostValue, TensorSequence
-from cudaep._primitives.place import Place
+from cudaep._primitives.location import Location
 
 Body = Callable[[Sequence[Datum], Trips], Work[list[Datum]]]
 
@@ -46,7 +46,7 @@ class EagerLoop:
             budget.spend_trip()
             trips = (*self._around, (node.path, trip))
             results = yield from body(model.body_inputs(trip, state), trips)
-            backend.place = Place(node.path, node.op_type, trips)
+            backend.place = Location(node.path, node.op_type, trips)
             condition, state, rows = model.split(results)
             for index, (column, row) in enumerate(zip(columns, rows, strict=True)):
                 top = column[0] if column else row
@@ -60,7 +60,7 @@ class EagerLoop:
                 budget.meter.require(size, "keeping its scan outputs and sequences")
             if condition is not None and trip < limit:
                 going = bool(p.to_numpy(condition))
-        backend.place = Place(node.path, node.op_type, self._around)
+        backend.place = Location(node.path, node.op_type, self._around)
         record = budget.records.add(node.path, trip, counters, launches, host_syncs)
         if trip and record.state is None:
             before, after, collected = (list(map(seen, data)) for data in (first, state, rows))

@@ -262,6 +262,35 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return None
 
 
+def format_dim(dim: Dim, name_of_atom: Callable[[Atom], str]) -> str:
+    """The formula of `dim`, such as `2*n + 1 - min(n, 4)`. `name_of_atom` is asked for the name of each symbol."""
+    if not isinstance(dim, Sym):
+        return str(int(dim))
+
+    def factor(atom: Atom) -> str:
+        if not atom.args:
+            return name_of_atom(atom)
+        args = [format_dim(arg, name_of_atom) for arg in atom.args]
+        if atom.op not in _INFIX:
+            return f"{_CALLS[atom.op]}({', '.join(args)})"
+        left, right = (
+            f"({text})" if isinstance(arg, Sym) and arg.atom is None else text
+            for arg, text in zip(atom.args, args, strict=True)
+        )
+        return f"({left} {_INFIX[atom.op]} {right})"
+
+    text = ""
+    for monomial, count in sorted(dim.terms.items(), key=lambda term: (term[1] < 0, not term[0])):
+        counted = [] if monomial and abs(count) == 1 else [str(abs(count))]
+        sign = (" - " if count < 0 else " + ") if text else "-" if count < 0 else ""
+        text += sign + "*".join([*counted, *map(factor, monomial)])
+    return text
+
+
+_INFIX = {"less": "<", "equal": "==", "floor_divide": "//", "modulo": "%"}
+_CALLS = {"select": "select", "minimum": "min", "maximum": "max"}
+
+
 def _floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b else 0

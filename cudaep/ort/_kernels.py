@@ -12,7 +12,7 @@ from cudaep._errors import DeviceError, OperandError, RunError, UnsupportedError
 from cudaep._execution.eager.backend import EagerBackend, EagerTensor
 from cudaep._graph import load
 from cudaep._primitives.backend import using
-from cudaep._primitives.place import Place
+from cudaep._primitives.location import Location
 from cudaep.ort import _kernel_info, _tensors
 from cudaep.ort._abi import STRUCTS, Word, api, array
 from cudaep.ort._objects import Releasable, implements, live
@@ -32,7 +32,7 @@ class OperatorKernel(Releasable):
         graph = load(_kernel_info.model_of(info)).graph
         (self._node,) = graph.nodes
         self._target, self._backend = target, EagerBackend(target.device)
-        self._backend.place = Place(self._node.path, self._node.op_type)
+        self._backend.place = Location(self._node.path, self._node.op_type)
         self._backend.draws = live[api.KernelInfo_GetEp(info)].seeds.draws(graph, [self._node.path])
         self._known = self._small_constants(info)
         super().__init__()

@@ -17,8 +17,8 @@ from cudaep._primitives import eager_rules as rules
 from cudaep._primitives.backend import Backend, Foreign, Step, Tensor, Until
 from cudaep._primitives.dims import Dim, Shape
 from cudaep._primitives.guards import require_within
+from cudaep._primitives.location import Location
 from cudaep._primitives.movement import stack
-from cudaep._primitives.place import Place
 from cudaep._primitives.randomness import Draws
 from cudaep._primitives.sequences import Datum, TensorSequence
 
@@ -56,14 +56,14 @@ class EagerBackend(Backend):
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.place = Place()
+        self.place = Location()
         self.draws = Draws()
         self.poll: Callable[[], object] = bool
         """Raises if the run is to stop."""
         self._unified = device.dialect == "c"
         self._host_xp = device.xp if self._unified else open_device("cpu").xp
         self._status: HostArray | None = None
-        self._pending: list[tuple[Place, str, int, int]] = []
+        self._pending: list[tuple[Location, str, int, int]] = []
 
     def wrap(self, array: Array) -> EagerTensor:
         return self.constant(array) if self._unified else EagerTensor(array)

@@ -20,7 +20,7 @@ from cudaep._execution.values import Run, Sighting, Trips, Work, finish
 from cudaep._graph import Graph, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._primitives import Datum
-from cudaep._primitives.place import Place
+from cudaep._primitives.location import Location
 
 Step = tuple[Node, Callable[[Node, Sequence[Datum]], Sequence[Datum]] | None, list[Value]]
 """A node, its operator unless it has a body, and the values that nothing reads after it."""
@@ -40,7 +40,7 @@ class Interpreter:
         values.update(zip(graph.inputs, inputs, strict=True))
         steps = self._steps(graph) if run.profiler is None else self._timed(graph, run.profiler, around)
         for node, operator, spent in steps:
-            backend.place = place = Place(node.path, node.op_type, around)
+            backend.place = place = Location(node.path, node.op_type, around)
             operands = [None if value is None else values[value] for value in node.inputs]
             try:
                 if operator is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A node, and the trip of each loop around it, outermost first and counted from 0."""
 
     path: str = ""
