@@ -15,7 +15,7 @@ import onnx
 from cudaep._cli import subject, tensor_files, text, timing
 from cudaep._dtypes import FLOATS, describe
 from cudaep._errors import Error
-from cudaep._graph.source import BINARY, format_of
+from cudaep._graph.loader import BINARY, format_of
 
 _FATAL_ONLY = 4
 

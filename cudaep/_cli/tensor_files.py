@@ -17,8 +17,7 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 
 from cudaep._dtypes import HostArray
 from cudaep._errors import Error, FeedError
-from cudaep._graph import lfs
-from cudaep._graph.external import ExternalData
+from cudaep._graph.external import LFS_POINTER, LFS_START_BYTES, ExternalData, is_lfs_pointer
 
 _Proto: TypeAlias = onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto
 
@@ -26,11 +25,11 @@ _Proto: TypeAlias = onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto
 def is_numpy(path: Path) -> bool:
     """By its contents, since a name may be anything."""
     with _reading(path, "a file"), path.open("rb") as file:
-        start = file.read(lfs.START_BYTES)
+        start = file.read(LFS_START_BYTES)
     if not start:
         raise FeedError(f"{path}: the file is empty")
-    if lfs.is_pointer(start):
-        raise FeedError(f"{path}: found {lfs.POINTER}")
+    if is_lfs_pointer(start):
+        raise FeedError(f"{path}: found {LFS_POINTER}")
     if start.startswith((b"\x93NUMPY", b"PK")):
         return True
     if path.suffix.lower() != ".pb":

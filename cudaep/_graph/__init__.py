@@ -1,12 +1,11 @@
-"""Load, validate and normalise a model. A loaded model holds no protobuf message."""
+"""Loading, validating and normalising a model. A loaded model holds no protobuf message."""
 
 from cudaep._errors import printable
-from cudaep._graph.loader import load
+from cudaep._graph.declared import NodeArg, node_arg
+from cudaep._graph.external import Bundle
+from cudaep._graph.loader import ModelLike, load
 from cudaep._graph.model import Graph, Model, Node, Value, ValueType, Watch
 from cudaep._graph.names import plural
-from cudaep._graph.signature import NodeArg, node_arg
-from cudaep._graph.source import ModelLike
-from cudaep._graph.stored import Bundle
 
 __all__ = [
     "Bundle",

@@ -1,4 +1,4 @@
-"""One walk over a `ModelProto` that resolves names, inlines functions and checks each node.
+"""The walk over a `ModelProto` that resolves names, inlines functions, checks each node and builds the `Graph`.
 
 It reads the protobuf directly. Going through onnx-ir would build every graph twice, and that library refuses or drops
 things that a model may hold, such as sparse tensors and graphs passed to functions.
@@ -6,26 +6,94 @@ things that a model may hold, such as sparse tensors and graphs passed to functi
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
 from cudaep._dtypes import ON_HOST, HostArray, describe
-from cudaep._errors import ModelError
-from cudaep._graph import attributes, declared, limits, tensors, written
-from cudaep._graph.bodies import body_input_count, check_bodies
+from cudaep._errors import ModelError, UnsupportedError
+from cudaep._graph import declared, serialization, tensors
 from cudaep._graph.external import ExternalData
-from cudaep._graph.host_constants import HostConstants
 from cudaep._graph.model import Graph, Node, Value, ValueType
 from cudaep._graph.names import domain_name, plural, text
-from cudaep._graph.order import runnable_order
-from cudaep._graph.scan8 import upgrade_scan
-from cudaep._graph.schemas import find_schema, first_schema, implied_opset
-from cudaep._graph.scope import BoundAttribute, FunctionKey, Scope
+from cudaep._graph.passes import HostConstants, runnable_order, upgrade_scan
+from cudaep._graph.schemas import body_input_count, check_bodies, find_schema, first_schema, implied_opset
+
+FunctionKey = tuple[str, str, str]  # Domain, name and overload.
 
 Operands = tuple[Value | None, ...]
+
+# Bodies and calls are walked by recursion, here and in every later layer. Nodes in a row are not.
+MAX_DEPTH = 100
+"""Of bodies and function calls together."""
+
+MAX_BODY_DEPTH = 32
+"""Of bodies alone. Protobuf reads no file that nests them deeper, but function calls can."""
+
+MAX_NODES = 1_000_000
+"""With every function call inlined."""
+
+Size = Counter[str | None]
+"""A number of nodes under None, and under the name of each attribute how often a graph passed in it is copied."""
+
+
+class BoundAttribute(NamedTuple):
+    """An attribute and where it was written: a graph passed to a function still reads its caller's names."""
+
+    proto: onnx.AttributeProto
+    scope: Scope
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names of one graph or of one call of a function.
+
+    `prefix` starts the paths of its nodes. `arguments` and `calls` are the attributes of the enclosing function and
+    the functions being inlined. `defined` maps an omitted input of a function to None, and `upcoming` holds the
+    results of the nodes that have not been reached yet.
+    """
+
+    prefix: str
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, BoundAttribute] = field(default_factory=dict)
+    calls: tuple[FunctionKey, ...] = ()
+    outer: Scope | None = None
+    defined: dict[str, Value | None] = field(default_factory=dict)
+    upcoming: dict[str, Value] = field(default_factory=dict)
+
+    def nested(self, prefix: str) -> Scope:
+        return Scope(prefix, self.opsets, self.arguments, self.calls, self)
+
+    def check_fresh(self, name: str, where: str) -> None:
+        if not name:
+            raise ModelError(f"{where}: expected a name but found none")
+        if name in self.defined or name in self.upcoming:
+            raise ModelError(f"{where}: expected one definition of '{name}' in its graph but found a second")
+
+    def lookup(self, name: str, where: str) -> Value | None:
+        # Definitions already passed come first, so `x = Neg(x)` in a body reads the outer x and only then hides it.
+        for scope in self._chain():
+            if name in scope.defined:
+                return scope.defined[name]
+        for scope in self._chain():
+            if name in scope.upcoming:
+                return scope.upcoming[name]
+        close = difflib.get_close_matches(name, [known for scope in self._chain() for known in scope.defined], n=1)
+        advice = f"; is it '{close[0]}'?" if close else ""
+        raise ModelError(
+            f"{where}: expected '{name}' to be an input, an initializer or a node's output, "
+            f"but no graph in scope defines it{advice}"
+        )
+
+    def _chain(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.outer
 
 
 @dataclass
@@ -36,11 +104,13 @@ class _Contents:
     constants: dict[Value, HostArray] = field(default_factory=dict)
 
 
-class Builder:
+class GraphBuilder:
+    """The builder of one model's graph, which knows its functions, opsets and node paths."""
+
     def __init__(
         self, model: onnx.ModelProto, external: ExternalData, built: Mapping[str, Graph] | None = None
     ) -> None:
-        """`built` holds the graphs that the nodes of `written`'s private domain stand in for."""
+        """Start on `model`. `built` has the graphs that nodes of `PRIVATE_DOMAIN` stand in for."""
         self._built = built or {}
         self._host_constants = HostConstants()
         self._model = model
@@ -58,7 +128,7 @@ class Builder:
 
     def main_graph(self) -> Graph:
         proto = self._model.graph
-        limits.check_size(proto, self._functions)
+        _check_size(proto, self._functions)
         arrays = self._initializers(proto, "")
         # Before IR version 4 every initializer had to be listed as an input, so the listing means nothing.
         fixed = {name for name, array in arrays.items() if self._model.ir_version < 4 or array.dtype in ON_HOST}
@@ -85,8 +155,8 @@ class Builder:
         else:
             inputs = [value for value in inputs if value.name not in arrays]
         self._body_depth += 1
-        if self._body_depth > limits.MAX_BODY_DEPTH:
-            raise limits.too_deep(scope.prefix[:-1], "bodies", limits.MAX_BODY_DEPTH)
+        if self._body_depth > MAX_BODY_DEPTH:
+            raise _too_deep(scope.prefix[:-1], "bodies", MAX_BODY_DEPTH)
         graph = self._graph(proto, scope, inputs, arrays, _hints([*proto.value_info, *proto.output]))
         self._body_depth -= 1
         return graph
@@ -148,10 +218,10 @@ class Builder:
         types: Mapping[str, ValueType | None],
         results: Mapping[str, Value],
     ) -> None:
-        """`results` are the caller's values for the names that a function returns."""
+        """Add a graph's or a function's nodes. `results` has the caller's values for what a function returns."""
         self._depth += 1
-        if self._depth > limits.MAX_DEPTH:
-            raise limits.too_deep(scope.prefix[:-1], "bodies and function calls", limits.MAX_DEPTH)
+        if self._depth > MAX_DEPTH:
+            raise _too_deep(scope.prefix[:-1], "bodies and function calls", MAX_DEPTH)
         # All results are declared before any input is resolved, since nodes may be out of order.
         entries = []
         for index, proto in enumerate(protos):
@@ -172,7 +242,7 @@ class Builder:
         while path in self._paths:
             path = f"{path}#{index}"
         self._paths.add(path)
-        limits.check_node_count(len(self._paths))
+        _check_node_count(len(self._paths))
         return path
 
     def _add_node(
@@ -186,7 +256,7 @@ class Builder:
         if key in self._functions:
             self._inline(key, path, inputs, outputs, bound, scope, contents)
             return
-        if domain == written.PRIVATE_DOMAIN and op_type in self._built:
+        if domain == serialization.PRIVATE_DOMAIN and op_type in self._built:
             self._splice(self._built[op_type], path, inputs, outputs, contents)
             return
         if not scope.opsets:
@@ -207,9 +277,9 @@ class Builder:
                 passed = body_input_count(op_type, opset, len(inputs))
                 values[name] = self._body(attribute.g, home.nested(f"{path}/{name}/"), passed)
             else:
-                values[name] = self._once(attributes.decode, attribute, f"{where}: attribute '{name}'")
+                values[name] = self._once(tensors.decode_attribute, attribute, f"{where}: attribute '{name}'")
         if is_constant:
-            array = attributes.constant_value(values, where)
+            array = tensors.constant_value(values, where)
             if outputs[0] is not None:
                 self._add_constant(outputs[0], array, path, contents)
             return
@@ -217,7 +287,7 @@ class Builder:
             inputs = tuple(value and self._host_constants.unpack(value, contents.constants) for value in inputs)
         # Loop, Scan and If are always cudaep's own, and their bodies may hold most of a model's weights.
         encoded = tuple(
-            written.encode(name, attribute.proto, self._external, bool(schema and schema.has_body))
+            serialization.encode(name, attribute.proto, self._external, bool(schema and schema.has_body))
             for name, attribute in bound.items()
             if domain or op_type not in ("Loop", "Scan", "If")
         )
@@ -226,6 +296,7 @@ class Builder:
         contents.nodes.append(upgrade_scan(node))
 
     def _splice(self, graph: Graph, path: str, inputs: Operands, outputs: Operands, contents: _Contents) -> None:
+        """Put a graph that is built already in the place of the node that stands in for it."""
         if (len(inputs), len(outputs)) != (len(graph.inputs), len(graph.outputs)):
             raise ModelError(
                 f"{path}: expected a graph of {plural(len(inputs), 'input')} but found {len(graph.inputs)}"
@@ -345,3 +416,47 @@ def _within(prefix: str, what: str) -> str:
 def _title(key: FunctionKey) -> str:
     domain, name, overload = key
     return (f"{domain}.{name}" if domain else name) + (f":{overload}" if overload else "")
+
+
+def _too_deep(where: str, what: str, limit: int) -> UnsupportedError:
+    shown = where if len(where) <= 120 else f"{where[:60]}...{where[-60:]}"
+    return UnsupportedError(f"{shown}: {what} nest more than {limit} deep, which is the limit")
+
+
+def _check_size(graph: onnx.GraphProto, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
+    """Refuse a model that is too large or too deep once its functions are inlined.
+
+    It counts without inlining: a few functions that each call the next twice would fill the memory.
+    """
+    sizes: dict[FunctionKey, Size] = {}
+
+    def of_nodes(nodes: Iterable[onnx.NodeProto], depth: int) -> Size:
+        total: Size = Counter()
+        for node in nodes:
+            if depth > MAX_DEPTH:
+                raise _too_deep(text(node.name or node.op_type), "bodies and function calls", MAX_DEPTH)
+            total[None] += 1
+            key = (domain_name(node.domain), text(node.op_type), text(node.overload))
+            copies, attributes = None, list(node.attribute)
+            if key in functions:
+                if key not in sizes:
+                    sizes[key] = Counter()  # Recursion is the builder's to report.
+                    sizes[key] = of_nodes(functions[key].node, depth + 1)
+                copies = sizes[key]
+                total[None] += copies[None]
+                given = {attribute.name for attribute in attributes}
+                attributes += [default for default in functions[key].attribute_proto if default.name not in given]
+            for attribute in attributes:
+                times = 1 if copies is None else copies[text(attribute.name)]
+                if attribute.ref_attr_name:
+                    total[text(attribute.ref_attr_name)] += times
+                elif times and attribute.type == onnx.AttributeProto.GRAPH:
+                    total.update({name: times * n for name, n in of_nodes(attribute.g.node, depth + 1).items()})
+        return total
+
+    _check_node_count(of_nodes(graph.node, 1)[None])
+
+
+def _check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise UnsupportedError(f"with its functions inlined, the model has more than the limit of {MAX_NODES:,} nodes")

@@ -1,15 +1,19 @@
-"""Declared types: of the model's inputs and outputs, which bind, and of everything else, which are hints."""
+"""Declared types, and how ONNX and onnxruntime spell them.
+
+Those of the model's inputs and outputs bind. All others are hints.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 
 from cudaep._dtypes import ON_HOST, SUPPORTED, DType
 from cudaep._errors import ModelError, UnsupportedError
-from cudaep._graph.model import ValueType
+from cudaep._graph.model import Value, ValueType
 from cudaep._graph.names import text
 
 DTYPES: dict[int, DType] = {
@@ -32,7 +36,7 @@ def tensor_name(dtype: DType | None) -> str:
 
 
 def parse_type(spelled: str) -> onnx.TypeProto:
-    """The inverse of onnxruntime's spelling."""
+    """The type that onnxruntime spells so, as in `seq(tensor(float))`."""
     kind, _, inner = spelled[:-1].partition("(")
     if kind == "tensor":
         return onnx.helper.make_tensor_type_proto(_CODES[inner], None)
@@ -108,3 +112,25 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
         # Some converters write -1 for "unknown".
         return int(dim.dim_value) if dim.dim_value >= 0 else None
     return text(dim.dim_param) or None
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """A model's input or output as onnxruntime describes it.
+
+    `type` is spelled like `tensor(float)`. `shape` is empty for a scalar, a sequence or an unknown rank.
+    """
+
+    name: str
+    type: str
+    shape: list[int | str | None] = field(hash=False)
+
+
+def node_arg(value: Value) -> NodeArg:
+    declared = value.type or ValueType()
+    spelled = tensor_name(declared.dtype)
+    shape = list(declared.shape or ())
+    if declared.kind == "sequence":
+        spelled, shape = f"seq({spelled})", []
+    spelled = declared.host or spelled
+    return NodeArg(value.name, f"optional({spelled})" if declared.optional else spelled, shape)

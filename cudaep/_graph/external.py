@@ -1,24 +1,36 @@
-"""Tensor data kept in files beside the model."""
+"""Tensor data outside the protobuf: in files beside the model, or in memory for a model that is pickled."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError, EncodeError
 
-from cudaep._dtypes import UINT8, HostArray
-from cudaep._errors import ModelError
-from cudaep._graph import lfs
+from cudaep._dtypes import NARROW, UINT8, HostArray
+from cudaep._errors import ModelError, UnsupportedError
 from cudaep._graph.names import text
+
+LFS_POINTER = "a Git LFS pointer; run `git lfs pull` to fetch the file itself"
+"""What a message calls the lines of text that a clone holds in place of a large file until it is fetched."""
+
+_LFS_FIRST_WORDS = (b"version https://git-lfs", b"version https://hawser")
+
+LFS_START_BYTES = max(map(len, _LFS_FIRST_WORDS))
+"""How much of a file `is_lfs_pointer` needs."""
 
 
 @dataclass(frozen=True)
 class ExternalData:
-    """`model_file` is None for a model in memory. An IR model knows the folder of each location: `folders`."""
+    """The reader of a model's external data.
+
+    `model_file` is None for a model in memory. An IR model knows the folder of each location: `folders`.
+    """
 
     model_file: Path | None
     folders: Mapping[str, Path] = field(default_factory=dict)
@@ -58,11 +70,11 @@ class ExternalData:
         try:
             path = self._resolve(location, where)
             with path.open("rb") as file:
-                start = file.read(lfs.START_BYTES)
+                start = file.read(LFS_START_BYTES)
         except (OSError, ValueError) as error:
             raise ModelError(f"{where} cannot be read: {error}") from error
-        if lfs.is_pointer(start):
-            raise ModelError(f"{where} is {lfs.POINTER}")
+        if is_lfs_pointer(start):
+            raise ModelError(f"{where} is {LFS_POINTER}")
         return path
 
     def _resolve(self, location: str, where: str) -> Path:
@@ -88,3 +100,66 @@ def _count(entries: Mapping[str, str], key: str, default: int, where: str) -> in
     if not digits.isdecimal() or len(digits) > 20:
         raise ModelError(f"{where}: expected a number of bytes as its {key} but found '{digits}'")
     return int(digits)
+
+
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(_LFS_FIRST_WORDS)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """An ONNX file and its external data files by location, all in memory. `source` names it in messages."""
+
+    source: str
+    main_file: bytes
+    files: Mapping[str, bytes | memoryview]
+
+    def read(self) -> tuple[onnx.ModelProto, ExternalData]:
+        try:
+            return onnx.ModelProto.FromString(self.main_file), _InMemory(None, files=self.files)
+        except DecodeError as error:
+            raise ModelError(f"its stored bytes are damaged: {error}") from None
+
+
+@dataclass(frozen=True)
+class _InMemory(ExternalData):
+    files: Mapping[str, bytes | memoryview] = field(default_factory=dict)
+
+    def read(self, tensor: onnx.TensorProto, size: int, where: str) -> HostArray:
+        # A copy, unless it is bytes already: whoever lent a buffer may write to it.
+        data = bytes(self.files.get(self.location(tensor), b""))
+        if len(data) != size:
+            raise ModelError(f"{where}: expected {size} bytes of stored data but found {len(data)}")
+        return np.frombuffer(data, UINT8)
+
+
+class Stored:
+    """A loaded model in the form from which it can be written out as ONNX again.
+
+    Each large tensor of `proto` is a reference to one of `arrays`. The graph shares those, so no weight is held twice.
+    """
+
+    def __init__(self, proto: onnx.ModelProto, arrays: Mapping[str, HostArray]) -> None:
+        self.arrays = arrays
+        try:
+            self._onnx = proto.SerializeToString()
+        except (EncodeError, ValueError):  # It can still run.
+            self._onnx = b""
+
+    def bundle(self, source: str) -> Bundle:
+        try:
+            is_readable = onnx.ModelProto.FromString(self._onnx).HasField("graph")
+        except DecodeError:
+            is_readable = False
+        if not is_readable:
+            raise UnsupportedError(
+                f"{source} cannot be stored: even without its weights it is too large or too deeply nested for protobuf"
+            )
+        return Bundle(source, self._onnx, {name: _raw(array) for name, array in self.arrays.items()})
+
+
+def _raw(array: HostArray) -> memoryview:
+    """An array's bytes as `raw_data` holds them. For all but the narrow types, that is its own memory."""
+    if array.dtype in NARROW or sys.byteorder == "big":
+        return memoryview(onnx.numpy_helper.from_array(array).raw_data)
+    return array.reshape(-1).view(UINT8).data

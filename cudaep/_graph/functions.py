@@ -12,17 +12,20 @@ from onnx import helper
 from cudaep._dtypes import BFLOAT16, FLOAT32
 from cudaep._errors import ModelError, OperandError
 from cudaep._graph import schemas
-from cudaep._graph.builder import Builder
+from cudaep._graph.builder import GraphBuilder
 from cudaep._graph.declared import type_proto
 from cudaep._graph.external import ExternalData
 from cudaep._graph.model import Graph, Node, ValueType
-from cudaep._graph.written import PRIVATE_DOMAIN, as_model, as_proto
+from cudaep._graph.serialization import PRIVATE_DOMAIN, as_model, as_proto
 
 _MOST_REMEMBERED = 256
 
 
 class Expander:
-    """One node's function bodies. Each is a graph with an input for each of the node's, and likewise for outputs."""
+    """One node's function bodies, by the types of its inputs.
+
+    Each is a graph with an input for each of the node's, and likewise for outputs.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -78,4 +81,4 @@ class Expander:
         model = as_model(helper.make_graph([call], node.op_type, inputs, outputs), self._opsets)
         model.functions.append(function)
         built = {name: value for name, value in node.attributes.items() if isinstance(value, Graph)}
-        return Builder(model, ExternalData(None), built).main_graph()
+        return GraphBuilder(model, ExternalData(None), built).main_graph()

@@ -12,7 +12,7 @@ from cudaep._dtypes import BOOL, INT64, HostArray
 from cudaep._graph import schemas
 from cudaep._graph.declared import hint, type_proto
 from cudaep._graph.model import Graph, Node, Value, ValueType
-from cudaep._graph.written import as_proto
+from cudaep._graph.serialization import as_proto
 
 _LARGEST_READ = 64
 """Inference reads axes and shapes from constants, and never weights."""
@@ -23,12 +23,15 @@ _COUNTERS = ValueType(dtype=INT64, shape=()), ValueType(dtype=BOOL, shape=())
 
 
 def output_types(graph: Graph, given: Mapping[Value, ValueType | None], constants: Mapping[Value, HostArray]) -> Types:
-    """`given` is for the inputs and the outer values, and `constants` for those outer values that are known."""
+    """The types of the graph's outputs, as far as they can be told.
+
+    `given` is for the inputs and the outer values, and `constants` for those outer values that are known.
+    """
     return _Inference(given, constants).graph(graph)
 
 
 class _Inference:
-    """Where nothing can be inferred, a value has its declared type."""
+    """The types of the values so far. Where nothing can be inferred, a value has its declared type."""
 
     def __init__(self, given: Mapping[Value, ValueType | None], constants: Mapping[Value, HostArray]) -> None:
         self._types, self._constants = dict(given), dict(constants)

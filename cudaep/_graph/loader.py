@@ -1,30 +1,188 @@
-"""The way in: from whatever the caller has to a `Model`."""
+"""Loading: from whatever the caller has, by way of a `ModelProto`, to a `Model`."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
+
+import onnx
 
 from cudaep._errors import ModelError, UnsupportedError
-from cudaep._graph.builder import Builder
+from cudaep._graph import tensors
+from cudaep._graph.builder import GraphBuilder
+from cudaep._graph.external import LFS_POINTER, Bundle, ExternalData, Stored, is_lfs_pointer
 from cudaep._graph.model import Model
-from cudaep._graph.source import ModelLike, read, source_name
-from cudaep._graph.stored import Bundle, Stored
+from cudaep._graph.names import text
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+ModelLike: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto | onnx_ir.Model"
+)
+
+BINARY = "protobuf"
+"""What onnx calls the usual format."""
+
+_LOOKALIKES = {
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+    rb"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX first",
+    # The zero tells it from an ONNX file whose producer's name starts with these letters.
+    rb"(?s)...\x00ORTM": "onnxruntime's own ORT format (.ort); pass the .onnx file that it was converted from",
+}
+_MOST_QUOTED = 300
+"""Characters of a parser's complaint, which may quote a line of weights."""
 
 
 def load(model: ModelLike | Bundle) -> Model:
     """Load a path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`, which is left as it was."""
-    source = model.source if isinstance(model, Bundle) else source_name(model)
+    source = model.source if isinstance(model, Bundle) else _source_name(model)
     try:
-        proto, external = model.read() if isinstance(model, Bundle) else read(model)
+        proto, external = model.read() if isinstance(model, Bundle) else _read(model)
         if proto is model:
             proto = copy.deepcopy(proto)
-        stored = Stored(proto, external)
+        proto.ClearField("training_info")
+        stored = Stored(proto, tensors.extract_weights(proto, external))
         external = dataclasses.replace(external, decoded=stored.arrays)
-        return Model(source, Builder(proto, external).main_graph(), stored)
+        return Model(source, GraphBuilder(proto, external).main_graph(), stored)
     except (ModelError, UnsupportedError) as error:
         # Added here, once, so that no check has to carry the file's name around.
         error.args = (f"{source}: {error}",)
         raise
     except MemoryError as error:
         raise ModelError(f"{source}: the model does not fit in host memory") from error
+
+
+def _source_name(model: object) -> str:
+    """What messages call the model."""
+    path = _path_of(model)
+    return f"<{type(model).__name__}>" if path is None else path
+
+
+def format_of(file: object) -> str:
+    """The format that `onnx.save` and `onnx.load` choose for a path or an open file, by its extension."""
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    extension = os.path.splitext(os.fsdecode(name))[1] if isinstance(name, str | bytes | os.PathLike) else ""
+    return onnx.serialization.registry.get_format_from_file_extension(extension) or BINARY
+
+
+def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
+    path = _path_of(model)
+    if isinstance(model, onnx.ModelProto):
+        proto = model
+    elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
+        proto = _parse(_contents(model), format_of(model))
+    elif isinstance(model, bytes | bytearray | memoryview):
+        proto = _parse(bytes(model), BINARY)
+    else:
+        return _from_ir(model)
+    if not proto.HasField("graph"):
+        raise ModelError("expected an ONNX model but found no graph in it; it is truncated or in another format")
+    return proto, ExternalData(None if path is None else Path(path))
+
+
+def _path_of(model: object) -> str | None:
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model)
+    name = getattr(model, "name", None) if hasattr(model, "read") else None
+    # A stream's name may be a descriptor, "<stdin>" or a member of an archive.
+    return name if isinstance(name, str) and os.path.isfile(name) else None
+
+
+def _contents(file: Any) -> bytes:
+    is_path = isinstance(file, str | os.PathLike)
+    if is_path and os.path.isdir(file):
+        raise ModelError("expected an ONNX file but found a directory; name the .onnx file inside it")
+    try:
+        data = Path(os.fsdecode(file)).read_bytes() if is_path else file.read()
+    except UnicodeDecodeError:
+        data = ""
+    except (OSError, ValueError, EOFError) as error:
+        raise ModelError(f"cannot read the model: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(data, bytes | bytearray):
+        raise ModelError("expected a binary file but found one that gives no bytes; open it with mode 'rb'")
+    return bytes(data)
+
+
+def _parse(data: bytes, file_format: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError("expected an ONNX model but the file is empty")
+    if is_lfs_pointer(data):
+        raise ModelError(f"expected an ONNX model but found {LFS_POINTER}")
+    for magic, found in _LOOKALIKES.items():
+        if re.match(magic, data):
+            raise ModelError(f"expected an ONNX model but found {found}")
+    try:
+        return onnx.load_model_from_string(data, file_format)
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # The parsers' exceptions have no common base.
+        # Not chained: a traceback would print the file's text as it is.
+        raise ModelError(_unparsed(len(data), file_format, error)) from None
+
+
+def _unparsed(size: int, file_format: str, error: Exception) -> str:
+    if file_format == BINARY:
+        return (
+            f"expected an ONNX model but its {size} bytes do not parse as one; the file is truncated, damaged or in "
+            "another format (a text format needs its extension, such as .onnxtxt, .json or .textproto)"
+        )
+    # The parser of onnxtxt complains in bytes.
+    complaint = text(error.args[0]) if error.args and isinstance(error.args[0], bytes) else str(error)
+    complaint = " ".join(complaint.split())
+    if len(complaint) > _MOST_QUOTED:
+        complaint = f"{complaint[: _MOST_QUOTED // 2]} ... {complaint[-_MOST_QUOTED // 2 :]}"
+    return f"expected an ONNX model in the format {file_format}, as its extension says, but found a fault: {complaint}"
+
+
+def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
+    # onnx-ir is optional, and a caller who holds one of its models has imported it.
+    onnx_ir = sys.modules.get("onnx_ir")
+    if onnx_ir is None or not isinstance(model, onnx_ir.Model):
+        raise ModelError(
+            f"expected a path, bytes, a binary file, a ModelProto or an onnx_ir.Model but found {type(model).__name__}"
+        )
+    tensors = list(_ir_tensors(model))
+    names = [tensor.name for tensor in tensors]
+    try:
+        proto = onnx_ir.serde.serialize_model(model)
+    except Exception as error:  # Lazy tensors run the caller's code, which may raise anything.
+        raise ModelError(f"onnx_ir cannot serialise the model: {error}") from error
+    finally:
+        # Serialising renames each initializer's tensor after its value.
+        for tensor, name in zip(tensors, names, strict=True):
+            if tensor.name != name:
+                tensor.name = name
+    folders: dict[str, Path] = {}
+    for tensor in tensors:
+        if isinstance(tensor, onnx_ir.ExternalTensor) and tensor.base_dir:
+            location, folder = os.fspath(tensor.location), Path(tensor.base_dir)
+            if folders.setdefault(location, folder) != folder:
+                raise ModelError(
+                    f"expected one external data file '{location}' but found it in {folders[location]} and in "
+                    f"{folder}; load the tensors first with onnx_ir.external_data.load_to_model"
+                )
+    return proto, ExternalData(None, folders)
+
+
+def _ir_tensors(model: onnx_ir.Model) -> Iterator[Any]:
+    import onnx_ir
+
+    graphs: list[onnx_ir.Graph | onnx_ir.Function] = [model.graph, *model.functions.values()]
+    while graphs:
+        graph = graphs.pop()
+        if isinstance(graph, onnx_ir.Graph):
+            yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+        for attribute in (attribute for node in graph for attribute in node.attributes.values()):
+            if attribute.is_ref():
+                continue
+            if attribute.type == onnx_ir.AttributeType.TENSOR:
+                yield attribute.value
+            elif attribute.type == onnx_ir.AttributeType.GRAPH:
+                graphs.append(attribute.value)

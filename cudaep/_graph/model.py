@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from cudaep._dtypes import DType, HostArray
-
-if TYPE_CHECKING:
-    from cudaep._graph.stored import Stored
+from cudaep._graph.external import Stored
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ class Graph:
     captures: tuple[Value, ...] = ()
 
     def all_constants(self) -> dict[Value, HostArray]:
-        """Those at every depth."""
+        """The constants of this graph and of its subgraphs at every depth."""
         graphs = [self, *(inner for node in self.walk() for inner in node.subgraphs)]
         return {value: array for graph in graphs for value, array in graph.constants.items()}
 
@@ -109,7 +107,10 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`source` names the model in messages. An input also in `graph.constants` is an overridable initializer."""
+    """A loaded model: its graph, and the form in which it is pickled.
+
+    `source` names the model in messages. An input also in `graph.constants` is an overridable initializer.
+    """
 
     source: str
     graph: Graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def text(field: str | bytes) -> str:
-    """Protobuf hands over a string field as bytes when it is not UTF-8."""
+    """A string field as `str`. Protobuf hands it over as bytes when it is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 

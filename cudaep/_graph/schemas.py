@@ -1,4 +1,4 @@
-"""Hold a node to the schema that the installed onnx has for its operator."""
+"""Checks of a node: against its operator's schema in the installed onnx, and for control flow against its bodies."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import onnx
 from onnx.defs import OpSchema
 
 from cudaep._errors import ModelError
-from cudaep._graph.attributes import decode
 from cudaep._graph.external import ExternalData
-from cudaep._graph.model import Value
+from cudaep._graph.model import Node, Value
 from cudaep._graph.names import plural
+from cudaep._graph.tensors import decode_attribute
 
 _UNBOUNDED = 2**31 - 1
 _TYPE_CODES = {getattr(OpSchema.AttrType, name, None): code for name, code in onnx.AttributeProto.AttributeType.items()}
@@ -93,7 +93,7 @@ def find_schema(op_type: str, domain: str, opset: int) -> Schema | None:
         attribute_types={name: _TYPE_CODES[attribute.type] for name, attribute in attributes.items()},
         required=tuple(name for name, attribute in attributes.items() if attribute.required),
         defaults={
-            name: decode(attribute.default_value, ExternalData(None), name)
+            name: decode_attribute(attribute.default_value, ExternalData(None), name)
             for name, attribute in attributes.items()
             if attribute.default_value.type
         },
@@ -101,7 +101,11 @@ def find_schema(op_type: str, domain: str, opset: int) -> Schema | None:
 
 
 def first_schema(op_type: str, domain: str) -> Schema | None:
-    """For an operator used before the opset that brought it, as onnxruntime's optimiser uses LayerNormalization."""
+    """The oldest schema of an operator, or None.
+
+    It serves a model that uses the operator before the opset that brought it, as onnxruntime's optimiser uses
+    LayerNormalization.
+    """
     if not onnx.defs.has(op_type, domain):
         return None
     return next(filter(None, (find_schema(op_type, domain, opset) for opset in itertools.count(1))))
@@ -117,3 +121,72 @@ def _spell(counts: range, noun: str) -> str:
     if counts[-1] >= _UNBOUNDED:
         return f"at least {plural(counts[0], noun)}"
     return plural(counts[0], noun) if len(counts) == 1 else f"{counts[0]} to {counts[-1]} {noun}s"
+
+
+def body_input_count(op_type: str, opset: int, node_inputs: int) -> int:
+    """How many values a node passes to its body."""
+    # If keeps its condition, and Scan 8 its sequence lengths. Loop trades the trip count for the trip number.
+    return node_inputs - (op_type == "If" or (op_type == "Scan" and opset < 9))
+
+
+def check_bodies(node: Node) -> None:
+    """Check that a Loop, a Scan or an If agrees with its bodies, which its schema cannot express."""
+    if node.domain == "" and node.op_type in _BODY_CHECKS:
+        _BODY_CHECKS[node.op_type](node)
+
+
+def _check_if(node: Node) -> None:
+    for name in ("then_branch", "else_branch"):
+        branch = node.attributes[name]
+        _expect(node, f"{name} to take", 0, "input", len(branch.inputs), "a branch reads outer values by name")
+        _expect(node, f"{name} to return", len(node.outputs), "output", len(branch.outputs), "as many as the If has")
+
+
+def _check_loop(node: Node) -> None:
+    carried = len(node.inputs) - 2
+    _check_body(node, carried, f"the trip number, the condition and {plural(carried, 'carried value')}")
+    why = f"the condition and the Loop's {plural(len(node.outputs), 'output')}"
+    _expect(node, "the body to return", 1 + len(node.outputs), "output", len(node.attributes["body"].outputs), why)
+
+
+def _check_scan(node: Node) -> None:
+    operands = body_input_count("Scan", node.opset, len(node.inputs))
+    scanned = node.attributes["num_scan_inputs"]
+    if not 1 <= scanned <= operands:
+        raise ModelError(f"{node.path}: expected num_scan_inputs from 1 to {operands} but found {scanned}")
+    carried = operands - scanned
+    _check_body(node, carried, f"{plural(carried, 'carried value')} and {plural(scanned, 'scan input')}")
+    returned = len(node.attributes["body"].outputs)
+    _expect(node, "the body to return", len(node.outputs), "output", returned, "as many as the Scan has")
+    for name in (
+        "directions",
+        "scan_input_directions",
+        "scan_input_axes",
+        "scan_output_directions",
+        "scan_output_axes",
+    ):
+        values = node.attributes.get(name)
+        if values is None:
+            continue
+        count, each = (returned - carried, "output") if "output" in name else (scanned, "input")
+        _expect(node, f"{name} to have", count, "element", len(values), f"one per scan {each}")
+        if name.endswith("directions") and not set(values) <= {0, 1}:
+            raise ModelError(f"{node.path}: expected {name} of 0 (forward) or 1 (reverse) but found {list(values)}")
+
+
+def _check_body(node: Node, carried: int, inputs_are: str) -> None:
+    passed = body_input_count(node.op_type, node.opset, len(node.inputs))
+    _expect(node, "the body to take", passed, "input", len(node.attributes["body"].inputs), inputs_are)
+    if len(node.outputs) < carried:
+        raise ModelError(
+            f"{node.path}: expected at least {plural(carried, 'output')} (one per carried value) "
+            f"but found {len(node.outputs)}"
+        )
+
+
+def _expect(node: Node, what: str, expected: int, noun: str, found: int, why: str) -> None:
+    if found != expected:
+        raise ModelError(f"{node.path}: expected {what} {plural(expected, noun)} ({why}) but found {found}")
+
+
+_BODY_CHECKS = {"If": _check_if, "Loop": _check_loop, "Scan": _check_scan}

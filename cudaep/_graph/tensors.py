@@ -1,13 +1,15 @@
-"""Stored tensors, dense or sparse, as read-only arrays."""
+"""Decoding of a model's data: dense and sparse tensors as read-only arrays, and attributes as plain Python."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
+from onnx import AttributeProto
 
 from cudaep._dtypes import (
     BOOL,
@@ -25,8 +27,8 @@ from cudaep._dtypes import (
     HostArray,
     describe,
 )
-from cudaep._errors import ModelError
-from cudaep._graph.declared import element_type
+from cudaep._errors import Error, ModelError, UnsupportedError
+from cudaep._graph.declared import element_type, value_type
 from cudaep._graph.external import ExternalData
 from cudaep._graph.names import text
 
@@ -40,34 +42,14 @@ _FIELDS: dict[DType, tuple[str, DType]] = {
 }
 
 
+_MOST_ELEMENTS_INLINE = 16
+"""A reference to external data takes about as much room."""
+
+
 def frozen(array: HostArray) -> HostArray:
     array = np.require(array, requirements=("C", "A"))
     array.flags.writeable = False
     return array
-
-
-def every_tensor(*graphs: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
-    """At every depth, the parts of sparse tensors included."""
-    waiting, sparse_ones = list(graphs), list[onnx.SparseTensorProto]()
-    while waiting:
-        graph = waiting.pop()
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        if isinstance(graph, onnx.GraphProto):
-            yield from graph.initializer
-            sparse_ones += graph.sparse_initializer
-        else:
-            attributes += graph.attribute_proto
-        for attribute in attributes:
-            if attribute.type == attribute.TENSOR:
-                yield attribute.t
-            elif attribute.type == attribute.GRAPH:
-                waiting.append(attribute.g)
-            elif attribute.type == attribute.SPARSE_TENSOR:
-                sparse_ones.append(attribute.sparse_tensor)
-            yield from attribute.tensors
-            sparse_ones += attribute.sparse_tensors
-    for tensor in sparse_ones:
-        yield from (tensor.values, tensor.indices)
 
 
 def dense(proto: onnx.TensorProto, external: ExternalData, where: str) -> HostArray:
@@ -103,7 +85,7 @@ def _strings(proto: onnx.TensorProto) -> HostArray:
 
 
 def _narrow(proto: onnx.TensorProto, dtype: DType, count: int, external: ExternalData, where: str) -> HostArray:
-    """The elements are packed, several to a byte."""
+    """The elements of a narrow type, which are stored several to a byte."""
     if proto.data_location == onnx.TensorProto.EXTERNAL:
         bits = (ml_dtypes.iinfo if dtype in NARROW_INTEGERS else ml_dtypes.finfo)(dtype).bits
         packed = external.read(proto, -(-count * bits // 8), where).tobytes()
@@ -158,3 +140,96 @@ def _from_bytes(data: HostArray, dtype: DType) -> HostArray:
         return data.astype(BOOL)
     # ONNX stores little-endian words; on such a host nothing is copied.
     return data.view(f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).view(dtype)
+
+
+def extract_weights(proto: onnx.ModelProto, external: ExternalData) -> dict[str, HostArray]:
+    """Decode the large tensors, by location, and leave references to them in `proto`, which is then small."""
+    arrays: dict[str, HostArray] = {}
+    for tensor in every_tensor(proto.graph, *proto.functions):
+        is_small = tensor.data_location != tensor.EXTERNAL and math.prod(tensor.dims) <= _MOST_ELEMENTS_INLINE
+        if is_small or tensor.data_type == tensor.STRING:
+            continue
+        location = f"cudaep-tensor-{len(arrays)}"
+        try:
+            arrays[location] = dense(tensor, external, location)
+        except Error:  # The builder will say so, and knows where.
+            continue
+        _refer(tensor, location)
+    return arrays
+
+
+def every_tensor(*graphs: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+    """The tensors of the graphs at every depth, the parts of sparse ones included."""
+    waiting, sparse_ones = list(graphs), list[onnx.SparseTensorProto]()
+    while waiting:
+        graph = waiting.pop()
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        if isinstance(graph, onnx.GraphProto):
+            yield from graph.initializer
+            sparse_ones += graph.sparse_initializer
+        else:
+            attributes += graph.attribute_proto
+        for attribute in attributes:
+            if attribute.type == attribute.TENSOR:
+                yield attribute.t
+            elif attribute.type == attribute.GRAPH:
+                waiting.append(attribute.g)
+            elif attribute.type == attribute.SPARSE_TENSOR:
+                sparse_ones.append(attribute.sparse_tensor)
+            yield from attribute.tensors
+            sparse_ones += attribute.sparse_tensors
+    for tensor in sparse_ones:
+        yield from (tensor.values, tensor.indices)
+
+
+def _refer(tensor: onnx.TensorProto, location: str) -> None:
+    for name in ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "external_data"):
+        tensor.ClearField(name)
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+
+
+def decode_attribute(proto: AttributeProto, external: ExternalData, where: str) -> Any:
+    """The value of an attribute that is no graph."""
+    match proto.type:
+        case AttributeProto.INT:
+            return proto.i
+        case AttributeProto.INTS:
+            return tuple(proto.ints)
+        case AttributeProto.FLOAT:
+            return proto.f
+        case AttributeProto.FLOATS:
+            return tuple(proto.floats)
+        case AttributeProto.STRING:
+            return text(proto.s)
+        case AttributeProto.STRINGS:
+            return tuple(map(text, proto.strings))
+        case AttributeProto.TENSOR:
+            return dense(proto.t, external, where)
+        case AttributeProto.TENSORS:
+            return tuple(dense(tensor, external, where) for tensor in proto.tensors)
+        case AttributeProto.SPARSE_TENSOR:
+            return sparse(proto.sparse_tensor, external, where)
+        case AttributeProto.SPARSE_TENSORS:
+            return tuple(sparse(tensor, external, where) for tensor in proto.sparse_tensors)
+        case AttributeProto.TYPE_PROTO:
+            return value_type(proto.tp, where)
+        case AttributeProto.TYPE_PROTOS:
+            return tuple(value_type(item, where) for item in proto.type_protos)
+        case AttributeProto.GRAPHS:
+            # No standard operator takes one, and `Node.subgraphs` would not see what it captures.
+            raise UnsupportedError(f"{where} is a list of graphs, which cudaep does not support")
+    raise ModelError(f"{where}: expected an attribute type but found none")
+
+
+def constant_value(attributes: Mapping[str, Any], where: str) -> HostArray:
+    """The result of a Constant node whose attributes have passed its schema."""
+    if len(attributes) != 1:
+        found = ", ".join(attributes) or "none"
+        raise ModelError(f"{where}: expected exactly one value attribute on a Constant but found {found}")
+    ((name, value),) = attributes.items()
+    if name.startswith("value_string"):
+        return frozen(np.array(value, OBJECT))
+    if isinstance(value, np.ndarray):
+        return value
+    return frozen(np.array(value, INT64 if name.startswith("value_int") else FLOAT32))

@@ -6,7 +6,7 @@ import pytest
 
 import cudaep
 from cudaep._errors import UnsupportedError
-from cudaep._graph import builder, limits
+from cudaep._graph import builder
 from tests.graph.models import FUNCTION, assert_refused, parse
 
 IF = "b = If(k) <then_branch = t () => (p) {{ p = local.f{0}(k, n, a) }}, else_branch = e () => (a) {{}}>"
@@ -25,16 +25,16 @@ def chain(*bodies):
 @pytest.mark.parametrize("tier", ["eager", "compiled"])
 @pytest.mark.parametrize("body", [IF, LOOP], ids=["If", "Loop"])
 def test_a_model_at_both_limits_runs(body, tier):
-    calls = limits.MAX_DEPTH - 2 * limits.MAX_BODY_DEPTH - 2
-    session = cudaep.InferenceSession(chain(*[CALL] * calls, *[body] * limits.MAX_BODY_DEPTH), "cpu", tier)
+    calls = builder.MAX_DEPTH - 2 * builder.MAX_BODY_DEPTH - 2
+    session = cudaep.InferenceSession(chain(*[CALL] * calls, *[body] * builder.MAX_BODY_DEPTH), "cpu", tier)
     np.testing.assert_array_equal(session.run(None, {"k": True, "n": 1, "x": [1, 2]}), [[-1, -2]])
 
 
 @pytest.mark.parametrize(
     ("bodies", "words"),
     [
-        ([LOOP] * (limits.MAX_BODY_DEPTH + 1), "bodies nest more than 32 deep"),
-        ([CALL] * (limits.MAX_DEPTH - 1), "function calls nest more than 100 deep"),
+        ([LOOP] * (builder.MAX_BODY_DEPTH + 1), "bodies nest more than 32 deep"),
+        ([CALL] * (builder.MAX_DEPTH - 1), "function calls nest more than 100 deep"),
         ([CALL] * 3000, "function calls nest more than 100 deep"),
     ],
 )
@@ -64,14 +64,14 @@ def passing_a_graph_twice(levels):
 
 @pytest.mark.parametrize("model", [chain(*[TWICE] * 60), passing_a_graph_twice(25)], ids=["calls", "graphs"])
 def test_an_exponential_expansion_is_refused_before_any_node_is_built(model, monkeypatch):
-    monkeypatch.delattr(builder.Builder, "_add_nodes")
+    monkeypatch.delattr(builder.GraphBuilder, "_add_nodes")
     assert_refused(model, "limit of 1,000,000 nodes", error=UnsupportedError)
 
 
 @pytest.mark.parametrize(("model", "nodes"), [(chain(*[TWICE] * 3), 23), (passing_a_graph_twice(2), 18)])
 def test_the_count_is_exact(model, nodes, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_NODES", nodes)
+    monkeypatch.setattr(builder, "MAX_NODES", nodes)
     cudaep.InferenceSession(model)
-    monkeypatch.setattr(limits, "MAX_NODES", nodes - 1)
-    monkeypatch.delattr(builder.Builder, "_add_nodes")
+    monkeypatch.setattr(builder, "MAX_NODES", nodes - 1)
+    monkeypatch.delattr(builder.GraphBuilder, "_add_nodes")
     assert_refused(model, "limit of", error=UnsupportedError)

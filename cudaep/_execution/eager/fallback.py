@@ -18,7 +18,7 @@ from cudaep._execution.eager.backend import EagerBackend, EagerTensor, tensors_o
 from cudaep._graph import Model, Node, Value
 from cudaep._graph.declared import parse_type, tensor_name, value_type
 from cudaep._graph.schemas import find_schema
-from cudaep._graph.written import as_model, as_proto
+from cudaep._graph.serialization import as_model, as_proto
 from cudaep._ops.coverage import lacks, title
 from cudaep._primitives import Datum, HostValue, ListSequence, TensorSequence
 

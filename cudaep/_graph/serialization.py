@@ -1,4 +1,4 @@
-"""A node as the model wrote it, for the two libraries that want it so: onnx's function builders and onnxruntime."""
+"""Nodes as protobuf again, for the two libraries that take them so: onnx's function builders and onnxruntime."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _PLAIN = {AttributeProto.AttributeType.Value(kind + s) for kind in ("INT", "FLOA
 
 
 def encode(name: str, proto: AttributeProto, external: ExternalData, stand_in: bool) -> bytes:
-    """An attribute that depends on no file. Bytes, since holding any message would keep the whole model in memory.
+    """An attribute, serialised so that it depends on no file.
 
-    With `stand_in`, a graph becomes one node, which the builder swaps for the graph that it has built already.
+    Bytes, since holding any message would keep the whole model in memory. With `stand_in`, a graph becomes one node,
+    which the builder swaps for the graph that it has built already.
     """
     if stand_in and proto.type == AttributeProto.GRAPH:
         proto = helper.make_attribute(name, _stand_in(name, proto.g))
@@ -43,7 +44,7 @@ def _stand_in(name: str, graph: onnx.GraphProto) -> onnx.GraphProto:
 
 
 def _read_external_data(message: Any, external: ExternalData) -> None:
-    """At any depth. onnxruntime would look for the files in the working directory."""
+    """Inline the external data at any depth, as onnxruntime would look for the files in the working directory."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             name = text(message.name)
