@@ -33,7 +33,7 @@ class _TensorHead(ctypes.Structure):
 
 
 class _BfloatAsUnsigned:
-    """Exports a bfloat16 tensor as uint16, because NumPy's importer knows no bfloat16."""
+    """A bfloat16 tensor that exports itself as uint16, because NumPy's importer knows no bfloat16."""
 
     def __init__(self, value: Any) -> None:
         self._capsule = value.__dlpack__()
@@ -55,7 +55,7 @@ def location(value: Any) -> tuple[int, int] | None:
 
 
 def host_view(value: Any) -> HostArray | None:
-    """`value` as a NumPy array without a copy, or None if it is not a DLPack array in host memory."""
+    """A NumPy array over the memory of `value`, or None if that is not a DLPack array in host memory."""
     where = location(value)
     if where is None or where[0] not in HOST_KINDS:
         return None

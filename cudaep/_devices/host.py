@@ -12,7 +12,7 @@ from cudaep._errors import DeviceError
 
 
 def asnumpy(value: Any) -> Any:
-    """`value` on the host: any device's array as NumPy's, a sequence as a list of them, a map or None as it is.
+    """A value on the host: any device's array as NumPy's, a sequence as a list of them, a map or None as it is.
 
     It waits for a GPU array's contents. An array that is on the host already is not copied.
     """

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cudaep._devices import OutOfMemoryError, asnumpy, open_device, sim, toolchain
+from cudaep._devices import OutOfMemoryError, asnumpy, open_device, sim
 from cudaep._devices.cuda import driver
 from cudaep._dtypes import INT32, INT64, UINT8
 from cudaep._errors import DeviceError
@@ -54,22 +54,15 @@ def test_auto_with_a_stream_never_falls_back_to_the_cpu(monkeypatch):
         open_device("auto", 4096)
 
 
-MOCK_DRIVER = """
-#include <stdint.h>
-static intptr_t current;
-int cuStreamGetCtx(intptr_t stream, intptr_t *context) { *context = stream; return stream >> 40 ? 0 : 400; }
-int cuCtxPushCurrent_v2(intptr_t context) { current = context; return 0; }
-int cuCtxGetDevice(int *gpu) { *gpu = current >> 40; return 0; }
-int cuCtxPopCurrent_v2(intptr_t *context) { *context = current; current = 0; return 0; }
-int has_context(void) { return current != 0; }
-"""
-
-
 def test_the_driver_is_asked_for_a_streams_gpu(monkeypatch):
-    mock = toolchain.load_library(toolchain.C, MOCK_DRIVER, ("-shared", "-fPIC"))
-    monkeypatch.setattr(driver, "LIBRARY", mock._name)
+    cuda = pytest.importorskip("cuda.bindings.driver")
+    success, invalid, contexts = cuda.CUresult.CUDA_SUCCESS, cuda.CUresult.CUDA_ERROR_INVALID_HANDLE, []
+    monkeypatch.setattr(cuda, "cuStreamGetCtx", lambda stream: (success, stream) if stream >> 40 else (invalid, None))
+    monkeypatch.setattr(cuda, "cuCtxPushCurrent", lambda context: contexts.append(context) or (success,))
+    monkeypatch.setattr(cuda, "cuCtxGetDevice", lambda: (success, cuda.CUdevice(contexts[-1] >> 40)))
+    monkeypatch.setattr(cuda, "cuCtxPopCurrent", lambda: (success, contexts.pop()))
     assert driver.gpu_of_stream(3 << 40) == 3
-    assert not mock.has_context()
+    assert not contexts
     with pytest.raises(DeviceError, match=r"does not know the stream 0x1000 \(CUDA error 400"):
         driver.gpu_of_stream(4096)
 
@@ -117,7 +110,11 @@ def test_allocations_are_logged_and_views_are_none(simulated):
         x = simulated.empty((4,), INT32)
         simulated.xp.negative(x[:2])
         simulated.pinned((3,), INT64)
-    assert log.allocations == [sim.Allocation(16, False), sim.Allocation(8, False), sim.Allocation(24, True)]
+    assert log.allocations == [
+        sim.LoggedAllocation(16, False),
+        sim.LoggedAllocation(8, False),
+        sim.LoggedAllocation(24, True),
+    ]
 
 
 def test_timing_finishes_the_work_and_the_simulator_gives_no_figure(cuda_like):

@@ -153,7 +153,7 @@ def gpu(monkeypatch):
         driver=new(real.driver, "driver", occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 4),
         get_elapsed_time=new(real, "cuda", get_elapsed_time=lambda start, end: 250.0).get_elapsed_time,
         cublas=Cublas(),
-        nvtx=new(real.nvtx, "nvtx", available=True),
+        nvtx=new(real.nvtx, "nvtx"),
         UnownedMemory=real.UnownedMemory,
         MemoryPointer=real.MemoryPointer,
     )
@@ -275,13 +275,10 @@ def test_a_call_is_timed_between_events_on_our_stream(gpu):
     assert steps == ["ours record", "the call", "ours record", "event synchronize", "cuda get_elapsed_time"]
 
 
-@pytest.mark.parametrize("has_nvtx", [True, False])
-def test_a_stopwatch_marks_ranges_and_reads_its_events_late(gpu, has_nvtx):
-    if not has_nvtx:
-        gpu.cuda.nvtx = cupy.cuda._UnavailableModule("nvtx")
+def test_a_stopwatch_marks_ranges_and_reads_its_events_late(gpu):
     watch, total = stopwatch(gpu.device), Total("name")
     watch.stop(total, watch.start(total))
-    marks = [("nvtx", "RangePush", "name"), ("nvtx", "RangePop")] if has_nvtx else []
+    marks = [("nvtx", "RangePush", "name"), ("nvtx", "RangePop")]
     assert [call for call in gpu.calls if call[0] != "ours"] == marks
     assert [call[1] for call in gpu.calls if call[0] == "ours"] == ["record", "record"]
     for _ in range(299):

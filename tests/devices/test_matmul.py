@@ -73,7 +73,7 @@ def test_a_product_is_one_launch_and_an_empty_one_none(simulated, square):
     with sim.record() as log:
         simulated.matmul(a, b, out)
         simulated.matmul(a._replace(rows=0), b, out._replace(rows=0))
-    assert log.entries == [sim.Launch("cublas.gemm")]
+    assert log.entries == [sim.LoggedLaunch("cublas.gemm")]
     assert simulated.counters.launches == 1
 
 

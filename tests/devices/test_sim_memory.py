@@ -150,7 +150,11 @@ def test_the_log_agrees_with_the_counters(simulated):
     simulated.xp.negative(x)
     counters = simulated.counters
     assert log.launches == ["cupy.add", "cudaep_copy", "cupy.nonzero"]
-    assert log.copies == [sim.Copy("to_device", 24, True), sim.Copy("to_host", 4, False), sim.Copy("to_host", 8, True)]
+    assert log.copies == [
+        sim.LoggedCopy("to_device", 24, True),
+        sim.LoggedCopy("to_host", 4, False),
+        sim.LoggedCopy("to_host", 8, True),
+    ]
     assert (counters.launches, counters.bytes_to_device, counters.bytes_to_host) == (4, 24, 12)
     assert log.synchronizations == counters.host_syncs == 2
     assert ["cudaep_copy" in source for source in log.sources] == [True]

@@ -47,7 +47,7 @@ def test_from_the_device_they_come_with_one_wait_for_both():
     feeds = {"n": sim.asarray(np.array(M)), "go": sim.asarray(np.array(True)), "x": sim.asarray(f32(1, 2))}
     with sim.record() as log:
         cudaep.InferenceSession(MODEL, "sim", "eager").run(None, feeds)
-    assert log.copies == [sim.Copy("to_host", 8, pinned=True), sim.Copy("to_host", 1, pinned=True)]
+    assert log.copies == [sim.LoggedCopy("to_host", 8, pinned=True), sim.LoggedCopy("to_host", 1, pinned=True)]
     assert log.synchronizations == 1
 
 

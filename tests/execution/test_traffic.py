@@ -50,7 +50,7 @@ def test_an_eager_counted_loop_never_waits_and_moves_nothing():
 
 def test_a_host_feed_crosses_the_bus_once(tier):
     _, _, log = measure(counted_loop(), tier, n=30, x=ramp(WIDTH))
-    assert log.copies == [sim.Copy("to_device", 4 * WIDTH, pinned=True)]
+    assert log.copies == [sim.LoggedCopy("to_device", 4 * WIDTH, pinned=True)]
 
 
 def test_indices_on_the_device_are_checked_with_one_wait_in_all():
@@ -89,7 +89,7 @@ def test_an_eager_while_loop_waits_once_a_trip_for_one_byte():
     x = sim.asarray(np.ones(WIDTH, np.float32))
     _, counted, log = measure(while_loop(), "eager", n=FOREVER, bound=21, x=x)
     assert (counted.trips, counted.host_syncs) == (20, 20)
-    assert log.copies == [sim.Copy("to_host", 1, pinned=True)] * 20
+    assert log.copies == [sim.LoggedCopy("to_host", 1, pinned=True)] * 20
 
 
 @pytest.mark.parametrize(

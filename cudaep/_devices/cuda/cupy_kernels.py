@@ -71,11 +71,13 @@ def _order_keys() -> Any:
 
 
 def _as_passed(x: Array) -> Array:
-    """A bool travels as its byte, since a kernel may assume that a C++ bool is 0 or 1."""
+    """An array as a kernel takes it. A bool travels as its byte, since a kernel may assume that a bool is 0 or 1."""
     return x.view(UINT8) if x.dtype == BOOL else x
 
 
 class CupyKernels(EagerKernels):
+    """The eager tier's own kernels, each compiled on its first use."""
+
     def apply(self, name: str, *operands: Array) -> Array:
         return _function(name, operands[0].dtype, len(operands))(*map(_as_passed, operands))
 

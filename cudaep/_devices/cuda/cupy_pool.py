@@ -17,20 +17,20 @@ class GuardedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
 
 
 class CupyPool:
-    """Device memory comes from the caller's allocator, and pinned memory from a pool that nobody else uses.
+    """One stream's memory: on the device from the caller's allocator, and pinned from a pool of its own.
 
     CuPy's pools keep their unused blocks by stream, so those of our own stream can be freed and the caller's spared.
     """
 
     def __init__(self, gpu: Any, own_stream: Any) -> None:
-        """`own_stream` is None if the stream is the caller's, whose work goes on to use its blocks."""
+        """Serve `own_stream`, which is None if the stream is the caller's, whose work goes on to use its blocks."""
         self._gpu, self._stream = gpu, own_stream
         self.capacity: int = gpu.mem_info[1]
         self.pinned = cupy.cuda.PinnedMemoryPool()
         self._pools = {cupy.get_default_memory_pool()}
 
     def allocator(self) -> Callable[[int], Any]:
-        """The one that is current, whose pool is remembered."""
+        """The current allocator, whose pool is remembered."""
         allocator: Callable[[int], Any] = cupy.cuda.get_allocator()
         if isinstance(pool := getattr(allocator, "__self__", None), cupy.cuda.MemoryPool):
             self._pools.add(pool)

@@ -46,6 +46,7 @@ def _erf(x: Array) -> Array:
 
 @contextlib.contextmanager
 def _failures_translated(name: str) -> Iterator[None]:
+    """Raise the errors of CuPy and of CUDA's libraries as cudaep's own."""
     try:
         yield
     except Exception as error:
@@ -70,10 +71,12 @@ class _WithoutStream:
 
 
 class CupyRuntime(Runtime):
+    """One stream of one GPU, through CuPy."""
+
     array_type = cupy.ndarray
 
     def __init__(self, index: int | None, given_stream: ForeignStream | None = None) -> None:
-        """None stands for the caller's current GPU, and for a stream of our own."""
+        """Open a GPU and a stream. None stands for the caller's current GPU, and for a stream of our own."""
         self.library = cupy
         self.erf = _erf
         self.kernels = CupyKernels()
@@ -143,7 +146,7 @@ class CupyRuntime(Runtime):
                     cupy.cuda.runtime.streamWaitEvent(self._lenders_streams.pop(), self._handover.ptr)
 
     def _allocating(self) -> Any:
-        """Memory in the quarantine must not be what an allocation fails for."""
+        """A context in which a failed allocation empties the quarantine and tries again."""
         allocator, quarantine = self._pool.allocator(), self.quarantine
         if quarantine.nbytes < _NOTABLE_BYTES:
             return _AS_IT_IS
@@ -294,12 +297,10 @@ class CupyRuntime(Runtime):
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
 
     def push_range(self, label: str) -> None:
-        if cupy.cuda.nvtx.available:  # CuPy can be built without it.
-            cupy.cuda.nvtx.RangePush(label)
+        cupy.cuda.nvtx.RangePush(label)
 
     def pop_range(self) -> None:
-        if cupy.cuda.nvtx.available:
-            cupy.cuda.nvtx.RangePop()
+        cupy.cuda.nvtx.RangePop()
 
     def record(self) -> Event:
         with self._gpu:

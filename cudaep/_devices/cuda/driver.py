@@ -1,4 +1,4 @@
-"""Asking NVIDIA's driver for GPUs directly, which spares a machine without any the second it takes to import CuPy."""
+"""Questions for NVIDIA's driver, which spare a machine without a GPU the second that it takes to import CuPy."""
 
 from __future__ import annotations
 
@@ -21,29 +21,13 @@ def build() -> str:
         return ""
 
 
-def _load() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(LIBRARY)
-    except OSError as error:
-        raise DeviceError(f"no NVIDIA driver was found ({error})") from error
-
-
-def gpu_of_stream(handle: int) -> int:
-    """The GPU of a stream that is no default stream. CUDA 12.8 was the first to answer this in one call."""
-    driver, context, gpu = _load(), ctypes.c_void_p(), ctypes.c_int()
-    status = driver.cuStreamGetCtx(ctypes.c_void_p(handle), ctypes.byref(context))
-    status = status or driver.cuCtxPushCurrent_v2(context)
-    if not status:
-        status = driver.cuCtxGetDevice(ctypes.byref(gpu))
-        driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    if status:
-        raise DeviceError(f"the driver does not know the stream {handle:#x} (CUDA error {status})")
-    return gpu.value
-
-
 def count_gpus() -> int:
     """How many GPUs the process can see, which is at least one: otherwise the error says what is missing."""
-    driver = _load()
+    # By ctypes, as this is also asked where neither cuda-bindings nor CuPy is installed.
+    try:
+        driver = ctypes.CDLL(LIBRARY)
+    except OSError as error:
+        raise DeviceError(f"no NVIDIA driver was found ({error})") from error
     count = ctypes.c_int(0)
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _NO_DEVICE):
@@ -51,3 +35,18 @@ def count_gpus() -> int:
     if not count.value:
         raise DeviceError("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return count.value
+
+
+def gpu_of_stream(handle: int) -> int:
+    """The GPU of a stream that is no default stream. Drivers before CUDA 12.8 cannot answer this in one call."""
+    from cuda.bindings import driver
+
+    status, context = driver.cuStreamGetCtx(handle)
+    if not status:
+        (status,) = driver.cuCtxPushCurrent(context)
+    if not status:
+        status, gpu = driver.cuCtxGetDevice()
+        driver.cuCtxPopCurrent()
+    if status:
+        raise DeviceError(f"the driver does not know the stream {handle:#x} (CUDA error {int(status)})")
+    return int(gpu)

@@ -28,14 +28,17 @@ _WIDEST_UNIT = 16
 _LEAST_TILE_UNITS = TILE * TILE // 8
 
 
-class _Axis(NamedTuple):
+class _MovedAxis(NamedTuple):
     length: int
     source_stride: int
     output_stride: int
 
 
 class CudaHelper(Helper):
-    """No table is shared between launches, so none can be overwritten while a queued launch needs it."""
+    """The helper that concatenates, copies and transposes with one launch of a raw kernel each.
+
+    No table is shared between launches, so none can be overwritten while a queued launch needs it.
+    """
 
     def __init__(self, device: Device, launch: Callable[[str, str, int, tuple[Any, ...]], None]) -> None:
         self._device = device
@@ -84,7 +87,7 @@ class CudaHelper(Helper):
         self._launch("transpose.cu", name, blocks, arguments)
 
     def release(self) -> None:
-        """Nothing is left to give back: a table goes with its launch."""
+        """Do nothing, as each table goes with its launch."""
 
     def _table(self, rows: Sequence[Any]) -> tuple[HostArray, Array | None]:
         """A kernel's `short_table` and `long_table`."""
@@ -95,7 +98,7 @@ class CudaHelper(Helper):
 
 
 def _struct(table: HostArray, capacity: int) -> HostArray:
-    """`table` padded to `capacity` rows, as an array of one element, which CuPy passes by value."""
+    """A table padded to `capacity` rows, as an array of one element, which CuPy passes by value."""
     shape = (capacity, *table.shape[1:])
     struct = np.zeros(1, [("rows", INT64, shape)])
     struct["rows"][0, : len(table)] = table
@@ -118,7 +121,7 @@ def _unit_width(*multiples: int) -> int:
 
 def _plan_axes(
     shape: Sequence[int], permutation: Sequence[int], itemsize: int, alignment: int
-) -> tuple[int, list[_Axis]]:
+) -> tuple[int, list[_MovedAxis]]:
     """The unit's width in bytes, and the fewest axes that describe the move, in the output's order."""
     moved = [(shape[axis], math.prod(shape[axis + 1 :]) * itemsize) for axis in permutation if shape[axis] > 1]
     merged: list[tuple[int, int]] = []
@@ -133,10 +136,10 @@ def _plan_axes(
     if run_bytes > width or not outer:
         in_units.append((run_bytes // width, 1))
     lengths = [length for length, _ in in_units]
-    return width, [_Axis(*axis, math.prod(lengths[index + 1 :])) for index, axis in enumerate(in_units)]
+    return width, [_MovedAxis(*axis, math.prod(lengths[index + 1 :])) for index, axis in enumerate(in_units)]
 
 
-def _tiled_order(axes: Sequence[_Axis]) -> list[_Axis] | None:
+def _tiled_order(axes: Sequence[_MovedAxis]) -> list[_MovedAxis] | None:
     """The axes as the tiled kernel wants them, or None where it would gain nothing."""
     *others, written = axes
     read = next((axis for axis in others if axis.source_stride == 1), None)

@@ -23,7 +23,7 @@ class Loan:
 
 
 class Loans:
-    """Keeps each lender alive until the work queued before its loan ended has finished.
+    """The lenders of borrowed memory, each kept alive until the work queued before its loan ended has finished.
 
     PyTorch or JAX would otherwise hand the memory to new work on a stream of its own, while ours still reads it.
     """
@@ -66,12 +66,12 @@ class Loans:
             self._batches.popleft()
 
     def release(self) -> None:
-        """To be called when the queue is empty."""
+        """Let go of every lender whose loan has ended. The queue must be empty."""
         self._ended.clear()
         self._batches.clear()
 
     def close(self) -> None:
-        """The queue stays empty from now on, and the stream may be gone."""
+        """Let go of all lenders, for good. The queue stays empty from now on, and the stream may be gone."""
         self._is_idle = lambda: True
         self._watched.clear()
         self.release()

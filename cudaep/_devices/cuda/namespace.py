@@ -1,4 +1,4 @@
-"""`device.xp` on CUDA: CuPy's functions where they give NumPy's values, and kernels of our own where they do not.
+"""The array functions on CUDA: CuPy's where they give NumPy's values, and kernels of our own where they do not.
 
 CuPy's kernels flush float32 denormals, and assume that a bool's byte is 0 or 1. Where a NaN falls in its argmax and its
 sorts depends on the path, which may be its own kernel, CUB's or Thrust's.
@@ -30,7 +30,7 @@ class EagerKernels(ABC):
 
     @abstractmethod
     def astype(self, x: Array, dtype: DType) -> Array:
-        """From bool, or from float32 to float64 or bool, or from float64 to float32."""
+        """A cast from bool, or from float32 to float64 or bool, or from float64 to float32."""
 
     @abstractmethod
     def reduce(self, name: str, x: Array, axis: tuple[int, ...] | None) -> Array:
@@ -42,6 +42,8 @@ class EagerKernels(ABC):
 
 
 class CudaNamespace(Namespace):
+    """A CUDA device's `xp`, which picks CuPy's function or one of `EagerKernels` by the operand's type."""
+
     def __init__(self, device: Device, library: Any, erf: Callable[[Array], Array], kernels: EagerKernels) -> None:
         super().__init__(device, library, erf)
         self._kernels = kernels

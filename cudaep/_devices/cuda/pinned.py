@@ -30,7 +30,7 @@ class _Lease:
 
 
 class PinnedAllocator:
-    """Hands a dropped block back to the runtime only once the work queued before the drop has finished.
+    """An allocator that hands a dropped block back only once the work queued before the drop has finished.
 
     CuPy's pool would reuse it at once, under a copy or a kernel that is still to run. Waiting on the drop rather than
     on each use also covers the blocks that a program reaches through raw addresses in its frame.
@@ -45,7 +45,7 @@ class PinnedAllocator:
         weakref.finalize(self, _close, runtime, self._dropped, self._batches).atexit = False
 
     def allocate(self, shape: Sequence[int], dtype: DType) -> HostArray:
-        """The contents are undefined."""
+        """A pinned array with undefined contents."""
         self._collect()
         nbytes = math.prod(shape) * dtype.itemsize
         block = self._runtime.allocate_pinned(max(nbytes, 1))
@@ -56,7 +56,7 @@ class PinnedAllocator:
         self._dropped_bytes += block.nbytes
 
     def release(self) -> None:
-        """To be called when the queue is empty."""
+        """Hand back every dropped block. The queue must be empty."""
         self._dropped.clear()
         self._dropped_bytes = 0
         self._batches.clear()

@@ -33,7 +33,7 @@ class Pool(Protocol):
 
 
 class Quarantine:
-    """Keeps dropped blocks from their pool until all the work that was queued before the drop has finished.
+    """Dropped blocks, kept from their pool until all the work that was queued before the drop has finished.
 
     Nothing tells which streams have read an array: the caller may have moved on to another, or exported it. So the
     whole GPU is waited for, off the caller's thread.
@@ -48,7 +48,7 @@ class Quarantine:
         self.nbytes = 0
 
     def add(self, block: object, nbytes: int) -> None:
-        """From any thread. Call `attend` next, once no other reference to the block is left."""
+        """Take a block, from any thread. Call `attend` next, once no other reference to the block is left."""
         self._blocks.append((block, nbytes))
         self.nbytes += nbytes
 
@@ -74,7 +74,7 @@ class Quarantine:
                 self._pool.trim()
 
     def close(self) -> None:
-        """Nothing more is allocated on the stream, so its pool is of no use from now on."""
+        """Give the pool's memory back, now and after each release, as nothing more is allocated on the stream."""
         self._is_closed = True
         # A finaliser runs before the collector takes the rest of the session apart.
         _closed.append(self)
@@ -82,7 +82,7 @@ class Quarantine:
             gc.callbacks.append(_after_collection)
 
     def hurry(self) -> None:
-        """As `release`, for a finaliser, which must not hang."""
+        """Release on another thread, and wait only briefly. This is for a finaliser, which must not hang."""
         self._pool.aside(self.release, _PATIENCE)
 
     def __del__(self) -> None:
@@ -106,7 +106,7 @@ class Receipt:
     __slots__ = ("_array", "_block", "_nbytes", "_quarantine")
 
     def __init__(self, quarantine: Quarantine, block: object, nbytes: int, array: object = None) -> None:
-        """`array` is what the run's meter follows, which is to see the drop at once."""
+        """Own `block`, and `array`, which the run's meter follows and which is to die at the drop."""
         self._quarantine, self._block, self._nbytes, self._array = quarantine, block, nbytes, array
 
     def __del__(self) -> None:

@@ -14,7 +14,7 @@ _KERNEL = re.compile(r'extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\s
 
 
 def kernel_directory() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """The folder of the kernels: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     installed = package / "_kernels"
     return installed if installed.is_dir() else package.parent / "kernels"

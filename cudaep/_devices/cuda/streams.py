@@ -13,6 +13,8 @@ LEGACY, PER_THREAD = 1, 2
 
 
 class ForeignStream(NamedTuple):
+    """A stream that the caller made, in CUDA's stream protocol."""
+
     handle: int
     owner: object
     """Kept so that the stream is not destroyed."""

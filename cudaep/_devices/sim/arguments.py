@@ -13,6 +13,7 @@ from cudaep._errors import DeviceError
 
 
 def pack(name: str, kernel: KernelEntry, arguments: Sequence[object]) -> list[bytes]:
+    """Each argument's bytes. One that does not fit its parameter is an error."""
     if len(arguments) != kernel.parameter_count:
         raise DeviceError(f"sim: {name} takes {kernel.parameter_count} arguments, but was given {len(arguments)}")
     packed = []

@@ -20,7 +20,7 @@ class SimArray:
     __array_ufunc__ = None
 
     def __init__(self, contents: HostArray, allocation: Allocation | None = None) -> None:
-        """Without an allocation to be a view of, `contents` must be dense, and belongs to the array from now on."""
+        """Make a view of `allocation`. Without one, `contents` must be dense, and belongs to the array from now on."""
         self._contents = contents
         self._allocation = allocation or Allocation(contents)
 
@@ -66,8 +66,8 @@ class SimArray:
 
     def get(self) -> HostArray:
         """A copy on the host, which waits."""
-        log.note(log.Copy("to_host", self.nbytes, pinned=False))
-        log.note(log.Synchronization("get"))
+        log.note(log.LoggedCopy("to_host", self.nbytes, pinned=False))
+        log.note(log.LoggedSynchronization("get"))
         return self._contents.copy()
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
@@ -122,7 +122,7 @@ class SimArray:
 
 
 def flushed(values: Any) -> Any:
-    """With float32 denormals as zeros: CuPy compiles every kernel with `-ftz=true`."""
+    """The values with float32 denormals as zeros: CuPy compiles every kernel with `-ftz=true`."""
     if np.result_type(values) != FLOAT32:
         return values
     return np.where(np.abs(values) < np.finfo(FLOAT32).smallest_normal, np.copysign(FLOAT32.type(0), values), values)
@@ -134,7 +134,7 @@ def as_read(values: Any) -> Any:
 
 
 def _saturate(values: HostArray, dtype: DType) -> HostArray:
-    """A GPU clamps a float that does not fit the integer type, where x86 gives the lowest integer."""
+    """The floats as integers. A GPU clamps one that does not fit the type, where x86 gives the lowest integer."""
     limits = np.iinfo(dtype)
     result = np.where((values > limits.min) & (values < limits.max), values, 0).astype(dtype)
     result[values <= limits.min] = limits.min
@@ -145,7 +145,7 @@ def _saturate(values: HostArray, dtype: DType) -> HostArray:
 def asarray(host: Any) -> SimArray:
     """A copy of a host array in simulated device memory, as `cupy.asarray` makes for a feed."""
     contents = np.array(host, order="C")
-    log.note(log.Copy("to_device", contents.nbytes, pinned=False))
+    log.note(log.LoggedCopy("to_device", contents.nbytes, pinned=False))
     return SimArray(contents)
 
 
@@ -175,7 +175,7 @@ def lies_in_allocation(array: SimArray) -> bool:
 
 
 def wrapped_indices(indices: SimArray, length: int) -> HostArray:
-    """CuPy wraps an index that is out of range, where NumPy raises."""
+    """The indices modulo `length`: CuPy wraps one that is out of range, where NumPy raises."""
     positions = contents_of(indices)
     if positions.dtype not in INTEGERS:
         raise TypeError(f"expected integer indices, found {positions.dtype}; a mask would hide a wait")

@@ -1,9 +1,10 @@
-"""Building and calling the simulator's native half: the engine, and modules compiled from CUDA source."""
+"""The simulator's native half: the engine that runs kernels, and the modules compiled for it from CUDA source."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from cudaep._devices import toolchain
 from cudaep._devices.base import BLOCK_THREADS
 from cudaep._devices.cuda.sources import kernel_names
-from cudaep._devices.sim import elf, limits
+from cudaep._devices.sim import limits
 from cudaep._errors import DeviceError
 
 POISON = 0xFF
@@ -58,8 +59,16 @@ _ALIGNMENT_FLAGS = (
     "-Wl,--defsym=__ubsan_handle_type_mismatch_v1_abort=__ubsan_handle_type_mismatch_v1",
 )
 
+# ELF64, in the host's byte order.
+_ELF_HEADER = struct.Struct("=40xQ12xH")  # Where the section headers are, and how many.
+_ELF_SECTION = struct.Struct("=4xI16xQQ24x")  # Type, offset, size.
+_ELF_SYMBOL = struct.Struct("=6xH8xQ")  # Section, size.
+_SYMBOL_TABLE, _NO_BITS = 2, 8
+
 
 class Parameter(ctypes.Structure):
+    """A kernel parameter's type, in NumPy's letters. That of a pointer is "P", with its target's beside it."""
+
     _fields_ = tuple((name, ctypes.c_int) for name in ("kind", "size", "target_kind", "target_size"))
 
 
@@ -74,6 +83,8 @@ class KernelEntry(ctypes.Structure):
 
 
 class Compiled(NamedTuple):
+    """A kernel that is ready to launch."""
+
     entry: KernelEntry
     shared_bytes: int
     """The kernel's own if it is above `limits.HARMLESS_SHARED_BYTES`, and otherwise perhaps its module's."""
@@ -101,7 +112,7 @@ def _compile(source: str, names: Sequence[str]) -> dict[str, Compiled]:
     # This check slows the build, and only a type of the source's own needs it.
     alignment = _ALIGNMENT_FLAGS if "alignas" in source or "__align__" in source else ()
     library = toolchain.load_library(toolchain.CXX, unit, [*_MODULE_FLAGS, *alignment])
-    shared_bytes = elf.zeroed_bytes(Path(library._name))
+    shared_bytes = _shared_bytes(Path(library._name))
     if shared_bytes > limits.HARMLESS_SHARED_BYTES and (half := len(names) // 2):
         # Limits hold for each kernel, and only linking them apart tells whose memory is whose.
         return _compile(source, names[:half]) | _compile(source, names[half:])
@@ -109,7 +120,10 @@ def _compile(source: str, names: Sequence[str]) -> dict[str, Compiled]:
 
 
 class Engine:
-    """The process has one, as it has one address space."""
+    """The native library that runs kernels and checks their accesses.
+
+    The process has one, as it has one address space.
+    """
 
     def __init__(self) -> None:
         library = toolchain.load_library(toolchain.CXX, _text("abi.h", "fibers.h", "engine.cpp"), ENGINE_FLAGS)
@@ -128,7 +142,7 @@ class Engine:
     def launch(
         self, kernel: KernelEntry, arguments: Sequence[bytes], blocks: int, descending: bool, cooperative: bool
     ) -> tuple[str | None, dict[int, bytes]]:
-        """The fault, if any, and what each pinned allocation that the kernel touched held before, by address."""
+        """Run a kernel. Gives its fault, if any, and what each pinned allocation that it touched held before."""
         pointers = (ctypes.c_char_p * len(arguments))(*arguments)
         start, size = ctypes.c_size_t(), ctypes.c_size_t()
         touched: dict[int, bytes] = {}
@@ -146,3 +160,16 @@ _create_engine = functools.cache(Engine)
 def engine() -> Engine:
     with _creation_lock:
         return _create_engine()
+
+
+def _shared_bytes(library: Path) -> int:
+    """The size of a compiled module's `__shared__` variables, which are those that start as zero.
+
+    It sums the symbols' sizes, because the section's own would include the host's generous padding.
+    """
+    image = library.read_bytes()
+    start, count = _ELF_HEADER.unpack_from(image)
+    sections = list(_ELF_SECTION.iter_unpack(image[start : start + count * _ELF_SECTION.size]))
+    zeroed = {index for index, (kind, _, _) in enumerate(sections) if kind == _NO_BITS}
+    tables = [image[offset : offset + size] for kind, offset, size in sections if kind == _SYMBOL_TABLE]
+    return sum(size for table in tables for section, size in _ELF_SYMBOL.iter_unpack(table) if section in zeroed)

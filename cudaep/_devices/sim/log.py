@@ -9,13 +9,13 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Launch:
+class LoggedLaunch:
     kernel: str
     """A raw kernel's name, or `cupy.add` and the like for a call of the array library."""
 
 
 @dataclass(frozen=True)
-class Copy:
+class LoggedCopy:
     direction: Literal["to_device", "to_host"]
     nbytes: int
     pinned: bool
@@ -23,60 +23,62 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Synchronization:
+class LoggedSynchronization:
     cause: str
     """`synchronize`, or the call that hides the wait."""
 
 
 @dataclass(frozen=True)
-class Compilation:
+class LoggedCompilation:
     source: str
 
 
 @dataclass(frozen=True)
-class Allocation:
+class LoggedAllocation:
     nbytes: int
     pinned: bool
 
 
 @dataclass(frozen=True)
-class Range:
+class LoggedRange:
     label: str | None
     """Of the NVTX range that opens, or None where one closes."""
 
 
-Entry = Launch | Copy | Synchronization | Compilation | Allocation | Range
+Logged = LoggedLaunch | LoggedCopy | LoggedSynchronization | LoggedCompilation | LoggedAllocation | LoggedRange
 
 
 @dataclass(eq=False)
 class Log:
-    entries: list[Entry] = field(default_factory=list)
+    """What was done while `record` was active, in order."""
+
+    entries: list[Logged] = field(default_factory=list)
 
     @property
     def launches(self) -> list[str]:
-        return [entry.kernel for entry in self.entries if isinstance(entry, Launch)]
+        return [entry.kernel for entry in self.entries if isinstance(entry, LoggedLaunch)]
 
     @property
-    def copies(self) -> list[Copy]:
-        return [entry for entry in self.entries if isinstance(entry, Copy)]
+    def copies(self) -> list[LoggedCopy]:
+        return [entry for entry in self.entries if isinstance(entry, LoggedCopy)]
 
     @property
-    def allocations(self) -> list[Allocation]:
-        """Device and pinned memory, the array library's results included. The pool hides none."""
-        return [entry for entry in self.entries if isinstance(entry, Allocation)]
+    def allocations(self) -> list[LoggedAllocation]:
+        """The allocations of device and pinned memory, the array library's results included. The pool hides none."""
+        return [entry for entry in self.entries if isinstance(entry, LoggedAllocation)]
 
     @property
     def ranges(self) -> list[str | None]:
-        return [entry.label for entry in self.entries if isinstance(entry, Range)]
+        return [entry.label for entry in self.entries if isinstance(entry, LoggedRange)]
 
     @property
     def synchronizations(self) -> int:
-        return sum(isinstance(entry, Synchronization) for entry in self.entries)
+        return sum(isinstance(entry, LoggedSynchronization) for entry in self.entries)
 
     @property
     def sources(self) -> list[str]:
         """The CUDA source of each module that was loaded, whether or not the code cache had it."""
-        return list(dict.fromkeys(entry.source for entry in self.entries if isinstance(entry, Compilation)))
+        return list(dict.fromkeys(entry.source for entry in self.entries if isinstance(entry, LoggedCompilation)))
 
 
 _recording: list[Log] = []
@@ -93,6 +95,6 @@ def record() -> Iterator[Log]:
         _recording.remove(log)
 
 
-def note(entry: Entry) -> None:
+def note(entry: Logged) -> None:
     for log in _recording:
         log.entries.append(entry)

@@ -10,14 +10,14 @@ import numpy as np
 
 from cudaep._devices.sim import log
 from cudaep._devices.sim.engine import POISON, engine
-from cudaep._devices.sim.pool import Block, current_stream
+from cudaep._devices.sim.stream import Block, current_stream
 from cudaep._dtypes import UINT8, HostArray
 
 _ALIGNMENT = 256
 
 
 def poisoned_bytes(nbytes: int) -> HostArray:
-    """Aligned as CUDA's allocations are, with a gap on both sides so that an overrun lands in no neighbour."""
+    """Fresh memory, aligned as CUDA's is, with a gap on both sides so that an overrun lands in no neighbour."""
     padded = np.empty(nbytes + 3 * _ALIGNMENT, UINT8)
     start = _ALIGNMENT + -padded.ctypes.data % _ALIGNMENT
     block = padded[start : start + nbytes]
@@ -25,7 +25,7 @@ def poisoned_bytes(nbytes: int) -> HostArray:
     return block
 
 
-class Budget:
+class MemoryLimit:
     """How much device memory a runtime may hold at once."""
 
     def __init__(self, limit: int) -> None:
@@ -46,7 +46,7 @@ class Budget:
         return self._limit - sum(allocation.memory.nbytes for allocation in self._held)
 
 
-current_budget: ContextVar[Budget | None] = ContextVar("current_budget", default=None)
+current_limit: ContextVar[MemoryLimit | None] = ContextVar("current_limit", default=None)
 """The active device's, if it has a limit."""
 
 
@@ -65,12 +65,12 @@ class Allocation:
         self.memory = memory
         self._pinned = pinned
         self._exposed = False
-        if not pinned and (budget := current_budget.get()):
-            budget.charge(self)
+        if not pinned and (limit := current_limit.get()):
+            limit.charge(self)
         self.block = current_stream.get().pool.allocate(memory.nbytes) if memory.size and not pinned else None
         self.receipt = None
         if memory.size:
-            log.note(log.Allocation(memory.nbytes, pinned))
+            log.note(log.LoggedAllocation(memory.nbytes, pinned))
 
     def expose(self) -> None:
         if self._exposed or not self.memory.size:

@@ -15,7 +15,9 @@ from cudaep._devices.sim.memory import Allocation, poisoned_bytes
 from cudaep._dtypes import BOOL, UINT8, HostArray
 
 
-class _Block:
+class _PinnedBlock:
+    """One pinned allocation, in the host's version and in the device's."""
+
     def __init__(self, nbytes: int) -> None:
         self.bytes = poisoned_bytes(nbytes)
         self.start: int = self.bytes.ctypes.data
@@ -34,10 +36,10 @@ class _Block:
         self.other[self.written] = visible
 
 
-class _Owner:
+class _ArrayBase:
     """The base of the arrays over a block, whose death is the block's release."""
 
-    def __init__(self, block: _Block) -> None:
+    def __init__(self, block: _PinnedBlock) -> None:
         self.block = block
         self.__array_interface__ = block.bytes.__array_interface__
 
@@ -48,18 +50,18 @@ class PinnedMemory:
     def __init__(self) -> None:
         self.epoch = 0
         self.hazard: str | None = None
-        self._blocks: dict[int, _Block] = {}
-        self._claimed: set[_Block] = set()
-        self._unarrived: set[_Block] = set()
+        self._blocks: dict[int, _PinnedBlock] = {}
+        self._claimed: set[_PinnedBlock] = set()
+        self._unarrived: set[_PinnedBlock] = set()
 
     def allocate(self, nbytes: int) -> HostArray:
-        block = _Block(nbytes)
+        block = _PinnedBlock(nbytes)
         self._blocks[block.start] = block
-        owner = _Owner(block)
+        owner = _ArrayBase(block)
         weakref.finalize(owner, self._free, block).atexit = False
         return np.asarray(owner)
 
-    def _free(self, block: _Block) -> None:
+    def _free(self, block: _PinnedBlock) -> None:
         if block.claims:
             self.hazard = "pinned memory was freed while queued work may still use it"
         del self._blocks[block.start]
@@ -69,7 +71,7 @@ class PinnedMemory:
     def holds(self, host: HostArray) -> bool:
         return self._locate(host) is not None
 
-    def _locate(self, host: HostArray) -> tuple[_Block, slice] | None:
+    def _locate(self, host: HostArray) -> tuple[_PinnedBlock, slice] | None:
         address = host.ctypes.data
         for block in [self._blocks[address]] if address in self._blocks else list(self._blocks.values()):
             offset = address - block.start
@@ -88,7 +90,7 @@ class PinnedMemory:
         block.written[span] = True
         self._unarrived.add(block)
 
-    def _claim_for_copy(self, host: HostArray) -> tuple[_Block, slice]:
+    def _claim_for_copy(self, host: HostArray) -> tuple[_PinnedBlock, slice]:
         located = self._locate(host)
         assert located is not None
         block, span = located
@@ -117,13 +119,13 @@ class PinnedMemory:
         for block in touched:
             self._claim(block, 0, block.bytes.size)
 
-    def _claim(self, block: _Block, start: int, stop: int) -> None:
+    def _claim(self, block: _PinnedBlock, start: int, stop: int) -> None:
         if (start, stop) in block.claims:
             self._verify(block, start, stop)
         block.claims[start, stop] = (self.epoch, block.bytes[start:stop].tobytes())
         self._claimed.add(block)
 
-    def _verify(self, block: _Block, start: int, stop: int) -> None:
+    def _verify(self, block: _PinnedBlock, start: int, stop: int) -> None:
         if block.claims.pop((start, stop))[1] != block.bytes[start:stop].tobytes():
             self.hazard = "the host wrote to pinned memory that queued work may still use; synchronise first"
 

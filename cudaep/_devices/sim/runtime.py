@@ -24,14 +24,12 @@ from cudaep._devices.cuda.quarantine import Quarantine, Receipt
 from cudaep._devices.cuda.runtime import Event, Function, Properties, Runtime
 from cudaep._devices.cuda.streams import ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
-from cudaep._devices.sim import arguments, blas, library, limits, log, stream
+from cudaep._devices.sim import arguments, library, limits, log, stream
 from cudaep._devices.sim.array import SimArray, address_of, contents_of
-from cudaep._devices.sim.eager_kernels import SimKernels
 from cudaep._devices.sim.engine import Compiled, KernelEntry, engine, load_kernels
-from cudaep._devices.sim.memory import Borrowed, Budget, current_budget, poisoned_bytes
+from cudaep._devices.sim.memory import Borrowed, MemoryLimit, current_limit, poisoned_bytes
 from cudaep._devices.sim.pinned import PinnedMemory
-from cudaep._devices.sim.pool import Block, Stream, current_stream
-from cudaep._devices.sim.stream import Order
+from cudaep._devices.sim.stream import Block, Order, Stream, current_stream
 from cudaep._dtypes import UINT8, DType, HostArray, describe
 from cudaep._errors import DeviceError
 
@@ -44,7 +42,9 @@ _DEVICE_BIT = 1 << 62
 _stream_handles = itertools.count(1 << 20, 16)
 
 
-class _Event:
+class _SimEvent:
+    """A point in a simulated stream's work."""
+
     def __init__(self, runtime: SimRuntime, epoch: int) -> None:
         self._runtime = runtime
         self._epoch = epoch
@@ -74,6 +74,8 @@ def _bytes_of(array: HostArray) -> HostArray:
 
 
 class SimRuntime(Runtime):
+    """A simulated GPU with one stream, which runs kernels on the host and refuses what would be a fault on CUDA."""
+
     array_type = SimArray
 
     def __init__(
@@ -84,7 +86,7 @@ class SimRuntime(Runtime):
         has_blas: bool = True,
         given_stream: ForeignStream | None = None,
     ) -> None:
-        """`order` is that of blocks and of the threads in a block. CUDAEP_SIM_ORDER gives the default.
+        """Make a GPU whose blocks, and the threads in each, run in `order`. CUDAEP_SIM_ORDER gives the default.
 
         `memory_limit` is in bytes of device memory. `given_stream` is only kept, for a test to look at.
         """
@@ -100,15 +102,15 @@ class SimRuntime(Runtime):
             raise DeviceError(f"sim: CUDAEP_SIM_ARCH is {self._architecture!r}, not an architecture such as 'sm_90'")
         self.order = cast(Order, chosen)
         self._multiprocessors = multiprocessors
-        self._budget = None if memory_limit is None else Budget(memory_limit)
+        self._limit = None if memory_limit is None else MemoryLimit(memory_limit)
         self._has_blas = has_blas
         self.given_stream = given_stream
         self._stream_handle = given_stream.handle if given_stream else next(_stream_handles)
         self.on_adopt: Callable[[SimArray], None] | None = None
         """Sees each array that a caller hands in, and may refuse it."""
-        self.library = library.Library()
+        self.library = library.SimLibrary()
         self.erf = library.erf
-        self.kernels = SimKernels()
+        self.kernels = library.SimKernels()
         self.finished_epoch = -1
         self._pinned = PinnedMemory()
         self.stream = own = Stream()
@@ -128,12 +130,12 @@ class SimRuntime(Runtime):
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
-        order, budget = stream.current_order.get(), current_budget.get()
+        order, limit = stream.current_order.get(), current_limit.get()
         callers = current_stream.get()
         self.stream.wait_for(callers)
         try:
             stream.current_order.set(self.order)
-            current_budget.set(self._budget)
+            current_limit.set(self._limit)
             current_stream.set(self.stream)
             with np.errstate(all="ignore"):
                 yield
@@ -141,7 +143,7 @@ class SimRuntime(Runtime):
             raise OutOfMemoryError(f"sim: out of memory: {error}") from error
         finally:
             stream.current_order.set(order)
-            current_budget.set(budget)
+            current_limit.set(limit)
             current_stream.set(callers)
             callers.wait_for(self.stream)
             while self._adopted:
@@ -152,8 +154,8 @@ class SimRuntime(Runtime):
         stream.require_active("an allocation")
         nbytes = math.prod(shape) * dtype.itemsize
         try:
-            if self._budget:
-                self._budget.require(nbytes)  # Before the host fills that much.
+            if self._limit:
+                self._limit.require(nbytes)  # Before the host fills that much.
             return SimArray(poisoned_bytes(nbytes).view(dtype).reshape(shape))
         except (MemoryError, ValueError) as error:
             raise OutOfMemoryError(f"sim: cannot allocate {describe(dtype, shape)}: {error}") from error
@@ -198,18 +200,18 @@ class SimRuntime(Runtime):
     def copy_to_device(self, host: HostArray, array: Array) -> None:
         stream.require_active("a copy")
         pinned = self._pinned.holds(host)
-        log.note(log.Copy("to_device", host.nbytes, pinned))
+        log.note(log.LoggedCopy("to_device", host.nbytes, pinned))
         _bytes_of(contents_of(array))[:] = self._pinned.read(_bytes_of(host)) if pinned else _bytes_of(host)
 
     def copy_to_host(self, array: Array, host: HostArray) -> None:
         stream.require_active("a copy")
         if not self._pinned.holds(host):
             raise DeviceError("sim: a queued copy to host memory that is not pinned would hide a wait")
-        log.note(log.Copy("to_host", host.nbytes, pinned=True))
+        log.note(log.LoggedCopy("to_host", host.nbytes, pinned=True))
         self._pinned.write(_bytes_of(host), _bytes_of(contents_of(array)))
 
     def load(self, source: str, names: Sequence[str]) -> list[Function]:
-        log.note(log.Compilation(source))
+        log.note(log.LoggedCompilation(source))
         return [
             Function(
                 functools.partial(self._launch, name, kernel.entry),
@@ -247,7 +249,7 @@ class SimRuntime(Runtime):
         return None if self._has_blas else "this simulator was made without it"
 
     def gemm(self, call: Gemm) -> None:
-        blas.gemm(call)
+        library.gemm(call)
 
     def timed(self, call: Callable[[], object]) -> float:
         call()
@@ -263,24 +265,24 @@ class SimRuntime(Runtime):
         return math.nan
 
     def push_range(self, label: str) -> None:
-        log.note(log.Range(label))
+        log.note(log.LoggedRange(label))
 
     def pop_range(self) -> None:
-        log.note(log.Range(None))
+        log.note(log.LoggedRange(None))
 
     def record(self) -> Event:
-        event = _Event(self, self._pinned.epoch)
+        event = _SimEvent(self, self._pinned.epoch)
         self.finished_epoch = max(self.finished_epoch, self._pinned.epoch - _EVENTS_IN_FLIGHT)
         self._pinned.finish(self.finished_epoch)
         self._pinned.epoch += 1
         return event
 
     def wait_event(self, event: Event) -> None:
-        assert isinstance(event, _Event)
+        assert isinstance(event, _SimEvent)
         self.stream.wait_for(event.stream, event.position)
 
     def synchronize(self) -> None:
-        log.note(log.Synchronization("synchronize"))
+        log.note(log.LoggedSynchronization("synchronize"))
         self._finish()
         self._raise_hazard()
 
