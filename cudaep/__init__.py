@@ -9,6 +9,7 @@ from cudaep._ops.custom import kernel
 from cudaep._session import InferenceSession
 
 __all__ = ["Error", "InferenceSession", "asnumpy", "kernel"]
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> _typing.Any:

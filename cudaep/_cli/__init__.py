@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
+from cudaep import __version__
 from cudaep._cli import bench, demo, doctor, explain, run
 from cudaep._errors import Error
 from cudaep._graph import printable
@@ -54,15 +54,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cudaep", description="Run ONNX models whose time goes into loops.")
-    parser.add_argument("--version", action="version", version=f"cudaep {_version()}")
+    parser.add_argument("--version", action="version", version=f"cudaep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("cudaep")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

@@ -2,8 +2,6 @@
 
 from cudaep.interop._config import GraphicsInteropConfig
 from cudaep.interop._context import deinit, init
-from cudaep.interop._memory import ExternalMemory
-from cudaep.interop._semaphore import ExternalSemaphore
-from cudaep.interop._stream import SyncStream
+from cudaep.interop._resources import ExternalMemory, ExternalSemaphore, SyncStream
 
 __all__ = ["ExternalMemory", "ExternalSemaphore", "GraphicsInteropConfig", "SyncStream", "deinit", "init"]

@@ -1,9 +1,12 @@
-"""The configuration of graphics interop."""
+"""The configuration of graphics interop, and the identity of the graphics device that it names."""
 
 from __future__ import annotations
 
+import ctypes
 import re
+import uuid
 from collections.abc import Mapping
+from ctypes import POINTER, byref, c_int32, c_uint32, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +18,9 @@ GRAPHICS_APIS = {"d3d12": 1, "vulkan": 2}
 
 FIRST_VERSION = 25
 _IDENTITY_BYTES = {"device_uuid": 16, "device_luid": 8}
+
+_IID_DEVICE = uuid.UUID("189819f1-1db6-4b57-be54-1821339b85f7").bytes_le
+_RELEASE, _GET_DEVICE, _GET_ADAPTER_LUID = 2, 7, 43
 
 
 @dataclass(frozen=True)
@@ -89,3 +95,19 @@ def _options(given: Any) -> dict[str, str]:
                 "additional_options", f"expected a key and a value of plain text, found {key!r} and {value!r}"
             )
     return options
+
+
+def _com_call(this: int, slot: int, result: Any, *arguments: object) -> Any:
+    methods = ctypes.cast(this, POINTER(POINTER(c_void_p)))[0]
+    return ctypes.CFUNCTYPE(result, *[c_void_p] * (1 + len(arguments)))(methods[slot])(this, *arguments)
+
+
+def luid_of_queue(queue: int) -> bytes:
+    """The LUID of the adapter that an ID3D12CommandQueue belongs to, asked through COM's tables of methods."""
+    device, luid = c_void_p(), ctypes.create_string_buffer(8)
+    status = _com_call(queue, _GET_DEVICE, c_int32, _IID_DEVICE, byref(device))
+    if status < 0 or not device.value:
+        raise FieldError("command_queue", f"it belongs to no ID3D12Device (HRESULT {status % 2**32:#010x})")
+    _com_call(device.value, _GET_ADAPTER_LUID, c_void_p, luid)  # A method returns a structure through a pointer.
+    _com_call(device.value, _RELEASE, c_uint32)
+    return luid.raw

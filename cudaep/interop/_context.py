@@ -1,4 +1,4 @@
-"""What the process knows of each device: its driver, its configuration, and what was made under that."""
+"""Each device's interop state, and the way to it from a name, a session or an object of onnxruntime's."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ import functools
 import gc
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self, TypeAlias
 
 from cudaep._devices import CudaDevice, Device, open_device
-from cudaep._errors import DeviceError
 from cudaep._session import InferenceSession
-from cudaep.interop import _d3d12, _kinds, _plugin
-from cudaep.interop._config import GraphicsInteropConfig, identity
-from cudaep.interop._driver import Driver
+from cudaep.interop import _driver
+from cudaep.interop._config import GraphicsInteropConfig, identity, luid_of_queue
+from cudaep.interop._driver import Driver, HandleKind, HostDriver, kind_named, platform_refusal
 from cudaep.interop._fields import FieldError
-from cudaep.interop._host import HostDriver
-from cudaep.interop._kinds import Kind
 
 DeviceLike: TypeAlias = Any
 """A device's name, a cudaep.InferenceSession, an onnxruntime.OrtEpDevice of the plugin, or a `Device`."""
@@ -29,8 +28,10 @@ _contexts: dict[str | int, Context] = {}
 
 
 class Context:
+    """What the process knows of one device: its driver, its configuration, and what was made under that."""
+
     def __init__(self, key: str | int) -> None:
-        """`key` is a GPU's number, or another device's name."""
+        """Start without a configuration. `key` is a GPU's number, or another device's name."""
         self._key, self.name = key, f"cuda:{key}" if isinstance(key, int) else key
         self.config: GraphicsInteropConfig | None = None
         self.users: weakref.WeakSet[Resource] = weakref.WeakSet()
@@ -40,13 +41,13 @@ class Context:
         return _open_driver(self._key)
 
     def init(self, config: GraphicsInteropConfig) -> None:
-        if config.graphics_api == "d3d12" and not _kinds.ON_WINDOWS:
+        if config.graphics_api == "d3d12" and not _driver.ON_WINDOWS:
             raise FieldError("graphics_api", "D3D12 needs Windows; use 'vulkan'")
         for key in ("device_uuid", "device_luid"):
             if (given := identity(config, key)) is not None:
                 self._require_same(f"additional_options['{key}']", key, given)
         if config.command_queue:
-            self._require_same("command_queue", "device_luid", _d3d12.luid_of_queue(config.command_queue))
+            self._require_same("command_queue", "device_luid", luid_of_queue(config.command_queue))
         with _lock:
             if self.config is not None:
                 raise FieldError(
@@ -71,15 +72,15 @@ class Context:
                 raise FieldError("device", f"interop on {self.name} is in use; first close {listed}")
             self.config = None
 
-    def refusal(self, kind: Kind) -> str | None:
+    def refusal(self, kind: HandleKind) -> str | None:
         """Why a handle of this kind cannot be imported now, if it cannot."""
         config = self.config
         if config and kind.api not in (None, config.graphics_api):
             return f"its interop was initialised for {config.graphics_api!r}"
-        return _kinds.absence(kind) or self.driver.refusal(kind)
+        return platform_refusal(kind) or self.driver.refusal(kind)
 
-    def importable(self, kinds: Mapping[str, Kind], name: object) -> Kind:
-        kind = _kinds.named(kinds, name)
+    def importable(self, kinds: Mapping[str, HandleKind], name: object) -> HandleKind:
+        kind = kind_named(kinds, name)
         if reason := self.refusal(kind):
             raise FieldError("handle_type", f"{self.name} cannot import {kind.name!r}: {reason}")
         return kind
@@ -100,7 +101,7 @@ class Resource:
             raise FieldError(field, f"the {type(self).__name__} is closed")
 
     def close(self) -> None:
-        """Closing twice does no harm."""
+        """Stop standing in the way of `deinit`. Closing twice does no harm."""
         with _lock:
             self._is_closed = True
             self._context.users.discard(self)
@@ -112,13 +113,57 @@ class Resource:
         self.close()
 
 
+class PluginDevice(ABC):
+    """An OrtEpDevice of the plugin, as interop uses it."""
+
+    device: Device
+    """On the stream that all of its sessions work on."""
+    lock: AbstractContextManager[object]
+
+    @abstractmethod
+    def require_stream(self) -> None:
+        """Raise unless everything that its sessions do is on the stream of `device`."""
+
+    @abstractmethod
+    def init(self, config: GraphicsInteropConfig) -> None:
+        """Initialise interop through onnxruntime."""
+
+    @abstractmethod
+    def deinit(self) -> None:
+        """Deinitialise interop through onnxruntime."""
+
+
+class Plugin(ABC):
+    """The plugin's way to turn onnxruntime's objects into devices and streams."""
+
+    @abstractmethod
+    def ep_device(self, value: object) -> PluginDevice | None:
+        """The device that an OrtEpDevice stands for, or None for anything else."""
+
+    @abstractmethod
+    def sync_stream(self, value: object) -> Resource | None:
+        """The `SyncStream` that an OrtSyncStream stands for, or None for anything else."""
+
+
+plugin: Plugin | None = None
+"""The plugin lies above this package, so it sets this when it is loaded."""
+
+
+def as_ep_device(value: object) -> PluginDevice | None:
+    return plugin.ep_device(value) if plugin else None
+
+
+def as_sync_stream(value: object) -> Resource | None:
+    return plugin.sync_stream(value) if plugin else None
+
+
 def context_of(device: DeviceLike) -> Context:
     if isinstance(device, InferenceSession):
         device = device._device
     elif isinstance(device, str):
         device = open_device(device)
-    elif endpoint := _plugin.endpoint(device):
-        device = endpoint.device
+    elif ep_device := as_ep_device(device):
+        device = ep_device.device
     elif not isinstance(device, Device):
         expected = "a device's name, a cudaep.InferenceSession or an OrtEpDevice of the plugin"
         raise FieldError("device", f"expected {expected}, found {device!r}")
@@ -132,10 +177,8 @@ def context_of(device: DeviceLike) -> Context:
 
 def _open_driver(key: str | int) -> Driver:
     if isinstance(key, int):
-        try:
-            from cudaep.interop._cuda import CudaDriver
-        except ImportError as error:
-            raise DeviceError(f"cuda-bindings is missing ({error}); install the cuda13 or cuda12 extra") from error
+        from cudaep.interop._cuda import CudaDriver
+
         return CudaDriver(key)
     if key == "sim":
         from cudaep.interop._sim import SimDriver
@@ -150,7 +193,7 @@ def init(device: DeviceLike, config: GraphicsInteropConfig) -> None:
     `device` is a device's name, or a session on it. If it is an `onnxruntime.OrtEpDevice` of the plugin, the call goes
     through onnxruntime's InitGraphicsInteropForEpDevice.
     """
-    receiver = _plugin.endpoint(device) or context_of(device)
+    receiver = as_ep_device(device) or context_of(device)
     if not isinstance(config, GraphicsInteropConfig):
         raise FieldError("config", f"expected a GraphicsInteropConfig, found {type(config).__name__}")
     receiver.init(dataclasses.replace(config))  # The caller can still change the options of its own.
@@ -158,4 +201,4 @@ def init(device: DeviceLike, config: GraphicsInteropConfig) -> None:
 
 def deinit(device: DeviceLike) -> None:
     """Forget a device's configuration. The streams, memory and semaphores made since `init` must be closed."""
-    (_plugin.endpoint(device) or context_of(device)).deinit()
+    (as_ep_device(device) or context_of(device)).deinit()

@@ -16,8 +16,7 @@ from cudaep._devices.cuda.cupy_pool import GuardedMemory
 from cudaep._devices.cuda.driver import LIBRARY
 from cudaep._dtypes import DType, HostArray
 from cudaep._errors import DeviceError
-from cudaep.interop._driver import Driver, Mapped, Refused, Timeline
-from cudaep.interop._kinds import Kind
+from cudaep.interop._driver import Driver, HandleKind, Mapped, Refused, Timeline
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -27,7 +26,7 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
     return results[0] if results else None
 
 
-def _describe(description: Any, type_: Any, kind: Kind, handle: int) -> None:
+def _describe(description: Any, type_: Any, kind: HandleKind, handle: int) -> None:
     description.type = type_
     if kind.form == "fd":
         description.handle.fd = handle
@@ -36,7 +35,7 @@ def _describe(description: Any, type_: Any, kind: Kind, handle: int) -> None:
 
 
 class CudaDriver(Driver):
-    """It works in the GPU's primary context, which is CuPy's."""
+    """The driver of one GPU. It works in the primary context, which is CuPy's."""
 
     def __init__(self, index: int) -> None:
         self.name, self._index = f"cuda:{index}", index
@@ -46,7 +45,7 @@ class CudaDriver(Driver):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """A finaliser may run on any thread, in the middle of another GPU's work."""
+        """Make the GPU's context current. A finaliser may run on any thread, in the middle of another GPU's work."""
         _call(cu.cuCtxPushCurrent, self._context)
         try:
             yield
@@ -62,7 +61,7 @@ class CudaDriver(Driver):
         luid, node_mask = ctypes.create_string_buffer(8), ctypes.c_uint()
         return b"" if ctypes.CDLL(LIBRARY).cuDeviceGetLuid(luid, ctypes.byref(node_mask), int(self._gpu)) else luid.raw
 
-    def refusal(self, kind: Kind) -> str | None:
+    def refusal(self, kind: HandleKind) -> str | None:
         attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_TIMELINE_SEMAPHORE_INTEROP_SUPPORTED
         if kind.cuda.startswith("TIMELINE") and not _call(cu.cuDeviceGetAttribute, attribute, self._gpu):
             return "its driver imports no timeline semaphores; use 'vulkan_timeline'"
@@ -75,7 +74,7 @@ class CudaDriver(Driver):
         except DeviceError as error:
             raise Refused("handle", f"{self.name}: {error}; {hint}") from None
 
-    def map_exported(self, kind: Kind, handle: int, size: int, dedicated: bool) -> Mapped:
+    def map_exported(self, kind: HandleKind, handle: int, size: int, dedicated: bool) -> Mapped:
         description = cu.CUDA_EXTERNAL_MEMORY_HANDLE_DESC()
         type_ = getattr(cu.CUexternalMemoryHandleType, f"CU_EXTERNAL_MEMORY_HANDLE_TYPE_{kind.cuda}")
         _describe(description, type_, kind, handle)
@@ -108,7 +107,7 @@ class CudaDriver(Driver):
             raise
 
     def _mapped(self, address: int, size: int, kept: object, *steps: tuple[Any, Any]) -> Mapped:
-        owner = _Owner()
+        owner = _MappingOwner()
         weakref.finalize(owner, self.release, kept, *steps).atexit = False
         memory = GuardedMemory(address, size, owner, self._index)
 
@@ -117,7 +116,7 @@ class CudaDriver(Driver):
 
         return array
 
-    def import_timeline(self, kind: Kind, handle: int) -> Timeline:
+    def import_timeline(self, kind: HandleKind, handle: int) -> Timeline:
         description = cu.CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC()
         type_ = getattr(cu.CUexternalSemaphoreHandleType, f"CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_{kind.cuda}")
         _describe(description, type_, kind, handle)
@@ -125,7 +124,7 @@ class CudaDriver(Driver):
         return _CudaTimeline(self, self._import(cu.cuImportExternalSemaphore, description, hint=hint))
 
     def release(self, kept: object, *steps: tuple[Any, Any]) -> None:
-        """Any stream may still use what goes, so all finish first. `kept` lives until then.
+        """Wait for every stream, as any may still use what goes, and then take the steps. `kept` lives until then.
 
         Failures are ignored: a failed context runs nothing more, and each step is still worth trying.
         """
@@ -135,11 +134,13 @@ class CudaDriver(Driver):
                 function(argument)
 
 
-class _Owner:
-    """Dies with the last array over a mapping."""
+class _MappingOwner:
+    """The owner of a mapping, which dies with the last array over it."""
 
 
 class _CudaTimeline:
+    """An imported semaphore, which the stream itself waits for and signals."""
+
     def __init__(self, driver: CudaDriver, semaphore: Any) -> None:
         self._driver, self._semaphore = driver, semaphore
 

@@ -39,7 +39,7 @@ def integer(field: str, value: Any, low: int = 0, high: int = LARGEST) -> int:
 
 
 def version(value: Any, first: int) -> int:
-    """`first` is the version that introduced the structure."""
+    """A structure's API version, where `first` is the one that introduced it."""
     number = integer("version", value)
     if not first <= number <= API_VERSION:
         raise FieldError("version", f"expected an API version from {first} to {API_VERSION}, found {number}")

@@ -14,9 +14,8 @@ from cudaep._devices.sim.array import SimArray, contents_of
 from cudaep._devices.sim.memory import Allocation
 from cudaep._dtypes import DType, HostArray
 from cudaep.interop import _vulkan
-from cudaep.interop._driver import Mapped
+from cudaep.interop._driver import HostDriver, Mapped
 from cudaep.interop._fields import FieldError
-from cudaep.interop._host import HostDriver
 
 _imported: weakref.WeakSet[Allocation] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -26,10 +25,12 @@ _Span: TypeAlias = tuple[weakref.ref[Allocation], int, int]
 
 
 class SimDriver(HostDriver):
+    """The driver of the simulated GPU, which is the one that a software Vulkan driver draws with."""
+
     name = "sim"
 
     def mismatch(self, key: str, identity: bytes) -> str | None:
-        """The simulated GPU is the one that a software Vulkan driver draws with."""
+        """What this device is, unless `identity` is the UUID of a software Vulkan device."""
         if key == "device_luid":
             return "has no LUID"
         own = _vulkan.software_uuids()
@@ -56,8 +57,8 @@ def _is_imported(memory: HostArray) -> bool:
     return any(np.may_share_memory(memory, allocation.memory) for allocation in _imported)
 
 
-class Handovers:
-    """Which imported bytes a stream has used and then signalled away.
+class MissingWaitCheck:
+    """A record of the imported bytes that a stream has used and then signalled away.
 
     A missing wait is a race, which a test may win a thousand times. This makes it an error on the second frame.
     """
@@ -85,12 +86,12 @@ class Handovers:
         self._used.clear()
 
     def waited(self, semaphore: object, value: int) -> None:
-        """A value that the stream has seen already says nothing new about the renderer."""
+        """Note a wait. One for a value that the stream has seen already says nothing new about the renderer."""
         if value > self._known.get(semaphore, 0):
             self._known[semaphore] = value
             self._given.clear()
 
     def synchronized(self) -> None:
-        """The host may order the rest by means that are not seen here."""
+        """Forget all uses, as the host may order the rest by means that are not seen here."""
         self._used.clear()
         self._given.clear()

@@ -127,7 +127,7 @@ class HostTimeline:
         self._signal(byref(_SignalInfo(semaphore=self._semaphore, value=value)))
 
     def release(self) -> None:
-        """It does not call Vulkan: the application may have destroyed the semaphore before it dropped the import."""
+        """Refuse further waits. It does not call Vulkan, as the application may have destroyed the semaphore."""
         self._is_released = True
         with self._lock:  # Another thread's wait ends first.
             pass

@@ -1,16 +1,24 @@
-"""The part of onnxruntime's C ABI that the plugin uses. Its tables only ever grow at the end.
+"""The part of onnxruntime's C ABI that the plugin uses, and its key-value pairs and tensors as Python objects.
 
-Every argument is an integer or a pointer, and goes as one 64-bit word. A result through a pointer is read from a zeroed
-word, which is right for the narrower types on a little-endian machine.
+The ABI's tables only ever grow at the end. Every argument is an integer or a pointer, and goes as one 64-bit word. A
+result through a pointer is read from a zeroed word, which is right for the narrower types on a little-endian machine.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
+from ctypes import byref
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from cudaep._devices import OutOfMemoryError
+from cudaep._dtypes import DType, HostArray, describe
 from cudaep._errors import DeviceError, Error
+from cudaep._graph.declared import DTYPES
 
 Word = ctypes.c_uint64
 
@@ -97,6 +105,13 @@ STRUCTS: dict[str, dict[str, int]] = {
     "OrtExternalSemaphoreHandle": {"Release": 4},
 }
 """The structs that the plugin fills in: the word at which each function pointer lies. Word 0 holds the version."""
+
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+_WRITABLE = 0x200
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def _descriptor(kind: str, *others: str) -> Any:
@@ -250,7 +265,7 @@ _RESULTS = {"do": Word, "get": Word, "pointer": Word, "int": ctypes.c_uint32, "b
 
 
 class OrtError(Error):
-    """A function of onnxruntime's gave a failed status."""
+    """A failed status from one of onnxruntime's functions."""
 
 
 def words(address: int, count: int) -> list[int]:
@@ -278,7 +293,7 @@ class Api:
         def __getattr__(self, name: str) -> Callable[..., int]: ...
 
     def load(self, base: int) -> int:
-        """From an OrtApiBase. Gives the address of CreateStatus."""
+        """Bind the functions of an OrtApiBase. Gives the address of CreateStatus."""
         self.table = table = ctypes.CFUNCTYPE(Word, ctypes.c_uint32)(words(base, 1)[0])(VERSION)
         self.bind(table, _ORT_API)
         self.bind(self.GetEpApi(), _EP_API)
@@ -316,3 +331,50 @@ class Api:
 
 
 api = Api()
+
+
+def read_pairs(pairs: int) -> dict[str, str]:
+    """An OrtKeyValuePairs as a dict."""
+    keys, values, count = Word(), Word(), Word()
+    if pairs:
+        api.GetKeyValuePairs(pairs, byref(keys), byref(values), byref(count))
+    both = zip(words(keys.value, count.value), words(values.value, count.value), strict=True)
+    return {text(key): text(value) for key, value in both}
+
+
+@contextlib.contextmanager
+def make_pairs(entries: Mapping[str, str]) -> Iterator[int]:
+    """An OrtKeyValuePairs that lasts as long as the context."""
+    api.CreateKeyValuePairs(byref(pairs := Word()))
+    try:
+        for key, value in entries.items():
+            api.AddKeyValuePair(pairs.value, key.encode(), value.encode())
+        yield pairs.value
+    finally:
+        api.ReleaseKeyValuePairs(pairs.value)
+
+
+def tensor_type(value: int) -> tuple[DType, tuple[int, ...]]:
+    """An OrtValue's element type and shape."""
+    code, dims, rank = Word(), Word(), Word()
+    api.GetTensorElementTypeAndShapeDataReference(value, byref(code), byref(dims), byref(rank))
+    return DTYPES[code.value], tuple(words(dims.value, rank.value))
+
+
+def require_memory(pointer: int, shape: tuple[int, ...], dtype: DType) -> int:
+    """The pointer, which must not be null. onnxruntime passes a failed allocation on without an error."""
+    if not pointer:
+        raise OutOfMemoryError(f"out of memory: onnxruntime could not allocate {describe(dtype, shape)}")
+    return pointer
+
+
+def host_view(pointer: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
+    if nbytes := math.prod(shape) * dtype.itemsize:
+        return np.ndarray(shape, dtype, _memory_at(require_memory(pointer, shape, dtype), nbytes, _WRITABLE))
+    return np.empty(shape, dtype)
+
+
+def host_array(value: int) -> HostArray:
+    """An OrtValue in host memory as an array, which does not keep it alive."""
+    dtype, shape = tensor_type(value)
+    return host_view(api.GetTensorData(value), shape, dtype)

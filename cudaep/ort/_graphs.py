@@ -1,26 +1,34 @@
-"""Reading an OrtGraph. What is read holds onnxruntime's pointers, so it lasts no longer than the callback."""
+"""Reading onnxruntime's graphs and nodes, and rebuilding them as ONNX models that cudaep can load.
+
+A view holds onnxruntime's pointers, so it lasts no longer than the callback. A kernel is given no OrtNode, but an
+OrtKernelInfo, which describes the node in other terms.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from ctypes import byref
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, TypeProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, TypeProto, helper, numpy_helper
 
 from cudaep._graph.declared import element_type
-from cudaep.ort import _tensors
-from cudaep.ort._abi import OPTIONAL, SEQUENCE, TENSOR, OrtError, Word, api, text
+from cudaep._graph.schemas import find_schema
+from cudaep.ort._abi import CODES, OPTIONAL, SEQUENCE, TENSOR, OrtError, Word, api, host_array, tensor_type, text, words
 
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
 
+_IR_VERSION = 10
+
 
 def listed(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> list[int]:
+    """A list of onnxruntime's, from its function that counts and its function that fills."""
     items = (Word * count(owner))()
     if items:
         fill(owner, items, len(items))
@@ -29,6 +37,8 @@ def listed(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> l
 
 @dataclass(frozen=True)
 class ValueView:
+    """An OrtValueInfo: a value's name and type."""
+
     pointer: int
     name: str
     type: TypeProto
@@ -47,12 +57,12 @@ class ValueView:
 
 def tensor_proto(value: int, name: str) -> onnx.TensorProto:
     # Checked first, because the elements of the other types are packed, or are C++ objects.
-    element_type(_tensors.CODES[_tensors.type_of(value)[0]], f"the tensor '{name}'")
-    return numpy_helper.from_array(_tensors.host_array(value), name)
+    element_type(CODES[tensor_type(value)[0]], f"the tensor '{name}'")
+    return numpy_helper.from_array(host_array(value), name)
 
 
 def _values(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> list[Any]:
-    """An omitted operand is None."""
+    """A list of values, in which an omitted operand is None."""
     return [_value(pointer) if pointer else None for pointer in listed(owner, count, fill)]
 
 
@@ -99,6 +109,8 @@ def _shape(tensor: int) -> list[int | str | None] | None:
 
 
 class NodeView:
+    """An OrtNode. `reads` includes the outer values that its bodies use."""
+
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
         self.name = text(api.Node_GetName(pointer))
@@ -124,7 +136,7 @@ class NodeView:
         return {text(name): GraphView(graph) for name, graph in zip(names, graphs, strict=True)}
 
     def proto(self) -> onnx.NodeProto:
-        """Without its bodies."""
+        """The node as ONNX, without its bodies."""
         inputs, outputs = ([x.name if x else "" for x in values] for values in (self.inputs, self.outputs))
         node = helper.make_node(self.op_type, inputs, outputs, self.name, domain=self.domain)
         for attribute in listed(self.pointer, api.Node_GetNumAttributes, api.Node_GetAttributes):
@@ -158,7 +170,7 @@ def _attribute(attribute: int, name: str, kind: int) -> AttributeProto:
 
 
 def tensor_attribute(name: str, value: int) -> AttributeProto:
-    """It releases `value`."""
+    """An attribute that holds the OrtValue `value`, which is released."""
     try:
         return helper.make_attribute(name, tensor_proto(value, name))
     finally:
@@ -166,6 +178,8 @@ def tensor_attribute(name: str, value: int) -> AttributeProto:
 
 
 class GraphView:
+    """An OrtGraph."""
+
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
         self.nodes = list(map(NodeView, listed(pointer, api.Graph_GetNumNodes, api.Graph_GetNodes)))
@@ -188,3 +202,133 @@ class GraphView:
         domains, versions = (Word * count)(), (Word * count)()
         api.Graph_GetOperatorSets(self.pointer, domains, versions, count)
         return dict(zip(map(text, domains), versions, strict=True))
+
+
+def as_model(graph: GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return onnx.ModelProto(ir_version=_IR_VERSION, opset_import=imports, graph=graph)
+
+
+def lone_node(node: onnx.NodeProto, types: Sequence[onnx.TypeProto], opsets: Mapping[str, int]) -> onnx.ModelProto:
+    """A model of one node, whose operands are renamed after their positions.
+
+    `types` are those of the inputs that are present.
+    """
+    graph = GraphProto(node=[node])
+    renamed = graph.node[0]
+    renamed.input[:] = [name and f"input {k}" for k, name in enumerate(node.input)]
+    renamed.output[:] = [name and f"output {k}" for k, name in enumerate(node.output)]
+    graph.input.extend(map(helper.make_value_info, filter(None, renamed.input), types))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in renamed.output if name)
+    return as_model(graph, opsets)
+
+
+class Rebuilder:
+    """The maker of ONNX graphs from onnxruntime's nodes.
+
+    onnxruntime offers a body before its Loop, so nodes that were fused there may have to be put back.
+    """
+
+    def __init__(self) -> None:
+        self.fused: dict[str, GraphProto] = {}
+        """What each fused node in a body stands for, by its operator's name."""
+
+    def region(self, nodes: Sequence[NodeView], fused: NodeView) -> GraphProto:
+        """The graph of a fused node. What it reads but is not given is constant."""
+        graph = GraphProto(input=[value.info for value in fused.reads])
+        graph.output.extend(value.info for value in fused.writes)
+        defined = {value.name for values in (fused.reads, *(node.writes for node in nodes)) for value in values}
+        constants = {value.name: value for node in nodes for value in node.reads if value.name not in defined}
+        self._fill(graph, nodes, constants.values())
+        return graph
+
+    def _body(self, graph: GraphProto, view: GraphView) -> None:
+        graph.input.extend(value.info for value in view.inputs)
+        graph.output.extend(value.info for value in view.outputs)
+        self._fill(graph, view.nodes, view.initializers)
+
+    def _fill(self, graph: GraphProto, nodes: Sequence[NodeView], constants: Iterable[ValueView]) -> None:
+        graph.initializer.extend(value.initializer() for value in constants)
+        for node in nodes:
+            if inner := self.fused.get(node.op_type):
+                present = {tensor.name for tensor in graph.initializer}
+                graph.initializer.extend(tensor for tensor in inner.initializer if tensor.name not in present)
+                graph.node.extend(inner.node)
+                graph.value_info.extend(inner.value_info)
+                continue
+            graph.node.append(node.proto())
+            graph.value_info.extend(value.info for value in node.writes)
+            for name, body in node.bodies.items():
+                self._body(graph.node[-1].attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, body)
+
+
+def _sized(read: Callable[..., int], element: Any, *arguments: Any) -> Any:
+    """Ask for the size, then for the elements."""
+    read(*arguments, None, byref(size := Word()))
+    read(*arguments, items := (element * size.value)(), byref(size))
+    return items
+
+
+def _string(read: Callable[..., int], *arguments: Any) -> str:
+    return str(_sized(read, ctypes.c_char, *arguments).value.decode(errors="backslashreplace"))
+
+
+def kernel_operator(info: int) -> tuple[str, int]:
+    """The name of a kernel's operator, and the opset in which this version of it first appeared."""
+    return _string(api.KernelInfo_GetOperatorType, info), api.KernelInfo_GetOperatorSinceVersion(info)
+
+
+def kernel_name(info: int) -> str:
+    return _string(api.KernelInfo_GetNodeName, info)
+
+
+def kernel_model(info: int) -> onnx.ModelProto:
+    """A kernel's node, of a standard operator, as a model."""
+    op_type, opset = kernel_operator(info)
+    inputs = [_string(api.KernelInfo_GetInputName, info, k) for k in range(api.KernelInfo_GetInputCount(info))]
+    outputs = [_string(api.KernelInfo_GetOutputName, info, k) for k in range(api.KernelInfo_GetOutputCount(info))]
+    node = helper.make_node(op_type, inputs, outputs, kernel_name(info) or next(filter(None, outputs), ""))
+    schema = find_schema(op_type, "", opset)
+    for name, kind in schema.attribute_types.items() if schema else ():
+        with contextlib.suppress(OrtError):  # The node does not have it. There is no way to list those that it has.
+            node.attribute.append(_kernel_attribute(info, name, kind))
+    types = []
+    for position in (k for k, name in enumerate(inputs) if name):
+        with owned_type(api.KernelInfo_GetInputTypeInfo(info, position)) as declared:
+            types.append(declared)
+    return lone_node(node, types, {"": opset})
+
+
+def _kernel_attribute(info: int, name: str, kind: Any) -> AttributeProto:
+    key = name.encode()
+    value: Any
+    match kind:
+        case AttributeProto.INT:
+            api.KernelInfoGetAttribute_int64(info, key, byref(value := ctypes.c_int64()))
+            value = value.value
+        case AttributeProto.FLOAT:
+            api.KernelInfoGetAttribute_float(info, key, byref(value := ctypes.c_float()))
+            value = value.value
+        case AttributeProto.STRING:
+            value = _sized(api.KernelInfoGetAttribute_string, ctypes.c_char, info, key).value
+        case AttributeProto.INTS:
+            value = _sized(api.KernelInfoGetAttributeArray_int64, ctypes.c_int64, info, key)[:]
+        case AttributeProto.FLOATS:
+            value = _sized(api.KernelInfoGetAttributeArray_float, ctypes.c_float, info, key)[:]
+        case AttributeProto.STRINGS:
+            value = _strings(info, key)
+        case _:
+            return tensor_attribute(
+                name, api.KernelInfoGetAttribute_tensor(info, key, api.GetAllocatorWithDefaultOptions())
+            )
+    return helper.make_attribute(name, value, attr_type=kind)
+
+
+def _strings(info: int, key: bytes) -> list[bytes]:
+    allocator, table, count = api.GetAllocatorWithDefaultOptions(), Word(), Word()
+    api.KernelInfoGetAttributeArray_string(info, key, allocator, byref(table), byref(count))
+    pointers = words(table.value, count.value)
+    strings = list(map(ctypes.string_at, pointers))
+    for pointer in filter(None, (*pointers, table.value)):
+        api.AllocatorFree(allocator, pointer)
+    return strings

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from cudaep._errors import FeedError
 from cudaep._execution import LAUNCHES
 from cudaep._session.feeds import quoted
-from cudaep.ort._abi import api
-from cudaep.ort._pairs import read_pairs
+from cudaep.ort._abi import api, read_pairs
 
 PROVIDER = "CuPyExecutionProvider"
 
@@ -19,6 +18,8 @@ _CHOICES = {"loop": ("fused", "kernel"), "tier": ("auto", "compiled", "eager"), 
 
 
 class Options(NamedTuple):
+    """The options of one session's provider, checked."""
+
     device: str
     loop: str = "fused"
     tier: str = "auto"
@@ -27,6 +28,7 @@ class Options(NamedTuple):
 
 
 def given_options(session_options: int) -> dict[str, str]:
+    """The provider's entries in an OrtSessionOptions, without their prefix."""
     entries = api.GetSessionOptionsConfigEntries(session_options)
     try:
         return {key.removeprefix(_PREFIX): x for key, x in read_pairs(entries).items() if key.startswith(_PREFIX)}

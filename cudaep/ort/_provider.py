@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from cudaep.ort._abi import STRUCTS, VERSION, api, array, put, words
-from cudaep.ort._allocators import allocator_for, begin_run, end_run
 from cudaep.ort._claims import Claim, Claims
-from cudaep.ort._graphs import GraphView, NodeView, listed
-from cudaep.ort._models import Rebuilder, as_model
-from cudaep.ort._objects import Native, implements, release
+from cudaep.ort._graphs import GraphView, NodeView, Rebuilder, as_model, listed
+from cudaep.ort._kernels import kernel_registry
+from cudaep.ort._memory import allocator_for, begin_run, end_run
 from cudaep.ort._options import PROVIDER, Options
 from cudaep.ort._regions import Region
-from cudaep.ort._registry import kernel_registry
 from cudaep.ort._seeds import Seeds
-from cudaep.ort._shim import Kind
-from cudaep.ort._streams import Stream
-from cudaep.ort._targets import GpuTarget, Target
+from cudaep.ort._shim import CallbackKind, Native, implements, release
+from cudaep.ort._targets import EpStream, EpTarget, GpuTarget
 
 _DROP_CONSTANTS = array([VERSION | 1 << 32])
 """An OrtNodeFusionOptions: a region keeps its own copy of its weights, so onnxruntime need not."""
 
 
 class Provider(Native):
-    """The device is the options' rather than the selected EP device's, because selection by name takes the first.
+    """An OrtEp: the execution provider of one onnxruntime session.
+
+    The device is the options' rather than the selected EP device's, because selection by name takes the first.
 
     onnxruntime answers a failure of CreateEp or GetCapability by running the model on the CPU. So such a `failure` is
     kept, one node is claimed, and Compile raises it.
@@ -30,8 +29,8 @@ class Provider(Native):
     layout = STRUCTS["OrtEp"]
     constants = {"GetName": PROVIDER.encode()}  # noqa: RUF012
 
-    def __init__(self, target: Target, memory: GpuTarget, options: Options, failure: Exception | None = None) -> None:
-        """`memory` is the target, unless that is the host: onnxruntime asks for an allocator even then."""
+    def __init__(self, target: EpTarget, memory: GpuTarget, options: Options, failure: Exception | None = None) -> None:
+        """Serve `target`. `memory` is the same, unless that is the host: onnxruntime asks for an allocator even so."""
         self.target, self._memory, self._options, self._failure = target, memory, options, failure
         self.seeds = Seeds()
         self._rebuilder = Rebuilder()
@@ -51,13 +50,13 @@ class Provider(Native):
 
     @implements("CreateSyncStreamForDevice")
     def create_stream(self, memory_device: int, result: int) -> None:
-        put(result, Stream(self._memory, own=False).address)
+        put(result, EpStream(self._memory, own=False).address)
 
     @implements("GetKernelRegistry")
     def get_kernel_registry(self, result: int) -> None:
         put(result, kernel_registry(self._options.loop))
 
-    @implements("GetCapability", Kind.WORK)
+    @implements("GetCapability", CallbackKind.WORK)
     def get_capability(self, graph: int, support_info: int) -> None:
         claim = None if self._failure else self._claim(graph, support_info)
         if claim is None:
@@ -80,7 +79,7 @@ class Provider(Native):
             self._failure = error
             return None
 
-    @implements("Compile", Kind.WORK)
+    @implements("Compile", CallbackKind.WORK)
     def compile(self, graphs: int, fused_nodes: int, count: int, results: int, context_nodes: int) -> None:
         if self._failure:
             raise self._failure
@@ -91,7 +90,7 @@ class Provider(Native):
                 self._rebuilder.fused[fused.op_type] = region
             put(results + 8 * k, Region(as_model(region, view.opsets), self.target, self._options, self.seeds).address)
 
-    @implements("ReleaseNodeComputeInfos", Kind.PLAIN)
+    @implements("ReleaseNodeComputeInfos", CallbackKind.PLAIN)
     def release_regions(self, regions: int, count: int) -> None:
         for address in words(regions, count):
             release(address)
@@ -102,7 +101,7 @@ class Provider(Native):
 
     @implements("OnRunEnd")
     def on_run_end(self, run_options: int, must_wait: int) -> None:
-        """onnxruntime only logs a stream's failure to flush, so this is where a device's fault becomes the run's."""
+        """Wait if asked to. This is where a device's fault becomes the run's: onnxruntime only logs a failed flush."""
         end_run()
         if must_wait & 0xFF:
             self.synchronize()

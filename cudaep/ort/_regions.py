@@ -13,18 +13,17 @@ from cudaep._execution.turns import Turns
 from cudaep._graph import load
 from cudaep._watch.explain import explain
 from cudaep.ort._abi import STRUCTS, api
-from cudaep.ort._objects import Native, implements
 from cudaep.ort._options import Options
 from cudaep.ort._seeds import Seeds
-from cudaep.ort._shim import Kind, logger
-from cudaep.ort._targets import Target
+from cudaep.ort._shim import CallbackKind, Native, implements, logger
+from cudaep.ort._targets import EpTarget
 
 
 class Region(Native):
     layout = STRUCTS["OrtNodeComputeInfo"]
     constants = {"CreateState": 0, "ReleaseState": 0}  # noqa: RUF012
 
-    def __init__(self, model: onnx.ModelProto, target: Target, options: Options, seeds: Seeds) -> None:
+    def __init__(self, model: onnx.ModelProto, target: EpTarget, options: Options, seeds: Seeds) -> None:
         self._target, self._device = target, open_device(target.name, target.stream)
         loaded = load(model)
         draws = seeds.draws(loaded.graph, (value.name for value in loaded.graph.outputs))
@@ -39,7 +38,7 @@ class Region(Native):
         title = f"A fused region on {self._device.name}"
         return self._turns.take(self._turns.budget(), lambda: explain(self._orchestrator, title, None, False), False)
 
-    @implements("Compute", Kind.WORK)
+    @implements("Compute", CallbackKind.WORK)
     def compute(self, state: int, context: int) -> None:
         target, orchestrator, budget = self._target, self._orchestrator, self._turns.budget()
         graph = orchestrator.graph

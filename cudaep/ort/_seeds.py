@@ -46,7 +46,7 @@ class Seeds:
         return _sample(_open(_SEEDED_AT_OPENING))
 
     def draws(self, graph: Graph, outputs: Iterable[str]) -> Draws:
-        """For a region or a kernel. The names of its `outputs` set it apart from the session's others."""
+        """The draws of a region or a kernel. The names of its `outputs` set it apart from the session's others."""
         unseeded = list(filter(_draws_without_a_seed, graph.walk()))
         if not unseeded:
             return Draws()
@@ -57,7 +57,7 @@ class Seeds:
 
 
 class _DrawsWithDropout(Draws):
-    """onnxruntime's Dropout has no generator of its own, but draws from the process's, which `set_seed` restarts."""
+    """Draws in which Dropout follows the process's generator, which `set_seed` restarts, as onnxruntime's does."""
 
     def __init__(self, entropy: str, run: int, dropouts: Collection[str], probe: Any) -> None:
         super().__init__(entropy, run)

@@ -1,4 +1,4 @@
-/* The library that onnxruntime loads. Every function that it is given is a numbered door into Python.
+/* The library that onnxruntime loads. Every function that it is given is a numbered thunk, which calls Python.
  *
  * ctypes' own callbacks would not do. Ctrl-C can raise at a callback's first instruction, before any `try`, and ctypes
  * then returns garbage; and onnxruntime releases objects after the interpreter has gone.
@@ -8,7 +8,7 @@
 
 typedef unsigned long long word;
 
-#define DOORS 128
+#define THUNKS 128
 #define ATTEMPTS 8
 #define ORT_FAIL 1
 #define PARAMETERS word a, word b, word c, word d, word e, word f, word g
@@ -29,21 +29,21 @@ struct {
   word (*CreateStatus)(int, const char *);
 } cudaep_host;
 
-/* A door without a function gives `constant`. */
-struct door {
+/* A thunk without a function gives `constant`. */
+struct thunk {
   void *function;
   word arity, gives_status, constant;
-} cudaep_doors[DOORS];
+} cudaep_thunks[THUNKS];
 
 static word enter(word number, PARAMETERS) {
-  const struct door *door = &cudaep_doors[number];
+  const struct thunk *thunk = &cudaep_thunks[number];
   void *result = 0, *earlier[3], *error[3];
   word value = 0;
-  if (!door->function) return door->constant;
+  if (!thunk->function) return thunk->constant;
   if (cudaep_host.Py_IsInitialized()) {
     int gil = cudaep_host.PyGILState_Ensure();
     cudaep_host.PyErr_Fetch(earlier, earlier + 1, earlier + 2);
-    result = cudaep_host.PyObject_CallFunction(door->function, &"KKKKKKK"[7 - door->arity], ARGUMENTS);
+    result = cudaep_host.PyObject_CallFunction(thunk->function, &"KKKKKKK"[7 - thunk->arity], ARGUMENTS);
     for (int attempt = 0; !result && attempt < ATTEMPTS; attempt++) {
       cudaep_host.PyErr_Fetch(error, error + 1, error + 2);
       cudaep_host.PyErr_NormalizeException(error, error + 1, error + 2);
@@ -56,7 +56,7 @@ static word enter(word number, PARAMETERS) {
     cudaep_host.PyErr_Restore(earlier[0], earlier[1], earlier[2]);
     cudaep_host.PyGILState_Release(gil);
   }
-  if (result || !door->gives_status || !cudaep_host.CreateStatus) return value;
+  if (result || !thunk->gives_status || !cudaep_host.CreateStatus) return value;
   return cudaep_host.CreateStatus(ORT_FAIL, "cudaep: Python is shutting down, or is out of stack or memory");
 }
 
@@ -64,11 +64,11 @@ static word enter(word number, PARAMETERS) {
 #define SIXTY_FOUR(X, n) \
   EIGHT(X, n##0) EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
 #define EACH_IN_OCTAL(X) SIXTY_FOUR(X, 00) SIXTY_FOUR(X, 01)
-#define DEFINE(n) static word door##n(PARAMETERS) { return enter(n, ARGUMENTS); }
-#define LIST(n) door##n,
+#define DEFINE(n) static word thunk##n(PARAMETERS) { return enter(n, ARGUMENTS); }
+#define LIST(n) thunk##n,
 
 EACH_IN_OCTAL(DEFINE)
-word (*const cudaep_entries[DOORS])(PARAMETERS) = {EACH_IN_OCTAL(LIST)};
+word (*const cudaep_entries[THUNKS])(PARAMETERS) = {EACH_IN_OCTAL(LIST)};
 
 word CreateEpFactories(PARAMETERS) { return enter(0, ARGUMENTS); }
 word ReleaseEpFactory(PARAMETERS) { return enter(1, ARGUMENTS); }

@@ -1,4 +1,4 @@
-"""cudaep's devices as onnxruntime knows them: their memory, and the stream that the plugin works on."""
+"""The plugin's devices as onnxruntime knows them: their kinds of memory, their streams and their events."""
 
 from __future__ import annotations
 
@@ -14,18 +14,33 @@ import numpy as np
 
 from cudaep._devices import Array, Device, open_device
 from cudaep._devices.cuda import driver
-from cudaep._devices.cuda.runtime import Runtime
+from cudaep._devices.cuda.runtime import Event, Runtime
 from cudaep._dtypes import DType
 from cudaep._errors import DeviceError, OperandError
 from cudaep.interop import SyncStream
-from cudaep.ort import _tensors
-from cudaep.ort._abi import CPU, DEVICE_ALLOCATOR, DEVICE_MEMORY, GPU, HOST_ACCESSIBLE, NVIDIA, api, array
+from cudaep.ort._abi import (
+    CPU,
+    DEVICE_ALLOCATOR,
+    DEVICE_MEMORY,
+    GPU,
+    HOST_ACCESSIBLE,
+    NVIDIA,
+    STRUCTS,
+    api,
+    array,
+    host_array,
+    host_view,
+    put,
+    require_memory,
+    tensor_type,
+)
+from cudaep.ort._shim import CallbackKind, Releasable, implements
 
 _IN_ORDER = nullcontext()
 
 
-class Target:
-    """The host, where there is no stream and onnxruntime's own allocator serves."""
+class EpTarget:
+    """A device that the plugin offers. This class is the host, which has no stream and no allocator of ours."""
 
     is_host = True
 
@@ -43,7 +58,7 @@ class Target:
 
     @property
     def device(self) -> Device:
-        """Shared by all sessions, and used inside `working`. It is opened by its first use."""
+        """The device that all sessions share, to be used inside `working`. It is opened by its first use."""
         with self._lock:
             return self._first_device
 
@@ -61,15 +76,16 @@ class Target:
 
     @contextlib.contextmanager
     def working(self, stream: int = 0) -> Iterator[Device]:
+        """Lock and activate the shared device, with its work in order with that on `stream`."""
         with self.between(stream), self._lock, self._first_device.activate():
             yield self._first_device
 
     def view(self, pointer: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        return _tensors.host_view(pointer, shape, dtype)
+        return host_view(pointer, shape, dtype)
 
     def array(self, value: int) -> Array:
         """An OrtValue without a copy: an array of the device, or NumPy's if it lies in pageable memory."""
-        return _tensors.host_array(value)
+        return host_array(value)
 
     def resident(self, value: int) -> Array:
         """An OrtValue on the device, inside `working`. A body's output may be its trip number, which is on the host."""
@@ -79,12 +95,12 @@ class Target:
     def output(self, context: int, index: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """The memory that onnxruntime has, or now allocates, for a kernel's output."""
         value = api.KernelContext_GetOutput(context, index, array(shape), len(shape))
-        if (expected := _tensors.type_of(value)[0]) != dtype:
+        if (expected := tensor_type(value)[0]) != dtype:
             raise OperandError(f"onnxruntime expects {expected} as output {index}, but it is {dtype}")
         return self.view(api.GetTensorData(value), shape, dtype)
 
 
-class GpuTarget(Target):
+class GpuTarget(EpTarget):
     """A GPU or the simulator.
 
     All of the plugin's work on it goes to one stream. onnxruntime frees memory that queued work still uses, and names
@@ -144,14 +160,14 @@ class GpuTarget(Target):
 
     def view(self, pointer: int, shape: tuple[int, ...], dtype: DType) -> Array:
         if 0 not in shape:
-            return self.runtime.view(_tensors.require_memory(pointer, shape, dtype), shape, dtype)
+            return self.runtime.view(require_memory(pointer, shape, dtype), shape, dtype)
         with self.working() as device:
             return device.empty(shape, dtype)
 
     def array(self, value: int) -> Array:
-        dtype, shape = _tensors.type_of(value)
+        dtype, shape = tensor_type(value)
         # Pinned memory counts as the device's: a kernel can reach it, and the host could not without waiting.
-        view = _tensors.host_view if is_pageable(api.Value_GetMemoryDevice(value)) else self.view
+        view = host_view if is_pageable(api.Value_GetMemoryDevice(value)) else self.view
         return view(api.GetTensorData(value), shape, dtype)
 
 
@@ -174,10 +190,10 @@ class Targets:
             count = 0
         usable = range(count if count and importlib.util.find_spec("cupy") else 0)
         self.gpus = [*(GpuTarget(f"cuda:{k}", k) for k in usable), GpuTarget("sim", count)]
-        self.by_name = {target.name: target for target in (*self.gpus[:-1], Target("cpu"), self.gpus[-1])}
+        self.by_name = {target.name: target for target in (*self.gpus[:-1], EpTarget("cpu"), self.gpus[-1])}
 
-    def named(self, name: str) -> Target:
-        """Any name that a session takes for its device."""
+    def named(self, name: str) -> EpTarget:
+        """The target for any name that a session takes for its device."""
         if name not in self.by_name:
             device = open_device(name)
             name = device.name if device.dialect == "c" else f"cuda:{runtime_of(device).gpu_index}"
@@ -186,7 +202,69 @@ class Targets:
         return target
 
     def owning(self, memory_device: int) -> GpuTarget | None:
-        """The one whose device memory or pinned memory this is."""
+        """The target whose device memory or pinned memory this is."""
         ordinal = api.MemoryDevice_GetDeviceId(memory_device)
         maker = api.MemoryDevice_GetDeviceType(memory_device), api.MemoryDevice_GetVendorId(memory_device)
         return next((gpu for gpu in self.gpus if gpu.ordinal == ordinal), None) if maker == (GPU, NVIDIA) else None
+
+
+class EpStream(Releasable):
+    """An OrtSyncStreamImpl. A session's are all the target's one stream, and the application's are their `own`."""
+
+    layout = STRUCTS["OrtSyncStreamImpl"]
+    constants = {"OnSessionRunEnd": 0}  # noqa: RUF012
+    identity_member = "GetHandle"
+
+    def __init__(self, target: GpuTarget, own: bool) -> None:
+        self.target = target
+        self.device = open_device(target.name, None if own else target.stream)
+        self.runtime = runtime_of(self.device)
+        self._key = self.runtime.stream_handle if own else 0
+        if own:
+            target.streams[self._key] = self.runtime
+            target.sync_streams[self._key] = SyncStream(self.device)
+        super().__init__(self.runtime.stream_handle)
+
+    @implements("CreateNotification")
+    def create_notification(self, result: int) -> None:
+        put(result, Notification(self).address)
+
+    @implements("Flush")
+    def flush(self) -> None:
+        self.device.do_host_waits()
+        with self.device.failures():
+            self.device.synchronize()
+
+    @implements("Release", CallbackKind.PLAIN)
+    def release(self) -> None:
+        self.target.streams.pop(self._key, None)
+        if sync_stream := self.target.sync_streams.pop(self._key, None):
+            sync_stream.close()
+        super().release()
+
+
+class Notification(Releasable):
+    """An OrtSyncNotificationImpl: an event on a stream."""
+
+    layout = STRUCTS["OrtSyncNotificationImpl"]
+
+    def __init__(self, stream: EpStream) -> None:
+        self._stream = stream
+        self._event: Event | None = None
+        super().__init__()
+
+    @implements("Activate")
+    def activate(self) -> None:
+        self._event = self._stream.runtime.record()
+
+    @implements("WaitOnDevice")
+    def wait_on_device(self, consumer: int) -> None:
+        self._stream.target.runtime_on(api.SyncStream_GetHandle(consumer)).wait_event(self._mark())
+
+    @implements("WaitOnHost")
+    def wait_on_host(self) -> None:
+        self._mark().synchronize()
+
+    def _mark(self) -> Event:
+        """The recorded event, or else a new one, which is as good: onnxruntime only logs a failure to activate."""
+        return self._event or self._stream.runtime.record()

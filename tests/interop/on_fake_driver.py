@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep.interop import ExternalMemory, ExternalSemaphore, GraphicsInteropConfig, SyncStream, _kinds, deinit, init
+from cudaep.interop import ExternalMemory, ExternalSemaphore, GraphicsInteropConfig, SyncStream, _driver, deinit, init
 from tests.devices.test_cupy_runtime import gpu  # noqa: F401
 from tests.interop.support import D3d12Queue, open_descriptors, pages, refused
 
@@ -48,7 +48,7 @@ def handle_for(descriptor, monkeypatch):
     """A handle of a kind, on the system that has it, and how the driver should see it."""
 
     def choose(kind):
-        monkeypatch.setattr(_kinds, "ON_WINDOWS", not kind.endswith("_fd"))
+        monkeypatch.setattr(_driver, "ON_WINDOWS", not kind.endswith("_fd"))
         if kind.endswith("_fd"):
             return descriptor, f"inode={os.fstat(descriptor).st_ino}"
         return NT_HANDLE, f"win32={NT_HANDLE:#x} name=(nil)"
@@ -174,7 +174,7 @@ def test_bad_handles_do_not_reach_the_driver(cuda, descriptor, monkeypatch):
         ExternalSemaphore(cuda, "vulkan_timeline_fd", descriptor)
     with refused("handle_type", "only Windows"):
         ExternalMemory(cuda, "d3d12_heap", NT_HANDLE, 64)
-    monkeypatch.setattr(_kinds, "ON_WINDOWS", True)
+    monkeypatch.setattr(_driver, "ON_WINDOWS", True)
     with refused("handle_type", "Windows has no"):
         ExternalMemory(cuda, "vulkan_fd", descriptor, 64)
     for handle in (None, 0, -1, ctypes.c_void_p(-1), "0x2c4"):
@@ -197,7 +197,7 @@ def test_the_graphics_device_must_be_the_gpu(cuda, key, own):
 
 
 def test_a_d3d12_queue_must_be_the_gpus(cuda, monkeypatch):
-    monkeypatch.setattr(_kinds, "ON_WINDOWS", True)
+    monkeypatch.setattr(_driver, "ON_WINDOWS", True)
     own, other, broken = D3d12Queue(bytes.fromhex(LUID)), D3d12Queue(bytes(8)), D3d12Queue(bytes(8), 0x80004002)
     with refused("command_queue", "0000000000000000", LUID):
         init(cuda, GraphicsInteropConfig("d3d12", command_queue=other.address))

@@ -10,7 +10,7 @@ import pytest
 
 import cudaep
 from cudaep import interop
-from cudaep.interop import ExternalMemory, GraphicsInteropConfig, SyncStream, _kinds
+from cudaep.interop import ExternalMemory, GraphicsInteropConfig, SyncStream, _driver
 from tests.interop.support import advancer, pages, refused
 from tests.session.support import python
 
@@ -100,7 +100,7 @@ def test_deinit_is_refused_while_in_use(session):
 
 
 def test_d3d12_needs_windows(session, monkeypatch):
-    monkeypatch.setattr(_kinds, "ON_WINDOWS", False)
+    monkeypatch.setattr(_driver, "ON_WINDOWS", False)
     with refused("graphics_api", "Windows"):
         interop.init(session, GraphicsInteropConfig("d3d12", command_queue=8))
     assert SyncStream(session).config is None

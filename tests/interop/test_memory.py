@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep.interop import ExternalMemory, _kinds
+from cudaep.interop import ExternalMemory, _driver
 from tests.interop.support import LENGTH, NBYTES, advance, advanced, advancer, open_descriptors, pages, refused
 
 ON_HOST = pytest.mark.parametrize("device", ["cpu", "sim"])
@@ -161,7 +161,7 @@ def test_sim_refuses_a_second_import_of_host_memory_as_cuda_does():
 
 @ON_HOST
 def test_exported_handles_of_windows_need_a_gpu(device, monkeypatch):
-    monkeypatch.setattr(_kinds, "ON_WINDOWS", True)
+    monkeypatch.setattr(_driver, "ON_WINDOWS", True)
     with refused("handle_type", "needs a GPU", "'host_pointer'"):
         ExternalMemory(device, "d3d12_heap", 0x2C4, 64)
 

@@ -13,9 +13,8 @@ import cudaep
 from cudaep import interop
 from cudaep._devices import sim
 from cudaep.interop import GraphicsInteropConfig, SyncStream, _fields
-from cudaep.ort._abi import api, array, words
+from cudaep.ort._abi import api, array, make_pairs, words
 from cudaep.ort._library import library
-from cudaep.ort._pairs import make_pairs
 from tests.interop.ort_client import HOST_POINTER, VULKAN_FD, VULKAN_TIMELINE, Client, descriptor
 from tests.interop.support import (
     LENGTH,

@@ -24,9 +24,9 @@ import cudaep.ort
 from cudaep._devices import CudaDevice, selection
 from cudaep._devices.cuda import driver
 from cudaep._devices.sim import SimRuntime
-from cudaep.ort import _objects
-from cudaep.ort._allocators import Allocator
+from cudaep.ort import _shim
 from cudaep.ort._library import library
+from cudaep.ort._memory import Allocator
 from cudaep.ort._provider import Provider
 from tests.ort import models
 from tests.ort.models import DOUBLED, FEEDS
@@ -37,7 +37,7 @@ CONFIGURATIONS = list(itertools.product(["cpu", "sim"], ["fused", "kernel"]))
 kept = []
 
 
-def callbacks(cls=_objects.Native):
+def callbacks(cls=_shim.Native):
     for subclass in cls.__subclasses__():
         yield from ((subclass, name) for name, x in vars(subclass).items() if hasattr(x, "implements"))
         yield from callbacks(subclass)

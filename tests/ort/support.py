@@ -3,7 +3,7 @@
 import onnxruntime
 
 import cudaep.ort
-from cudaep.ort import _objects
+from cudaep.ort import _shim
 
 PROVIDER = "CuPyExecutionProvider"
 
@@ -36,4 +36,4 @@ def ep_device(name):
 
 def alive(kind=object):
     """What onnxruntime holds of ours."""
-    return [x for x in _objects.live.values() if isinstance(x, kind)]
+    return [x for x in _shim.live.values() if isinstance(x, kind)]

@@ -9,7 +9,7 @@ import pytest
 
 import cudaep.ort
 from cudaep.ort import _claims
-from cudaep.ort._control_flow import LoopHelper
+from cudaep.ort._kernels import LoopHelper
 from cudaep.ort._regions import Region
 from tests.ort import models
 from tests.ort.models import FEEDS, loop_of, through_text

@@ -8,9 +8,9 @@ import pytest
 
 import cudaep.ort
 from cudaep._devices import sim
-from cudaep.ort import _control_flow, _registry
+from cudaep.ort import _kernels
 from cudaep.ort._abi import api, array
-from cudaep.ort._control_flow import LoopHelper, ScanHelper
+from cudaep.ort._kernels import LoopHelper, ScanHelper
 from cudaep.ort._library import library
 from cudaep.ort._regions import Region
 from tests.ort import models
@@ -51,7 +51,7 @@ def test_the_loops_definition(calls):
                 real(builder, *arguments)
 
             patch.setattr(api, f"KernelDefBuilder_{name}", record)
-        _registry.kernel_registry.__wrapped__("kernel")
+        _kernels.kernel_registry.__wrapped__("kernel")
     start = events.index(("SetSinceVersion", 21, 22)) - 1
     assert events[start : start + 10] == [
         *[("SetOperatorType", b"Loop"), ("SetSinceVersion", 21, 22)],
@@ -75,9 +75,9 @@ def test_every_opsets_loop_comes_from_create_loop_kernel(opset, calls, made):
 
 
 def test_an_unsupported_opset_fails(monkeypatch, calls):
-    _registry.kernel_registry("kernel")
+    _kernels.kernel_registry("kernel")
     created = calls("CreateLoopKernel")
-    monkeypatch.setitem(_control_flow.OPSETS, "Loop", (1, 11, 13, 16, 19))
+    monkeypatch.setitem(_kernels.OPSETS, "Loop", (1, 11, 13, 16, 19))
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.Fail, match="Loop of opset 21 has no kernel"):
         plugin(models.doubling(), "sim", "kernel")
     assert created == []
@@ -143,14 +143,14 @@ def test_onnxruntime_releases_the_helper_once(releases, calls, made):
 
 
 def test_a_kernel_that_was_never_handed_over_is_freed(releases, calls, monkeypatch, made):
-    freed, put = calls("ReleaseKernelImpl"), _registry.put
+    freed, put = calls("ReleaseKernelImpl"), _kernels.put
 
     def failing(address, kernel):
         put(address, kernel)
         if kernel and made(LoopHelper):
             raise MemoryError("injected")
 
-    monkeypatch.setattr(_registry, "put", failing)
+    monkeypatch.setattr(_kernels, "put", failing)
     with pytest.raises(Exception, match="MemoryError: injected"):
         plugin(models.doubling(), "sim", "kernel")
     assert (len(freed), len(releases), made(LoopHelper)) == (1, 1, [])

@@ -9,9 +9,9 @@ import pytest
 from cudaep._devices import sim
 from cudaep._devices.sim import SimRuntime
 from cudaep.ort._abi import api
-from cudaep.ort._allocators import Allocator
 from cudaep.ort._library import library
-from cudaep.ort._streams import Notification, Stream
+from cudaep.ort._memory import Allocator
+from cudaep.ort._targets import EpStream, Notification
 from tests.ort import models
 from tests.ort.models import DOUBLED, FEEDS
 from tests.ort.support import ep_device, plugin
@@ -188,7 +188,7 @@ def test_a_copy_on_the_applications_stream_keeps_its_place_there(waits):
 
 def test_a_notification_makes_a_stream_or_the_host_wait(waits, made, monkeypatch):
     first, second = (ep_device("sim").create_sync_stream() for _ in range(2))
-    notification = Notification(made(Stream)[0])
+    notification = Notification(made(EpStream)[0])
     notification.activate()
     monkeypatch.setattr(api, "SyncStream_GetHandle", lambda stream: stream.get_handle())
     with sim.record() as log:

@@ -6,7 +6,7 @@ import pytest
 
 import cudaep.ort
 from cudaep._devices import open_device
-from cudaep.ort import _abi, _selfcheck
+from cudaep.ort import _abi, _library
 from cudaep.ort._provider import Provider
 from cudaep.ort._regions import Region
 from tests.ort.models import DOUBLED, FEEDS, doubling
@@ -73,6 +73,6 @@ def test_an_old_onnxruntime_is_refused(monkeypatch):
 
 def test_the_abi_is_checked_against_the_library(monkeypatch):
     cudaep.ort.register()
-    _selfcheck.check()
+    _library.check_abi()
     monkeypatch.setattr(_abi.api, "MemoryDevice_GetVendorId", _abi.api.MemoryDevice_GetDeviceId)
-    assert_fails(_selfcheck.check, "does not follow", "memory check")
+    assert_fails(_library.check_abi, "does not follow", "memory check")

@@ -13,11 +13,9 @@ from typing import Any, ClassVar
 from cudaep._dtypes import SUPPORTED, DType
 from cudaep._errors import FeedError
 from cudaep._ops import custom
-from cudaep.ort._abi import STRUCTS, api
-from cudaep.ort._objects import Native, implements
+from cudaep.ort._abi import CODES, STRUCTS, api
 from cudaep.ort._options import PROVIDER
-from cudaep.ort._shim import Kind, shim
-from cudaep.ort._tensors import CODES
+from cudaep.ort._shim import CallbackKind, Native, implements, shim
 
 _MOST_INPUTS = 32
 """With variadic inputs instead, a node could omit none."""
@@ -28,8 +26,8 @@ _MARK = "cudaep.declared_operators"
 Types = tuple[DType | None, ...]
 
 
-class Schema(Native):
-    """An operator for one type of its first input. onnxruntime infers the outputs' types from the one that fits."""
+class CustomOp(Native):
+    """An OrtCustomOp for one type of its first input. onnxruntime infers the outputs' types from the one that fits."""
 
     layout = STRUCTS["OrtCustomOp"]
     identity_member = "GetName"
@@ -45,21 +43,21 @@ class Schema(Native):
         self._outputs = [self._first if dtype is None else CODES[dtype] for dtype in outputs]
         super().__init__(ctypes.addressof(self._name))
 
-    @implements("GetInputType", Kind.PLAIN)
+    @implements("GetInputType", CallbackKind.PLAIN)
     def input_type(self, index: int) -> int:
         return _ANY_TYPE if index else self._first
 
-    @implements("GetOutputTypeCount", Kind.PLAIN)
+    @implements("GetOutputTypeCount", CallbackKind.PLAIN)
     def output_count(self) -> int:
         return len(self._outputs)
 
-    @implements("GetOutputType", Kind.PLAIN)
+    @implements("GetOutputType", CallbackKind.PLAIN)
     def output_type(self, index: int) -> int:
         return self._outputs[index]
 
 
 def declare(options: Any) -> None:
-    """Options take each domain only once, so they are marked with what they have been given."""
+    """Declare the user's operators in SessionOptions. These take a domain only once, so they are marked."""
     mark = hashlib.sha256(repr(custom.registered).encode()).hexdigest()
     try:
         earlier = options.get_session_config_entry(_MARK)
@@ -84,9 +82,9 @@ def add_domains(options: int) -> int:
 
 @functools.cache
 def _domain(name: str, operators: tuple[tuple[str, Types], ...]) -> int:
-    """For good, because nothing tells when the last session or options that use it have gone."""
+    """An OrtCustomOpDomain, kept for good: nothing tells when the last session or options that use it have gone."""
     domain = api.CreateCustomOpDomain(name.encode())
     for op_type, types in operators:
         for first in SUPPORTED:
-            api.CustomOpDomain_Add(domain, Schema(op_type, first, types).address)
+            api.CustomOpDomain_Add(domain, CustomOp(op_type, first, types).address)
     return domain
