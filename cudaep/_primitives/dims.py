@@ -2,12 +2,18 @@
 
 `==` asks whether two dimensions are known to be equal. `<`, `equal` and their kin give a condition: a `bool` where
 the bounds decide it, else a `Sym` worth 0 or 1, which goes to `select`, `require` or `assume`, never to `if`.
+
+A layer's size mentions the size before it several times, so formulas would grow exponentially with the layers.
+Inside `abbreviating`, a long atom is replaced by a symbol with the same bounds. Arithmetic loses nothing by that,
+since it never looks into an atom.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -17,20 +23,30 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 MAX_EXTENT = 2**31 - 1
 """The bound on a run-time dimension. It lets exporters' casts of shapes to int32 be seen through."""
 
+_HEAVIEST_SIZE, _HEAVIEST_CONDITION = 16, 128
+"""The most atoms in a formula that is not abbreviated. A condition is seldom spelled more than once."""
+
 _serials = itertools.count()
+_abbreviate: ContextVar[Callable[[Sym], Sym] | None] = ContextVar("cudaep_abbreviate", default=None)
 
 
 class Atom:
-    """A factor that polynomial arithmetic cannot look into: a symbol, or one of `BUILDERS` on `args`."""
+    """A factor that polynomial arithmetic cannot look into: a symbol, or one of `BUILDERS` on `args`.
 
-    __slots__ = ("args", "hash", "high", "key", "low", "op", "source", "symbols", "weight")
+    `weight` counts the atoms in its formula. A symbol that is an abbreviation has the `definition` that it stands for.
+    """
+
+    __slots__ = ("args", "definition", "hash", "high", "key", "low", "op", "source", "symbols", "unknowns", "weight")
 
     def __init__(self, op: str, args: tuple[Dim, ...], low: int, high: int, source: Any = None) -> None:
         self.op, self.args, self.low, self.high = op, args, low, high
         self.source = source
         self.key: tuple[Any, ...] = (op, tuple(map(_key, args)) if args else next(_serials))
-        self.hash = hash(self.key)
+        self.hash = hash((op, args)) if args else hash(self.key)
+        self.definition: Sym | None = None
         self.symbols: frozenset[Atom] = frozenset().union(*map(symbols, args)) if args else frozenset([self])
+        self.unknowns = self.symbols
+        """Of a symbol: itself, or for an abbreviation the unknowns of its definition."""
         self.weight: int = 1 + sum(arg.weight for arg in args if isinstance(arg, Sym))
 
     def __hash__(self) -> int:
@@ -143,6 +159,23 @@ def symbol(low: int, high: int, source: Any = None) -> Sym:
     return Sym({(Atom("symbol", (), low, high, source),): 1})
 
 
+def abbreviation(definition: Sym, source: Any) -> Sym:
+    """A fresh symbol that stands for `definition`, which `source` computes."""
+    atom = Atom("symbol", (), definition.low, definition.high, source)
+    atom.definition, atom.unknowns = definition, unknowns(definition)
+    return Sym({(atom,): 1})
+
+
+@contextmanager
+def abbreviating(abbreviate: Callable[[Sym], Sym]) -> Iterator[None]:
+    """Pass each long atom that is made in this block to `abbreviate`, and use its answer instead."""
+    token = _abbreviate.set(abbreviate)
+    try:
+        yield
+    finally:
+        _abbreviate.reset(token)
+
+
 def terms(dim: Dim) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, Sym) else {(): int(dim)} if dim else {}
 
@@ -156,9 +189,14 @@ def symbols(dim: Dim) -> frozenset[Atom]:
     return dim.symbols if isinstance(dim, Sym) else frozenset()
 
 
+def unknowns(dim: Dim) -> frozenset[Atom]:
+    """The symbols that `dim` would have with every abbreviation written out."""
+    return frozenset().union(*(atom.unknowns for atom in symbols(dim)))
+
+
 def newest(dim: Dim) -> int:
-    """When the last of its symbols was made, as a number that only orders."""
-    return max((atom.key[1] for atom in symbols(dim)), default=-1)
+    """When the last unknown in `dim` was made, as a number that only orders."""
+    return max((atom.key[1] for atom in unknowns(dim)), default=-1)
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
@@ -316,7 +354,11 @@ def _modulo(a: Dim, b: Dim) -> Dim:
 
 
 def _compound(op: str, args: tuple[Dim, ...], *limits: int) -> Sym:
-    return Sym({(Atom(op, tuple(arg if isinstance(arg, Sym) else int(arg) for arg in args), *limits),): 1})
+    result = Sym({(Atom(op, tuple(arg if isinstance(arg, Sym) else int(arg) for arg in args), *limits),): 1})
+    if result.weight <= (_HEAVIEST_CONDITION if result.low >= 0 and result.high <= 1 else _HEAVIEST_SIZE):
+        return result
+    abbreviate = _abbreviate.get()
+    return abbreviate(result) if abbreviate else result
 
 
 def _key(dim: Dim) -> tuple[Any, ...]:

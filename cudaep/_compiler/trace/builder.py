@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cudaep._compiler.trace.ir import Check, Op, Region, sources
-from cudaep._dtypes import BOOL, DType, HostArray
-from cudaep._primitives import Dim, Shape, Sym
+from cudaep._dtypes import BOOL, INT64, DType, HostArray
+from cudaep._primitives import Dim, Shape, Sym, dims
 
 _COMPARED_BY_CONTENT = 512
 """A larger constant is known by its address instead."""
@@ -27,6 +27,7 @@ class Builder:
         """The path of the model's node whose function body is being traced."""
         self._made: dict[Any, Op] = {}
         self._checked: dict[Dim, Region] = {}
+        self._abbreviations: dict[Sym, Sym] = {}
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
@@ -54,6 +55,17 @@ class Builder:
             return atom.source  # type: ignore[no-any-return]
         return self.add("dim", (), dim, dtype, (), [dim])
 
+    def abbreviate(self, formula: Sym) -> Sym:
+        """A variable that holds a long formula. It is computed as soon as it can be, so every later use shares it."""
+        if formula not in self._abbreviations:
+            region = max((source.region for source in sources([formula])), key=lambda region: region.depth)
+            value = Op("dim", (), formula, INT64, (), [formula])
+            variable = Op("map", [value], "cast", INT64, ())
+            for op in (value, variable):
+                self._record(op, region)
+            self._abbreviations[formula] = variable.symbol = dims.abbreviation(formula, variable)
+        return self._abbreviations[formula]
+
     @staticmethod
     def declare(op: Op, region: Region) -> Op:
         """Make `op` a value that the region is given, rather than one that it computes."""
@@ -62,8 +74,11 @@ class Builder:
 
     def append(self, op: Op) -> Op:
         """Record an operation exactly here, since it has an effect."""
+        return self._record(op, self.region)
+
+    def _record(self, op: Op, region: Region) -> Op:
         op.origin = self.expanding or self.node[0]
-        self.region.ops.append(self.declare(op, self.region))
+        region.ops.append(self.declare(op, region))
         return op
 
     def add(
@@ -74,8 +89,7 @@ class Builder:
         op = self._made.get(key)
         if op is None or not op.region.is_open or op.region.depth > self.region.depth:
             op = self._made[key] = Op(kind, args, detail, dtype, shape, used)
-            op.origin = self.expanding or self.node[0]
-            self._home(op).ops.append(op)
+            self._record(op, self._home(op))
         return op
 
     def _home(self, op: Op) -> Region:
@@ -105,7 +119,16 @@ def _has_computed_addresses(op: Op) -> bool:
 
 
 def _conjuncts(condition: Dim) -> list[Dim]:
-    atom = condition.atom if isinstance(condition, Sym) else None
-    if atom is None or atom.op != "minimum":
-        return [condition]
-    return [part for arg in atom.args for part in _conjuncts(arg)]
+    parts, pending, seen = [], [condition], set()
+    while pending:
+        if (part := pending.pop()) in seen:
+            continue
+        seen.add(part)
+        atom = part.atom if isinstance(part, Sym) else None
+        if atom is not None and atom.definition is not None:
+            pending.append(atom.definition)
+        elif atom is not None and atom.op == "minimum":
+            pending += atom.args
+        else:
+            parts.append(part)
+    return parts

@@ -33,10 +33,11 @@ class GraphTracer:
         self.values.update((value, self._tracer.constant(array)) for value, array in graph.constants.items())
         self.values.update(zip(graph.inputs, inputs, strict=True))
         try:
-            for node in graph.nodes:
-                if (results := self._node(node)) is None:
-                    return None
-                self.values.update((v, r) for v, r in zip(node.outputs, results, strict=False) if v is not None)
+            with dims.abbreviating(self._tracer.builder.abbreviate):
+                for node in graph.nodes:
+                    if (results := self._node(node)) is None:
+                        return None
+                    self.values.update((v, r) for v, r in zip(node.outputs, results, strict=False) if v is not None)
         finally:
             self._tracer.builder.node = outer
         return [self.values[value] for value in graph.outputs]

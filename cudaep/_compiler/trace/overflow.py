@@ -1,6 +1,7 @@
-"""An operator reasons on sizes as on integers, but compiled code computes them in int64.
+"""The conditions under which arithmetic on sizes does not wrap.
 
-A check whose arithmetic has wrapped could pass and let an access out of bounds, so that arithmetic is checked first.
+An operator reasons on sizes as on integers, but compiled code computes them in int64. A check whose arithmetic has
+wrapped could pass and let an access out of bounds, so that arithmetic is checked first.
 """
 
 from __future__ import annotations
@@ -12,22 +13,48 @@ from cudaep._primitives import Dim, Sym, dims
 MESSAGE = "its sizes are beyond the 64 bits that compiled code allows"
 
 
-def exactness(dim: Dim) -> Dim:
-    """A condition under which no step in computing `dim` wraps. Nearly always the bounds show that none can."""
-    return dims.all_of(*(condition for part in _wrapping(dim, set()) for condition in _small_terms(part)))
+class Exactness:
+    """The conditions of one trace. That of an abbreviation is worked out once, however many sizes are made of it."""
+
+    def __init__(self) -> None:
+        self._abbreviated: dict[dims.Atom, Dim] = {}
+
+    def of(self, dim: Dim) -> Dim:
+        """A condition under which no step in computing `dim` wraps. Nearly always the bounds show that none can."""
+        # A chain of abbreviations is as long as the model is deep, which is too long for recursion.
+        new, pending = {}, [dim]
+        while pending:
+            for atom in dims.symbols(pending.pop()):
+                if atom.definition is not None and atom not in self._abbreviated and atom not in new:
+                    new[atom] = atom.definition
+                    pending.append(atom.definition)
+        for atom in sorted(new, key=lambda atom: atom.key):
+            self._abbreviated[atom] = self._condition(new[atom])
+        return self._condition(dim)
+
+    def _condition(self, dim: Dim) -> Dim:
+        conditions: list[Dim] = []
+        for step in _steps(dim, set()):
+            conditions += _small_terms(step) if step.wraps else ()
+            conditions += (self._abbreviated[atom] for atom in _factors(step) if atom.definition is not None)
+        return dims.all_of(*conditions)
 
 
-def _wrapping(dim: Dim, seen: set[Sym]) -> Iterator[Sym]:
+def _factors(polynomial: Sym) -> Iterator[dims.Atom]:
+    return (atom for monomial in polynomial.terms for atom in monomial)
+
+
+def _steps(dim: Dim, seen: set[Sym]) -> Iterator[Sym]:
+    """The polynomials in `dim` that must not wrap."""
     if not isinstance(dim, Sym) or dim in seen:
         return
     seen.add(dim)
-    if dim.wraps:
-        yield dim
-    for atom in (atom for monomial in dim.terms for atom in monomial):
+    yield dim
+    for atom in _factors(dim):
         # The arm that is not selected may wrap, as a Slice's endless bound does. So may what a model hashes.
         if atom.op not in ("select", "modulo"):
             for arg in atom.args:
-                yield from _wrapping(arg, seen)
+                yield from _steps(arg, seen)
 
 
 def _small_terms(polynomial: Sym) -> Iterator[Dim]:

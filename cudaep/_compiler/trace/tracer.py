@@ -39,6 +39,7 @@ class Tracer(Backend):
         self._memory_limit = memory_limit
         self._folder = Folder(self.builder, memory_limit)
         self._fold = self._folder.fold
+        self._exactness = overflow.Exactness()
 
     def require_room(self, dtype: DType, shape: Shape) -> None:
         """Even a tensor that is never stored must fit, or its size could overflow and its loops would never end."""
@@ -46,7 +47,7 @@ class Tracer(Backend):
         if dims.is_static(shape):
             require_within(limit, dtype, shape)
         # Only a size that is computed from values can be anything. Other run-time sizes are those of stored tensors.
-        elif any(_is_value(atom) for dim in shape for atom in dims.symbols(dim)) or max(map(_scale, shape)) > 2**31:
+        elif any(_is_value(atom) for dim in shape for atom in dims.unknowns(dim)) or max(map(_scale, shape)) > 2**31:
             room, fits = limit // dtype.itemsize // dims.product(fixed), []
             for dim in (dim for dim in shape if not isinstance(dim, int)):
                 fits.append(dim <= room)
@@ -95,7 +96,7 @@ class Tracer(Backend):
         self._check(condition, message, details)
 
     def require_exact(self, dim: Dim) -> None:
-        if isinstance(exact := overflow.exactness(dim), dims.Sym) or not exact:
+        if isinstance(exact := self._exactness.of(dim), dims.Sym) or not exact:
             self._check(exact, overflow.MESSAGE, ())
 
     def _check(self, condition: Dim, message: str | None, details: Sequence[Any]) -> None:
