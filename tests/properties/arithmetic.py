@@ -30,7 +30,7 @@ from tests.properties.graphs import (
 def unary(scope, x):
     if x.dtype == BOOL:
         return scope.apply("Not", x)
-    op = scope.one_of("Abs", "Sign", "Identity", *(["Neg", "Relu"] if is_signed(x.dtype) else []))
+    op = scope.one_of("Identity", "Abs", "Sign", *(["Neg", "Relu"] if is_signed(x.dtype) else []))
     return scope.apply(op, x)
 
 
@@ -39,15 +39,14 @@ def binary(scope, x):
         return scope.apply(scope.one_of("And", "Or", "Xor"), x, o.partner(scope, x), bound=1)
     op = scope.one_of("Add", "Add", "Mul", "Min", "Max", "Sub" if is_signed(x.dtype) else "Add")
     x = o.with_room(scope, x, SMALL + 1)
-    pair = [x, x if x.bound <= SMALL and scope.chance(0.1) else o.partner(scope, x)]
-    scope.rng.shuffle(pair)
+    pair = scope.shuffled([x, x if x.bound <= SMALL and scope.unless(0.9) else o.partner(scope, x)])
     bound = x.bound * SMALL if op == "Mul" else max(x.bound, SMALL) if op in ("Min", "Max") else x.bound + SMALL
     return scope.named(scope.node(op, *pair), x, bound=bound)
 
 
 def outer_sum(scope, x):
-    """Both operands are broadcast."""
-    axis, size = scope.rng.randint(0, x.rank), o.random_size(scope, 5000 // most_elements(x.shape))
+    """A sum that broadcasts both operands."""
+    axis, size = scope.integer(0, x.rank), o.random_size(scope, 5000 // most_elements(x.shape))
     if x.rank > 3:
         return None
     x = o.within(scope, o.accepted(scope, "Add", x))
@@ -75,7 +74,7 @@ def compare(scope, x):
 
 def where(scope, x):
     x = o.accepted(scope, "Add", x)
-    pair = scope.rng.sample([x, o.partner(scope, x)], 2)
+    pair = scope.shuffled([x, o.partner(scope, x)])
     return scope.named(scope.node("Where", o.partner(scope, x, BOOL), *pair), x, bound=max(x.bound, SMALL))
 
 
@@ -84,9 +83,9 @@ def convert(scope, x):
 
 
 def overflow(scope, x):
-    """A narrow type must wrap or round, though C would compute in a wider one and fusion keeps it in a register."""
+    """A result too large for its narrow type. It must wrap or round, though C would compute in a wider one."""
     x = o.within(scope, o.cast(scope, x, INT64))
-    dtype = scope.rng.choice([FLOAT16, BFLOAT16, *(d for d in INTEGERS if d.itemsize < 4)])
+    dtype = scope.one_of(FLOAT16, BFLOAT16, *(d for d in INTEGERS if d.itemsize < 4))
     large = scope.node("Mul", x, 1237)
     if dtype in FLOATS:
         large = scope.node("Cast", large, to=code(FLOAT32))
@@ -106,7 +105,7 @@ def reduce(scope, x):
     eligible = [k for k, dim in enumerate(x.shape) if low(dim) or not is_extreme]
     if not eligible:
         return None
-    axes, keepdims = scope.rng.sample(eligible, scope.rng.randint(1, len(eligible))), scope.one_of(0, 1)
+    axes, keepdims = scope.shuffled(eligible)[: scope.integer(1, len(eligible))], scope.one_of(0, 1)
     x = o.accepted(scope, op, x)
     factor = 1 if is_extreme else most_elements([x.shape[k] for k in axes])
     if op == "ReduceSumSquare":
@@ -179,9 +178,9 @@ def convolve(scope, x):
         return None
     group = scope.one_of(1, 1, channels)
     filters = group * o.random_size(scope, 17 if group == 1 else 2)
-    kernel, strides, dilations = ([scope.rng.randint(1, most) for _ in space] for most in (3, 2, 2))
+    kernel, strides, dilations = ([scope.integer(1, most) for _ in space] for most in (3, 2, 2))
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-    before = [scope.rng.randrange(span) for span in spans]
+    before = [scope.integer(0, span - 1) for span in spans]
     after = [max(scope.one_of(0, 1), s - low(d) - b) for s, d, b in zip(spans, space, before, strict=True)]
     sizes = [
         between(*((n + b + a - span) // stride + 1 for n in (low(dim), high(dim))))
@@ -208,7 +207,7 @@ def _real(scope, x):
 
 
 def squash(scope, x):
-    """None of these has a slope above 1, so none amplifies an error."""
+    """A function with no slope above 1, which amplifies no error."""
     x = _real(scope, x)
     op = scope.one_of("Tanh", "Sigmoid", "Sin", "Cos")
     return scope.apply(op, x, bound=1, error=x.error + 8 * _epsilon(x))
@@ -231,6 +230,5 @@ def blend(scope, x):
     return scope.named(scope.node(scope.one_of("Add", "Sub", "Max"), scaled, other), x, bound=bound, error=error)
 
 
-EXACT = [unary, divide, compare, where, convert, overflow, outer_sum, arg_extreme, top_k, cumulative_sum]
-EXACT += [binary] * 4 + [reduce] * 3 + [matmul, convolve] * 2
-ROUNDED = [squash, softmax, blend]
+ACCEPT_ERRORS = {squash, softmax, blend}
+"""The operations whose operand need not be exact."""

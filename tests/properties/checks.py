@@ -1,17 +1,20 @@
 """Running one case on both tiers, and comparing them with each other and with onnxruntime."""
 
+import os
+from unittest import mock
+
 import numpy as np
 
 import cudaep
 from cudaep._devices import sim
 from cudaep._execution.budget import Limits
-from tests.properties.oracle import widened
+from tests.properties.oracle import expected_outputs, widened
 
 _TINY = Limits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)
 
 
 def _on_host(outputs):
-    """Copies, so that a later change to an output shows."""
+    """Host copies of the outputs, so that a later change to an output shows."""
     return [_on_host(x) if isinstance(x, list) else np.array(cudaep.asnumpy(x)) for x in outputs]
 
 
@@ -50,8 +53,8 @@ def _run_all(case, session, tier):
     return [outputs for _, _, outputs in kept]
 
 
-def check(case, device, expected, stops_everywhere, launch="auto"):
-    """`expected` is from onnxruntime, or None."""
+def _compare(case, device, stops_everywhere, launch):
+    expected = expected_outputs(case)
     eager = _run_all(case, cudaep.InferenceSession(case.model, device=device, tier="eager"), "eager")
     for number, outputs in enumerate(expected or ()):
         _assert_same(case, eager[number], outputs, f"eager against onnxruntime, run {number}", convert=widened)
@@ -61,3 +64,20 @@ def check(case, device, expected, stops_everywhere, launch="auto"):
         session._orchestrator.tiers.limits = _TINY
     for number, outputs in enumerate(_run_all(case, session, "compiled")):
         _assert_same(case, outputs, eager[number], f"compiled against eager, run {number}")
+
+
+def check(case, device, stops_everywhere=False, launch="auto", sim_order="ascending"):
+    """Assert that the tiers and onnxruntime agree. An error gets a note with a script that repeats this call."""
+    try:
+        with mock.patch.dict(os.environ, CUDAEP_SIM_ORDER=sim_order):
+            _compare(case, device, stops_everywhere, launch)
+    except Exception as error:
+        error.add_note(
+            "# This script repeats the failure, from the root of the repository.\n"
+            "import numpy as np, onnx\n"
+            "from tests.properties.cases import Case\n"
+            "from tests.properties.checks import check\n"
+            f"case = {case.as_python()}\n"
+            f"check(case, {device!r}, {stops_everywhere=}, {launch=}, {sim_order=})"
+        )
+        raise

@@ -7,9 +7,9 @@ their tolerance.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-import random
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -83,7 +83,7 @@ def with_dim(shape, axis, dim):
 
 @dataclass(frozen=True)
 class Value:
-    """For a sequence, the other fields describe its items."""
+    """A value of the graph, with bounds on its magnitude and its error. For a sequence, these describe its items."""
 
     name: str
     dtype: np.dtype
@@ -101,41 +101,78 @@ class Value:
         return make(self.name, code(self.dtype), [dim if isinstance(dim, int) else None for dim in self.shape])
 
 
-def random_array(rng, dtype, shape):
+def random_array(scope, dtype, shape):
     most = min(SMALL, limit(dtype))
-    numbers = np.random.default_rng(rng.getrandbits(32)).integers(-most * is_signed(dtype), most + 1, shape)
-    return np.asarray(numbers).astype(dtype)
+    return np.asarray(scope.numbers().integers(-most * is_signed(dtype), most + 1, shape)).astype(dtype)
+
+
+def nodes(graph, depth=0):
+    """Each node of `graph` and of the graphs inside it, with its depth."""
+    for node in graph.node:
+        yield node, depth
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes(attribute.g, depth + 1)
 
 
 class Scope:
-    """One graph. `pool` is what operations may pick from; it starts with the values of the enclosing graphs."""
+    """One graph. `pool` is what operations may pick from; it starts with the values of the enclosing graphs.
 
-    def __init__(self, rng: random.Random, parent: Scope | None = None):
-        self.rng, self.parent = rng, parent
+    Each decision reads the next byte of the `choices` that hypothesis drew, or 0 past their end. Shrinking lowers the
+    bytes, so the first option, the least integer, a false `chance` and a true `unless` must be the simplest.
+    """
+
+    def __init__(self, choices: bytes = b"", parent: Scope | None = None):
         self.depth = parent.depth + 1 if parent else 0
         self.pool = list(parent.pool) if parent else []
         self.unread = []
         self.sequences = []
         self.inputs, self.nodes, self.initializers = [], [], []
-        self._numbers = parent._numbers if parent else itertools.count()
+        self._names = parent._names if parent else itertools.count()
+        self._choices = parent._choices if parent else [iter(choices)]
 
     def child(self):
-        return Scope(self.rng, self)
+        return Scope(parent=self)
+
+    @contextlib.contextmanager
+    def following(self, choices):
+        """Decide by the choices of one part of the plan, in this graph and in those inside it."""
+        self._choices.append(iter(choices))
+        yield
+        self._choices.pop()
+
+    def _fraction(self):
+        return next(self._choices[-1], 0) / 256
+
+    def integer(self, least, most):
+        return least + int(self._fraction() * (most - least + 1))
 
     def chance(self, probability):
-        return self.rng.random() < probability
+        return self._fraction() >= 1 - probability
+
+    def unless(self, probability):
+        return not self.chance(probability)
 
     def one_of(self, *options):
-        return self.rng.choice(options)
+        return options[self.integer(0, len(options) - 1)]
+
+    def shuffled(self, items):
+        left = list(items)
+        return [left.pop(self.integer(0, len(left) - 1)) for _ in items]
+
+    def numbers(self):
+        """A NumPy generator for the elements of a tensor, which are too many for hypothesis to draw one by one."""
+        return np.random.default_rng(self.integer(0, 255))
 
     def fresh_name(self):
-        return f"v{next(self._numbers)}"
+        return f"v{next(self._names)}"
 
     def emit(self, op, inputs, count, keep_types=False, **attributes):
-        """Inputs are values or names; a number or a list becomes an int64 constant. Returns the outputs' names."""
+        """Add a node and return its outputs' names. An input that is a number or a list becomes an int64 constant."""
         names = [x.name if isinstance(x, Value) else x if isinstance(x, str) else self.constant(x).name for x in inputs]
         outputs = [self.fresh_name() for _ in range(count)]
-        self.nodes.append(helper.make_node(op, names, outputs, doc_string="keep" if keep_types else None, **attributes))
+        label = f"keep_{outputs[0]}" if keep_types else None
+        self.nodes.append(helper.make_node(op, names, outputs, label, **attributes))
         self.unread = [x for x in self.unread if x.name not in names or op == "Shape"]
         return outputs
 
@@ -150,7 +187,7 @@ class Scope:
         return value
 
     def apply(self, op, x, *others, attributes=None, **changes):
-        """The result is like `x`, but for `changes`."""
+        """Add a node whose result is like `x`, but for `changes`."""
         return self.named(self.node(op, x, *others, **(attributes or {})), x, **changes)
 
     def input(self, like, **changes):

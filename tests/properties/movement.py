@@ -44,7 +44,7 @@ def joined(scope, parts, axis):
 
 
 def transpose(scope, x):
-    return permuted(scope, x, scope.rng.sample(range(x.rank), x.rank)) if x.rank > 1 else None
+    return permuted(scope, x, scope.shuffled(range(x.rank))) if x.rank > 1 else None
 
 
 def slice_(scope, x):
@@ -78,7 +78,7 @@ def reshape(scope, x):
     if dim == 1:
         return scope.apply("Squeeze", x, [axis], shape=before + after)
     if isinstance(dim, int) and dim and x.rank < 4 and scope.chance(0.5):
-        factor = scope.rng.choice([n for n in range(1, dim + 1) if dim % n == 0])
+        factor = scope.one_of(*[n for n in range(1, dim + 1) if dim % n == 0])
         shape = (*before, factor, dim // factor, *after)
         return scope.apply("Reshape", x, scope.sizes(shape), attributes={"allowzero": 1}, shape=shape)
     if not least_elements(before):
@@ -93,16 +93,15 @@ def concat(scope, x):
     parts = [x]
     for _ in range(scope.one_of(1, 1, 2)):
         shape = with_dim(x.shape, axis, o.random_size(scope, 5))
-        parts.append(x if scope.chance(0.3) else o.tensor(scope, x.dtype, shape))
-    scope.rng.shuffle(parts)
-    return joined(scope, parts, axis)
+        parts.append(x if scope.unless(0.7) else o.tensor(scope, x.dtype, shape))
+    return joined(scope, scope.shuffled(parts), axis)
 
 
 def pad(scope, x):
     if not x.rank or not least_elements(x.shape):
         return None
     mode = scope.one_of("constant", "constant", "edge", "reflect", "wrap")
-    widths = [[scope.rng.randint(0, 2 if mode == "constant" else min(low(d) - 1, 2)) for d in x.shape] for _ in "ab"]
+    widths = [[scope.integer(0, 2 if mode == "constant" else min(low(d) - 1, 2)) for d in x.shape] for _ in "ab"]
     shape = tuple(
         between(low(dim) + a + b, high(dim) + a + b) if a + b else dim
         for dim, a, b in zip(x.shape, *widths, strict=True)
@@ -135,7 +134,7 @@ def _points(scope, dims, count, distinct=False):
 def gather_nd(scope, x):
     if not x.rank or not least_elements(x.shape):
         return None
-    depth, count = scope.rng.randint(1, x.rank), o.random_size(scope, 17)
+    depth, count = scope.integer(1, x.rank), o.random_size(scope, 17)
     return scope.apply("GatherND", x, _points(scope, x.shape[:depth], count), shape=(count, *x.shape[depth:]))
 
 
@@ -143,13 +142,13 @@ MOST_UPDATES = 17
 
 
 def scattered(scope, x, reduction):
-    """Without a reduction the indices are distinct, since the order of the writes is undefined."""
+    """`x` after a scatter. Without a reduction the indices are distinct, since the order of writes is undefined."""
     distinct, attributes = reduction == "none", {"reduction": reduction}
     axis = scope.one_of(0, o.some_axis(scope, x))
     dim = x.shape[axis]
     count = o.random_size(scope, min(low(dim), MOST_UPDATES) if distinct else MOST_UPDATES)
-    if axis == 0 and scope.chance(0.7):
-        depth = scope.rng.randint(1, x.rank)
+    if axis == 0 and scope.unless(0.3):
+        depth = scope.integer(1, x.rank)
         op, positions, shape = "ScatterND", _points(scope, x.shape[:depth], count, distinct), (count, *x.shape[depth:])
     else:
         op, shape = "ScatterElements", with_dim(x.shape, axis, count)
@@ -200,5 +199,16 @@ def shape_of(scope, x):
     return scope.apply("Shape", x, dtype=INT64, shape=(x.rank,), bound=most_elements(x.shape), error=0)
 
 
-ANY = [transpose, slice_, reshape] * 2 + [slice_at_run_time, expand, pad, gather, gather_elements, gather_nd, shape_of]
-EXACT = [concat, scatter] * 2 + [non_zero, compress]
+ACCEPT_ERRORS = {
+    transpose,
+    slice_,
+    slice_at_run_time,
+    reshape,
+    expand,
+    pad,
+    gather,
+    gather_elements,
+    gather_nd,
+    shape_of,
+}
+"""The operations whose operand need not be exact."""

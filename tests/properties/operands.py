@@ -30,32 +30,30 @@ _SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 11, 16, 17, 31, 64, 130, 300]
 
 
 def random_dtype(scope):
-    return scope.rng.choice([*DTYPES, *[FLOAT32] * 6, INT64])
+    return scope.one_of(*[FLOAT32] * 6, INT64, *DTYPES)
 
 
 def random_size(scope, most=300):
-    return scope.rng.choice([size for size in _SIZES if size <= max(most, 1)])
+    return scope.one_of(*[size for size in _SIZES if size <= max(most, 1)])
 
 
 def random_shape(scope, rank, most=2000):
-    """It may have dimensions that are known only at run time."""
+    """A shape, which may have dimensions that are known only at run time."""
     seen = [dim for x in scope.pool for dim in x.shape]
     shape = []
     for _ in range(rank):
         room = most // most_elements(shape)
         known = [dim for dim in seen if high(dim) <= room]
-        shape.append(scope.rng.choice(known) if known and scope.chance(0.5) else random_size(scope, room))
-    scope.rng.shuffle(shape)
-    return tuple(shape)
+        shape.append(scope.one_of(*known) if known and scope.chance(0.5) else random_size(scope, room))
+    return tuple(scope.shuffled(shape))
 
 
 def pick(scope, suits=lambda x: not x.error):
-    """Recent and unread values are preferred, so that chains form for the compiler to fuse."""
-    for group, probability in ((scope.unread, 0.6), (scope.pool[-5:], 0.6), (scope.pool, 1)):
-        found = [x for x in group if suits(x)]
-        if found and scope.chance(probability):
-            return scope.rng.choice(found)
-    return None
+    """A value that suits, or None. Recent and unread ones come first, so that chains form for the compiler to fuse."""
+    # Always three decisions, so that the later ones keep their bytes when shrinking changes the pool.
+    groups = [group for group in (scope.unread, scope.pool[-5:]) if scope.unless(0.4)]
+    found = next(filter(None, ([x for x in group if suits(x)] for group in (*groups, scope.pool))), [None])
+    return scope.one_of(*found[::-1])
 
 
 def within(scope, x, bound=SMALL):
@@ -69,7 +67,7 @@ def within(scope, x, bound=SMALL):
 
 
 def cast(scope, x, dtype):
-    """Never out of range, where the result is undefined."""
+    """`x` as `dtype`. It is never out of range, where the result is undefined."""
     if x.dtype == dtype:
         return x
     if dtype == BOOL and scope.chance(0.7):
@@ -88,7 +86,7 @@ def accepted(scope, op, x):
         c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == schema.inputs[0].type_str
     )
     numeric = [d for d in DTYPES if d != BOOL and f"tensor({TensorProto.DataType.Name(code(d)).lower()})" in allowed]
-    return x if x.dtype in numeric else cast(scope, x, scope.rng.choice(numeric))
+    return x if x.dtype in numeric else cast(scope, x, scope.one_of(*sorted(numeric, key=lambda d: d != FLOAT32)))
 
 
 def with_room(scope, x, factor):
@@ -129,14 +127,14 @@ def _refilled(scope, shape):
 
 def tensor(scope, dtype, shape, bound=SMALL, may_broadcast=False):
     """An exact value of `shape`, or of one that broadcasts to it if that is allowed."""
-    x = pick(scope, lambda x: not x.error and x.shape == shape) if scope.chance(0.7) else None
+    x = pick(scope, lambda x: not x.error and x.shape == shape) if scope.unless(0.3) else None
     if x is None and scope.chance(0.6 if may_broadcast or not shape else 0.3):
         least = min(most_elements(shape), scope.one_of(1, 2, 2, 2))
         x = pick(scope, lambda x: not x.error and _broadcasts(x.shape, shape) and most_elements(x.shape) >= least)
         if x is not None and not may_broadcast:
             x = scope.apply("Expand", x, scope.sizes(shape), shape=shape)
-    if x is None and is_static(shape) and most_elements(shape) <= 5000 and scope.chance(0.5):
-        x = scope.constant(random_array(scope.rng, dtype, shape), dtype)
+    if x is None and is_static(shape) and most_elements(shape) <= 5000 and scope.unless(0.5):
+        x = scope.constant(random_array(scope, dtype, shape), dtype)
     return within(scope, cast(scope, x or _refilled(scope, shape), dtype), bound)
 
 
@@ -148,14 +146,14 @@ def partner(scope, x, dtype=None):
 
 def indices(scope, shape, dim, distinct=False):
     """Positions along `dim`, some counted from its end. Distinct ones need `shape` to have at most `low(dim)`."""
-    if is_static(shape) and scope.chance(0.35):
+    if is_static(shape) and scope.unless(0.65):
         count, reach = least_elements(shape), low(dim)
         # Evenly spaced constants become strided accesses.
         step = scope.one_of(1, 2) if 2 * count <= reach else 1
         chosen = scope.one_of(
             [k * step % reach for k in range(count)],
             [-1 - k * step % reach for k in range(count)],
-            scope.rng.sample(range(reach), count) if distinct else scope.rng.choices(range(-reach, reach), k=count),
+            scope.numbers().permutation(reach)[:count] if distinct else scope.numbers().integers(-reach, reach, count),
         )
         return scope.constant(np.reshape(chosen, shape))
     if distinct:
@@ -181,10 +179,10 @@ def checksum(scope, x):
 
 def condition(scope, odds=2):
     """A scalar that is false about once in `odds` times."""
-    if scope.chance(0.1):
-        return scope.constant(scope.chance(1 - 1 / odds), BOOL)
+    if scope.unless(0.9):
+        return scope.constant(scope.unless(1 / odds), BOOL)
     x = pick(scope)
-    number = scope.size(scope.rng.choice(x.shape)) if not is_static(x.shape) and scope.chance(0.4) else None
+    number = scope.size(scope.one_of(*x.shape)) if not is_static(x.shape) and scope.chance(0.4) else None
     number = scope.node("Add", number or (checksum(scope, x) if x.rank else cast(scope, x, INT64)), scope.one_of(1, 2))
     return Value(scope.node("Greater", scope.node("Mod", number, odds), 0), BOOL, (), 1)
 
@@ -192,7 +190,7 @@ def condition(scope, odds=2):
 def some_axis(scope, x, least=0):
     """An axis that is at least `least` long, or None."""
     axes = [axis for axis, dim in enumerate(x.shape) if low(dim) >= least]
-    return scope.rng.choice(axes) if axes else None
+    return scope.one_of(*axes) if axes else None
 
 
 def spelled(scope, axis, rank):

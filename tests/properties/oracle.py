@@ -27,7 +27,7 @@ def _widen(graph):
         tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
     for node in graph.node:
         for attribute in node.attribute:
-            if attribute.name == "to" and node.doc_string != "keep":
+            if attribute.name == "to" and not node.name.startswith("keep"):
                 attribute.i = _WIDER_CODES.get(attribute.i, attribute.i)
             elif attribute.HasField("g"):
                 _widen(attribute.g)
@@ -35,14 +35,14 @@ def _widen(graph):
 
 
 def _separate_outputs(body):
-    """onnxruntime refuses or mishandles a body that returns an input, an outer value or one value twice."""
+    """Give each output a node. onnxruntime mishandles a body that returns an input, an outer value or one twice."""
     for k, output in enumerate(body.output):
         body.node.append(helper.make_node("Identity", [output.name], [f"{body.name}_{k}"]))
         output.name = body.node[-1].output[0]
 
 
 def expected_outputs(case):
-    """For each of the case's feeds, in the wider types. None if a kernel is missing even so."""
+    """The outputs of each run, in the wider types. None if a kernel is missing even so."""
     twin = onnx.ModelProto()
     twin.CopyFrom(case.model)
     _widen(twin.graph)

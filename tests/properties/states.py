@@ -24,7 +24,10 @@ from tests.properties.movement import END, joined, sliced
 
 @dataclass
 class State:
-    """`always` holds before and after every step. Its dimension on `axis` stands for any length in its range."""
+    """One kind of carried value, with its type and shape decided.
+
+    `always` holds before and after every step. Its dimension on `axis` stands for any length in its range.
+    """
 
     start: Callable[[], Value]
     step: Callable[[Scope, Value], Value]
@@ -49,7 +52,7 @@ def _filled_shape(scope, most=2000):
 
 def _any_shape(scope):
     x = o.pick(scope)
-    return x.shape if scope.chance(0.5) else o.random_shape(scope, scope.one_of(0, 1, 2, 2, 3))
+    return x.shape if scope.unless(0.5) else o.random_shape(scope, scope.one_of(0, 1, 2, 2, 3))
 
 
 def recomputed(scope, steps):
@@ -60,13 +63,13 @@ def recomputed(scope, steps):
 
 
 def overwritten(scope, steps):
-    """It often becomes another input of the body, or an outer value."""
+    """A value that is replaced, often by another input of the body or by an outer value."""
     dtype, shape = o.pick(scope).dtype, _any_shape(scope)
     return _fixed(scope, lambda body, old: o.tensor(body, dtype, shape), dtype, shape)
 
 
 def stencil(scope, steps):
-    """Each element is computed from others, so that a store in place would be wrong."""
+    """A value whose elements are computed from one another, so that a store in place would be wrong."""
 
     def step(body, old):
         axis = o.some_axis(body, old)
@@ -75,12 +78,12 @@ def stencil(scope, steps):
             order = list(range(old.rank))
             order[axis], order[twins[0]] = twins[0], axis
             moved = movement.permuted(body, old, order)
-        elif body.chance(0.4):
+        elif body.unless(0.6):
             moved = sliced(body, old, axis, -1, -END, -1)
         else:
             cut = body.one_of(1, -1)
             moved = joined(body, [sliced(body, old, axis, cut, END), sliced(body, old, axis, 0, cut)], axis)
-        if old.dtype == BOOL or body.chance(0.3):
+        if old.dtype == BOOL or body.unless(0.7):
             return moved
         return o.within(body, body.apply("Add", old, moved, bound=2 * SMALL))
 
@@ -91,9 +94,9 @@ def stencil(scope, steps):
 def scattered(scope, steps):
     def step(body, old):
         reduction = "none" if old.dtype == BOOL else body.one_of("none", "none", "none", "max", "min", "mul")
-        if body.chance(0.7):
+        if body.unless(0.3):
             return movement.scattered(body, old, reduction)
-        order = body.rng.sample(range(old.rank), old.rank)
+        order = body.shuffled(range(old.rank))
         updated = movement.scattered(body, movement.permuted(body, old, order), reduction)
         return movement.permuted(body, updated, [order.index(k) for k in range(old.rank)])
 
@@ -118,9 +121,9 @@ def smoothed(scope, steps):
 
 
 def _varying(scope, step, first, least, most, shape=None, axis=None):
-    """`step` also takes the axis."""
+    """A state whose length on one axis varies. `step` also takes that axis."""
     dtype, shape = o.random_dtype(scope), shape or o.random_shape(scope, scope.one_of(1, 2, 2, 3, 4), 600)
-    axis = scope.rng.randrange(len(shape)) if axis is None else axis
+    axis = scope.integer(0, len(shape) - 1) if axis is None else axis
     return State(
         lambda: o.tensor(scope, dtype, with_dim(shape, axis, first)),
         lambda body, old: step(body, old, axis),
@@ -130,11 +133,11 @@ def _varying(scope, step, first, least, most, shape=None, axis=None):
 
 
 def _first_length(scope):
-    return scope.one_of(0, 0, 1, 2, *o.random_shape(scope, 2, 31))
+    return scope.one_of(1, 2, 0, 0, *o.random_shape(scope, 2, 31))
 
 
 def _appended(body, old, axis):
-    """By at most 3."""
+    """`old`, longer by at most 3."""
     if body.chance(0.2):
         tail = sliced(body, old, axis, -2, END)
     else:
@@ -176,7 +179,7 @@ def restacked(scope, steps):
 
     def step(body, old, axis):
         pieces = []
-        for k in range(layers) if body.chance(0.7) else body.rng.choices(range(layers), k=layers):
+        for k in range(layers) if body.unless(0.3) else [body.integer(0, layers - 1) for _ in range(layers)]:
             layer = body.apply("Gather", old, k, shape=old.shape[1:])
             tail = o.tensor(body, old.dtype, with_dim(layer.shape, axis - 1, 1))
             longer = joined(body, [layer, tail], axis - 1)
@@ -185,7 +188,7 @@ def restacked(scope, steps):
                 body.offer(body.one_of(layer, longer))
         return joined(body, pieces, 0)
 
-    return _varying(scope, step, first, low(first), high(first) + steps, shape, scope.rng.randrange(1, len(shape)))
+    return _varying(scope, step, first, low(first), high(first) + steps, shape, scope.integer(1, len(shape) - 1))
 
 
 def listed(scope, steps):
@@ -207,8 +210,3 @@ def listed(scope, steps):
         return body.apply("SequenceErase", new, *body.one_of([], [0])) if body.chance(0.15) else new
 
     return State(start, step, always)
-
-
-FIXED = [recomputed, recomputed, overwritten, stencil, stencil, scattered, scattered, tallied, smoothed]
-"""All that Scan allows."""
-ALL = [*FIXED, growing, growing, growing, shrinking, window, restacked, listed, listed]

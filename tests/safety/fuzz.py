@@ -2,7 +2,7 @@
 
     python -m tests.safety.fuzz 0:20000 [--sanitize] [--no-builds] [--show]
 
-A seed gives the same trial each time, for one version of onnx.
+A seed gives the same trial each time, for one version of onnx and of hypothesis.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tests.session.support import ROOT
 
 @functools.cache
 def _node_cases():
-    """By operator, so that those with hundreds of cases get no more than their share."""
+    """ONNX's node cases, grouped by operator so that those with hundreds of cases get no more than their share."""
     groups = collections.defaultdict(list)
     for _, case in sorted(node_cases.cases().items()):
         if len(case.model.graph.node) < 30:
@@ -59,6 +59,8 @@ def trial(seed):
 
 
 class Worker(contextlib.AbstractContextManager):
+    """A child process that judges trials. It is started again after a crash."""
+
     def __init__(self, environment=None):
         self._environment, self._process = os.environ | {"OMP_NUM_THREADS": "2"} | (environment or {}), None
 

@@ -67,7 +67,7 @@ def change_constant(rng, model, feeds):
 
 
 def change_feed(rng, model, feeds):
-    """Values that compiled code meets only at run time. The input's declaration goes, or it would refuse them."""
+    """Change a feed, which compiled code meets only at run time. Its declaration goes, or it would be refused."""
     for value in _some(rng, (x for x in model.graph.input if isinstance(feeds[-1].get(x.name), np.ndarray))):
         if feeds[-1][value.name].dtype.kind in "iubf":
             feeds[-1][value.name] = _changed(rng, feeds[-1][value.name])
@@ -75,7 +75,7 @@ def change_feed(rng, model, feeds):
 
 
 def vary_integers(rng, model, feeds):
-    """Many more runs of one program. Sizes overflow only when several of them are extreme at once."""
+    """Add many runs of one program. Sizes overflow only when several of them are extreme at once."""
     first = feeds[-1]
     names = [name for name, x in first.items() if isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.size <= 64]
     for _ in range(40 if names else 0):
@@ -109,7 +109,7 @@ def _set(rng, attribute):
 
 
 def change_attribute(rng, model, feeds):
-    """One that the node has, or that its operator could have."""
+    """Change an attribute that a node has, or that its operator could have."""
     for node in _some(rng, (node for node in _nodes(model) if defs.has(node.op_type, node.domain))):
         for name, wanted in _some(rng, sorted(defs.get_schema(node.op_type, node.domain).attributes.items())):
             given = next((x for x in node.attribute if x.name == name), None)
