@@ -42,7 +42,7 @@ def _say(kind: str, message: object) -> None:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Inputs may follow options too, which argparse's subcommands do not allow."""
+    """Parse the arguments. Inputs may follow options too, which argparse's subcommands do not allow."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from cudaep._cli import subject, tensor_files, text, timing
+from cudaep._cli import benchmark, common, tensor_files
 from cudaep._dtypes import FLOATS, describe
 from cudaep._errors import Error
 from cudaep._graph.loader import BINARY, format_of
@@ -21,8 +21,8 @@ _FATAL_ONLY = 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    subject.configure(parser)
-    subject.add_limits(parser)
+    common.add_model(parser)
+    common.add_limits(parser)
     for flag, default, what in (
         ("--rtol", 1e-3, "the relative tolerance for floats"),
         ("--atol", 1e-4, "the absolute tolerance for floats"),
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         onnxruntime = importlib.import_module("onnxruntime")
     except ImportError as error:
         raise Error(f'bench needs onnxruntime ({error}); run pip install ".[ort]" in a clone of cudaep') from None
-    opened = subject.open_subject(arguments)
+    opened = common.open_model(arguments)
     session, feeds = opened.session, opened.inputs.feeds
     start = time.perf_counter()
     outputs = opened.run()
@@ -56,22 +56,26 @@ def run(arguments: argparse.Namespace) -> None:
     for name, peer, expected in _peers(onnxruntime, opened):
         check(outputs, expected, arguments.rtol, arguments.atol)
         if session.device != "sim":
-            seconds[name] = timing.median_seconds(peer, feeds, arguments.seconds)
+            seconds[name] = benchmark.median_seconds(peer, feeds, arguments.seconds)
         del peer
     print(f"The outputs agree with onnxruntime {onnxruntime.__version__} ", end="")
-    print(f"(rtol={arguments.rtol:g}, atol={arguments.atol:g}).\nOn {text.device(session)}: {text.counts(session)}")
+    print(f"(rtol={arguments.rtol:g}, atol={arguments.atol:g}).")
+    print(f"On {common.device_name(session)}: {common.counts(session)}")
     if session.device == "sim":
-        print(timing.NOT_TIMED)
+        print(benchmark.NOT_TIMED)
         return
-    ours = timing.median_seconds(session, feeds, arguments.seconds)
-    timing.print_table({f"cudaep ({session.device})": ours, **seconds})
+    ours = benchmark.median_seconds(session, feeds, arguments.seconds)
+    benchmark.print_table({f"cudaep ({session.device})": ours, **seconds})
     rival = min(seconds, key=seconds.__getitem__)
     print(f"\ncudaep is {seconds[rival] / ours:.2f}x as fast as {rival}.")
     print(f"Its first run, which compiles whatever is not in the cache, took {first * 1e3:.0f} ms.")
 
 
-def _peers(onnxruntime: Any, opened: subject.Subject) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """Small loops are often fastest on one thread of the CPU, so that is always among them."""
+def _peers(onnxruntime: Any, opened: common.OpenedModel) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Each onnxruntime session to compare with, and its outputs.
+
+    Small loops are often fastest on one thread of the CPU, so that is always among them.
+    """
     cpu, cuda = "CPUExecutionProvider", "CUDAExecutionProvider"
     setups: list[tuple[str, int, list[Any]]] = [("CPU, 1 thread", 1, [cpu]), ("CPU, default threads", 0, [cpu])]
     kind, _, index = opened.session.device.partition(":")
@@ -94,6 +98,7 @@ def _peers(onnxruntime: Any, opened: subject.Subject) -> Iterator[tuple[str, Any
 
 
 def check(outputs: Mapping[str, Any], expected: Mapping[str, Any], rtol: float, atol: float) -> None:
+    """Raise unless the outputs agree with onnxruntime's."""
     ours, theirs = dict(tensor_files.flattened(outputs)), dict(tensor_files.flattened(expected))
     for name in {**ours, **theirs}:
         found, wanted = ours.get(name), theirs.get(name)

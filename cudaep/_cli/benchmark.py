@@ -1,17 +1,43 @@
-"""Timing a session with pytest-benchmark. The fixture itself is in `_cudaep_pytest`, which pytest imports."""
+"""Timing sessions: side by side for the commands, and with pytest-benchmark.
+
+The fixture itself is in `_cudaep_pytest`, which pytest imports.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import statistics
+import time
 from collections.abc import Mapping
 from typing import Any
 
-from cudaep._devices import CudaDevice
+from cudaep._devices import CudaDevice, asnumpy
 from cudaep._errors import FeedError
 from cudaep._session import InferenceSession
 
+NOT_TIMED = "Nothing is timed: the simulator's speed says nothing about a GPU's."
+_FEWEST_RUNS = 5
+
 _WARM_UP_RUNS = 2
 """The first compiles. The second finds buffers that have grown to their size."""
+
+
+def median_seconds(session: Any, feeds: Mapping[str, Any], seconds: float) -> float:
+    """The median time of a run of cudaep's or onnxruntime's session, which is run for about `seconds`."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        asnumpy(session.run(None, feeds))  # On a GPU, this is what waits for the run.
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def print_table(seconds: Mapping[str, float]) -> None:
+    best, width = min(seconds.values()), max(map(len, seconds))
+    print("\nMedian time of a run, from NumPy feeds to NumPy outputs:")
+    for name, taken in seconds.items():
+        print(f"  {name:<{width}} {taken * 1e3:10.3f} ms" + f"  {taken / best:6.1f}x as long" * (taken > best))
 
 
 def run_and_wait(session: InferenceSession, feeds: Mapping[str, Any], **options: Any) -> list[Any]:
@@ -24,6 +50,7 @@ def run_and_wait(session: InferenceSession, feeds: Mapping[str, Any], **options:
 
 
 def measure(benchmark: Any, session: InferenceSession, feeds: Mapping[str, Any], **options: Any) -> list[Any]:
+    """Warm a session up, time it with the `benchmark` fixture, and give its outputs."""
     if not isinstance(session, InferenceSession):
         found = f"{type(session).__module__}.{type(session).__name__}"
         raise FeedError(f"expected a cudaep.InferenceSession, found {found}; time that with the benchmark fixture")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import argparse
 
-from cudaep._cli import subject
+from cudaep._cli import common
 from cudaep._dtypes import describe
 from cudaep._graph import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    subject.configure(parser)
+    common.add_model(parser)
     parser.add_argument("--source", action="store_true", help="add the generated code")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    opened = subject.open_subject(arguments)
+    opened = common.open_model(arguments)
     session = opened.session
     explanation = session.explain(opened.inputs.feeds or None, source=arguments.source)
     for title, values in (

@@ -1,24 +1,35 @@
-"""From the words on a command line to a model's feeds: which input each file and array is for."""
+"""From the words on a command line to a model's feeds.
+
+Each file and array is matched to an input, and each value converted to that input's element type. Only their names tell
+which arrays of an archive are a sequence's items.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
-from cudaep._cli import sequences, tensor_files, values
-from cudaep._dtypes import HostArray
-from cudaep._errors import FeedError
+from cudaep._cli import tensor_files
+from cudaep._dtypes import OBJECT, DType, HostArray
+from cudaep._errors import FeedError, printable
 from cudaep._graph import NodeArg
 from cudaep._session import InferenceSession
 from cudaep._session.feeds import quoted
+from cudaep._session.numbers import WHOLE, converted, from_numbers, is_numeric
 
 _NUMBERED = re.compile(r"(input|arr)_([0-9]{1,9})")
 """As ONNX's test data and `numpy.savez` spell a position."""
+
+_AS_JSON = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
 
 
 class _Feed(NamedTuple):
@@ -29,7 +40,7 @@ class _Feed(NamedTuple):
     origin: str
 
 
-class Inputs:
+class GivenInputs:
     """The `feeds` that the words give, a later word replacing an earlier one, and the `files` that were read."""
 
     def __init__(self, session: InferenceSession, words: Sequence[str]) -> None:
@@ -42,7 +53,7 @@ class Inputs:
             self._add(word, self._read(word, stems))
 
     def _add(self, word: str, feeds: Iterable[_Feed]) -> None:
-        """Inside one folder or archive nothing is later, so two values for an input must agree."""
+        """Take one word's feeds. Inside a folder or an archive nothing is later, so two for an input must agree."""
         seen: dict[str, _Feed] = {}
         for feed in feeds:
             first = seen.setdefault(feed.name, feed)
@@ -70,17 +81,17 @@ class Inputs:
     def _value(self, wanted: NodeArg, text: str) -> Any:
         # A shell leaves a tilde alone after some names.
         if not os.path.exists(expanded := os.path.expanduser(text)):
-            return values.from_text(text, wanted)
+            return _from_text(text, wanted)
         self.files.append(path := Path(expanded))
         if not tensor_files.is_numpy(path):
             return tensor_files.read_proto(path, wanted.type)
         if isinstance(stored := tensor_files.read_numpy(path), np.ndarray):
-            return values.from_stored(stored, wanted, path)
-        if values.is_sequence(wanted):
-            keys = sequences.given_items(wanted.name, stored, path)
-            return [values.from_stored(stored[key], wanted, path) for key in keys]
+            return _from_stored(stored, wanted, path)
+        if _is_sequence(wanted):
+            keys = _given_items(wanted.name, stored, path)
+            return [_from_stored(stored[key], wanted, path) for key in keys]
         if wanted.name in stored or len(stored) == 1:
-            return values.from_stored(stored.get(wanted.name, next(iter(stored.values()))), wanted, path)
+            return _from_stored(stored.get(wanted.name, next(iter(stored.values()))), wanted, path)
         raise FeedError(f"{path}: expected one array, or one named '{wanted.name}', found {quoted(list(stored))}")
 
     def _folder(self, folder: Path) -> Iterator[_Feed]:
@@ -101,21 +112,21 @@ class Inputs:
             yield _Feed(wanted.name, tensor_files.read_proto(path, wanted.type), path.name)
         elif isinstance(stored := tensor_files.read_numpy(path), np.ndarray):
             wanted = self._match(path.stem, stems, path) or self._only(path)
-            yield _Feed(wanted.name, values.from_stored(stored, wanted, path), path.name)
+            yield _Feed(wanted.name, _from_stored(stored, wanted, path), path.name)
         else:
             yield from self._archive(path, stored)
 
     def _archive(self, path: Path, arrays: dict[str, HostArray]) -> Iterator[_Feed]:
-        for wanted in filter(values.is_sequence, self._named.values()):
-            if keys := sequences.own_items(wanted.name, [key for key in arrays if key not in self._named], path):
-                yield _Feed(wanted.name, [values.from_stored(arrays.pop(key), wanted, path) for key in keys], keys[0])
+        for wanted in filter(_is_sequence, self._named.values()):
+            if keys := _own_items(wanted.name, [key for key in arrays if key not in self._named], path):
+                yield _Feed(wanted.name, [_from_stored(arrays.pop(key), wanted, path) for key in keys], keys[0])
         for key, array in arrays.items():
             if (match := self._match(key, arrays, path)) is None:
                 raise self._unknown(key, path)
-            yield _Feed(match.name, values.from_stored(array, match, path), key)
+            yield _Feed(match.name, _from_stored(array, match, path), key)
 
     def _input_of_proto(self, path: Path) -> NodeArg:
-        """By the name inside the file, or else by position: `input_1.pb` is the second, whatever inputs are called."""
+        """The input of a .pb file: by the name inside it, or else by position, where `input_1.pb` is the second."""
         for name, kind in tensor_files.proto_names(path):
             if name in self._named and tensor_files.proto_kind(self._named[name].type) is kind:
                 return self._named[name]
@@ -170,3 +181,97 @@ def _same(one: Any, other: Any) -> bool:
     if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
         return False
     return one.dtype == other.dtype and np.array_equal(one, other, equal_nan=one.dtype.kind == "f")
+
+
+def _own_items(name: str, keys: Collection[str], path: Path) -> list[str]:
+    """The keys `name/0`, `name/1` and so on, in order. There may be none."""
+    return _numbered_keys(f"{name}/", keys, path)
+
+
+def _given_items(name: str, keys: Collection[str], path: Path) -> list[str]:
+    """The keys of an archive that was given for a sequence: its own, or else all if they differ only in a number."""
+    if items := _own_items(name, keys, path):
+        return items
+    prefixes = {key.rstrip("0123456789") for key in keys}
+    if len(prefixes) == 1:
+        items = _numbered_keys(prefixes.pop(), keys, path)
+    if len(items) != len(keys):
+        raise FeedError(
+            f"{path}: expected the items of the sequence '{name}' as '{name}/0', '{name}/1' and so on, "
+            f"or nothing but the arrays of numpy.savez(file, *items), found {quoted(list(keys))}"
+        )
+    return items
+
+
+def _numbered_keys(prefix: str, keys: Collection[str], path: Path) -> list[str]:
+    pattern = re.compile(re.escape(prefix) + "([0-9]{1,100})")
+    numbered = sorted((int(match[1]), key) for key in keys if (match := pattern.fullmatch(key)))
+    for position, (number, key) in enumerate(numbered):
+        if number > position:
+            raise FeedError(f"{path}: expected items numbered from 0 on, found '{key}' but no '{prefix}{position}'")
+        if number < position:
+            raise FeedError(f"{path}: expected one item {number}, found '{numbered[number][1]}' and '{key}'")
+    return [key for _, key in numbered]
+
+
+def _is_sequence(wanted: NodeArg) -> bool:
+    return "seq(" in wanted.type
+
+
+def _from_text(text: str, wanted: NodeArg) -> HostArray | list[HostArray]:
+    # A float would round an integer that is written with a point or an exponent.
+    parse_float = Decimal if _element_type(wanted) in WHOLE else float
+    try:
+        value = json.loads(_AS_JSON.get(text, text), parse_float=parse_float)
+    except (ValueError, ArithmeticError, RecursionError):
+        raise FeedError(
+            f"the input '{wanted.name}': expected a file, or a value such as 3, true or [1,2.5], "
+            f"but {text!r} is neither"
+        ) from None
+    if not _is_sequence(wanted):
+        return _from_json(value, wanted)
+    if not isinstance(value, list):
+        raise FeedError(f"the input '{wanted.name}': expected a list of items, such as [[1,2],[3]], found {text!r}")
+    return [_from_json(item, wanted) for item in value]
+
+
+def _from_stored(array: HostArray, wanted: NodeArg, file: Path) -> HostArray:
+    """A file's array, converted if it fits: NumPy saves float64 and int64 unless told otherwise."""
+    where = f"{file}: the input '{wanted.name}'"
+    result = _fitted(array, wanted, where)
+    if is_numeric(array.dtype) and array.dtype.name != result.dtype.name:
+        print(printable(f"cudaep: {where}: converted from {array.dtype.name} to {result.dtype}"), file=sys.stderr)
+    return result
+
+
+def _from_json(value: Any, wanted: NodeArg) -> HostArray:
+    where, dtype = f"the input '{wanted.name}'", _element_type(wanted)
+    try:
+        array = np.array(value, OBJECT) if dtype is not None and dtype == OBJECT else from_numbers(value, dtype)
+    except ValueError as error:
+        raise FeedError(f"{where}: {error}") from None
+    return _fitted(array, wanted, where)
+
+
+def _fitted(array: HostArray, wanted: NodeArg, where: str) -> HostArray:
+    dtype = _element_type(wanted)
+    if wanted.shape == [1] and not array.ndim:
+        array = array.reshape(1)
+    if dtype is None or array.dtype == dtype:
+        return array
+    if array.dtype.kind == "U" and dtype == OBJECT:
+        return array.astype(OBJECT)
+    if array.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":  # As NumPy saves bfloat16.
+        return array.view(dtype)
+    if not (is_numeric(array.dtype) and is_numeric(dtype)):
+        raise FeedError(f"{where}: expected {'strings' if dtype == OBJECT else dtype}, found {array.dtype.name}")
+    try:
+        return converted(array, dtype)
+    except ValueError as error:
+        raise FeedError(f"{where}: {error}") from None
+
+
+def _element_type(wanted: NodeArg) -> DType | None:
+    match = re.search(r"tensor\((\w+)\)", wanted.type)
+    code = onnx.TensorProto.DataType.Value(match[1].upper()) if match else 0
+    return onnx.helper.tensor_dtype_to_np_dtype(code) if code else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._cli import subject, tensor_files, text
+from cudaep._cli import common, tensor_files
 from cudaep._dtypes import describe
 from cudaep._graph import printable
 
@@ -16,8 +16,8 @@ _MOST_ELEMENTS_SHOWN, _MOST_ITEMS_SHOWN = 64, 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    subject.configure(parser)
-    subject.add_limits(parser)
+    common.add_model(parser)
+    common.add_limits(parser)
     parser.add_argument("-o", "--save", type=Path, metavar="FILE.npz", help="write the outputs to this file")
     parser.add_argument("--only", action="append", metavar="NAME", help="keep only this output; may be repeated")
     parser.add_argument("--progress", action="store_true", help="show a bar")
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    opened = subject.open_subject(arguments)
+    opened = common.open_model(arguments)
     if arguments.save:
         tensor_files.check_destination(arguments.save, [opened.model, *opened.inputs.files])
     outputs = opened.run(arguments.only, progress=arguments.progress, check_finite=arguments.check_finite)
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         tensor_files.write_npz(arguments.save, outputs)
     for name, value in outputs.items():
         _show(printable(name), value)
-    print(f"On {text.device(opened.session)}: {text.counts(opened.session)}")
+    print(f"On {common.device_name(opened.session)}: {common.counts(opened.session)}")
 
 
 def _show(name: str, value: Any) -> None:

@@ -23,7 +23,7 @@ _Proto: TypeAlias = onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto
 
 
 def is_numpy(path: Path) -> bool:
-    """By its contents, since a name may be anything."""
+    """Whether a file is NumPy's rather than ONNX's. Its contents tell, since a name may be anything."""
     with _reading(path, "a file"), path.open("rb") as file:
         start = file.read(LFS_START_BYTES)
     if not start:
@@ -99,7 +99,7 @@ def _reading(path: Path, what: str) -> Iterator[None]:
 
 
 def check_destination(path: Path, sources: list[Path]) -> None:
-    """Before the run, so that a slip does not cost its results."""
+    """Refuse a file that the outputs cannot go to. This comes before the run, so that a slip costs no results."""
     if path.suffix.lower() != ".npz" or os.path.isdir(path):
         raise FeedError(f"{path}: expected the name of a .npz file for the outputs")
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
@@ -109,7 +109,7 @@ def check_destination(path: Path, sources: list[Path]) -> None:
 
 
 def write_npz(path: Path, values: Mapping[str, Any]) -> None:
-    """Whole or not at all. `numpy.savez` would take a value named `file` for its own argument."""
+    """Write an archive, whole or not at all. `numpy.savez` would take a value named `file` for its own argument."""
     partial = path.with_name(f".cudaep-{os.getpid()}.partial")
     try:
         with zipfile.ZipFile(partial, "w") as archive:
@@ -124,7 +124,7 @@ def write_npz(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, HostArray]]:
-    """A sequence's items are `name/0` and so on, and a map's `name/key`. An empty optional gives nothing."""
+    """The arrays by name: `name/0` and so on for a sequence, `name/key` for a map, none for an empty optional."""
     for name, value in values.items():
         value = dict(enumerate(value)) if isinstance(value, list) else value
         if isinstance(value, Mapping):
@@ -134,7 +134,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _storable(array: HostArray) -> HostArray:
-    """NumPy's format has no bfloat16 nor the narrow types, all of which float32 holds exactly."""
+    """The array in a type that NumPy's format has. Float32 holds bfloat16 and the narrow types exactly."""
     if array.dtype.kind == "O":
         return array.astype(str)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array

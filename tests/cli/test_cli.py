@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from cudaep._cli import main, poisson
+from cudaep._cli import demo, main
 from tests.session.support import python
 
 TIMED = re.compile(r"^  (.+?) +[0-9.]+ ms", re.MULTILINE)
@@ -40,8 +40,8 @@ def test_the_demo_needs_neither_a_compiler_nor_onnxruntime(capsys, monkeypatch, 
 
 @pytest.mark.parametrize("offset", [1e-3, float("nan")])
 def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch, offset):
-    solve = poisson.solve_directly
-    monkeypatch.setattr(poisson, "solve_directly", lambda source: solve(source) + offset)
+    solve = demo.solve_directly
+    monkeypatch.setattr(demo, "solve_directly", lambda source: solve(source) + offset)
     assert main(["demo"]) == 1
     output, errors = capsys.readouterr()
     assert "Correct" not in output

@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 
 from cudaep._cli import doctor, main
-from cudaep._cli.doctor import cuda, host, isolation
-from cudaep._cli.doctor.findings import Finding, Status
-from cudaep._cli.doctor.isolation import isolated
+from cudaep._cli.doctor import Finding, Status, isolated
 from cudaep._devices import toolchain
 from cudaep._execution.compiled import trial
 
@@ -66,7 +64,7 @@ def test_what_is_absent_fails_only_if_the_device_needs_it(capsys, monkeypatch, d
 @pytest.mark.parametrize("device", ["gpu", "cuda:999"])
 def test_an_unusable_device_fails_and_is_not_tried(capsys, monkeypatch, device):
     def only_the_device(check, *arguments):
-        return check(*arguments) if check is cuda.open_named else Finding(Status.OK, "")
+        return check(*arguments) if check is doctor.open_named else Finding(Status.OK, "")
 
     monkeypatch.setattr(doctor, "isolated", only_the_device)
     assert main(["doctor", "--device", device]) == 1
@@ -75,17 +73,17 @@ def test_an_unusable_device_fails_and_is_not_tried(capsys, monkeypatch, device):
 
 
 def test_a_trial_ignores_an_earlier_verdict(monkeypatch):
-    assert cuda.trial("sim", "block").status is Status.OK
+    assert doctor.trial("sim", "block").status is Status.OK
     feeds, expected = trial._problem()
     monkeypatch.setattr(trial, "_problem", lambda: (feeds, list(map(np.negative, expected))))
-    finding = cuda.trial("sim", "block")
+    finding = doctor.trial("sim", "block")
     assert finding.status is Status.FAILED
     assert "differ from NumPy's" in finding.detail
 
 
 @pytest.mark.parametrize(
     ("check", "names"),
-    [(cuda.cupy, ["cupy-cuda12x", "cupy-cuda13x"]), (host.onnxruntime, ["onnxruntime", "onnxruntime-gpu"])],
+    [(doctor.cupy, ["cupy-cuda12x", "cupy-cuda13x"]), (doctor.onnxruntime, ["onnxruntime", "onnxruntime-gpu"])],
 )
 def test_two_packages_for_one_module(site, check, names):
     for name in names:
@@ -106,15 +104,15 @@ def test_two_packages_for_one_module(site, check, names):
 )
 def test_a_broken_package_is_a_finding(site, source, words):
     (site / "cupy.py").write_text(source)
-    finding = isolated(cuda.cupy)
+    finding = isolated(doctor.cupy)
     assert finding.status is Status.FAILED
     assert words in finding.detail
 
 
 def test_a_hang_is_a_finding(site, monkeypatch):
     (site / "cupy.py").write_text("import time; time.sleep(600)")
-    monkeypatch.setattr(isolation, "_SECONDS", 0.5)
-    assert isolated(cuda.cupy) == Finding(Status.FAILED, "the check did not finish in 0.5 s")
+    monkeypatch.setattr(doctor, "_SECONDS", 0.5)
+    assert isolated(doctor.cupy) == Finding(Status.FAILED, "the check did not finish in 0.5 s")
 
 
 def test_the_compiler_is_run_every_time(tmp_path, monkeypatch):
@@ -122,17 +120,17 @@ def test_the_compiler_is_run_every_time(tmp_path, monkeypatch):
     compiler.write_text(f'#!/bin/sh\n[ -z "$BROKEN" ] && exec {toolchain.find_compiler(toolchain.C)[0]} "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", str(compiler))
-    assert isolated(host.c_compiler).status is Status.OK
+    assert isolated(doctor.c_compiler).status is Status.OK
     monkeypatch.setenv("BROKEN", "1")
-    assert isolated(host.c_compiler).status is Status.FAILED
+    assert isolated(doctor.c_compiler).status is Status.FAILED
     compiler.unlink()
-    assert host.c_compiler().status is Status.MISSING
+    assert doctor.c_compiler().status is Status.MISSING
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("CUDAEP_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    finding = host.code_cache()
+    finding = doctor.code_cache()
     assert finding.status is Status.FAILED
     assert "CUDAEP_CACHE_DIR" in finding.remedy
 
@@ -154,11 +152,11 @@ def test_the_driver_is_asked_directly(tmp_path, monkeypatch):
     library = tmp_path / "libmock.so"
     command = [*toolchain.find_compiler(toolchain.C), "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(command, input=MOCK_DRIVER, text=True, check=True)
-    monkeypatch.setattr(cuda.driver, "LIBRARY", str(library))
+    monkeypatch.setattr(doctor.driver, "LIBRARY", str(library))
     monkeypatch.setenv("MOCK_STATUS", "0")
-    assert cuda.driver_version().detail.startswith("for CUDA 12.4")
-    assert cuda.gpus().detail.splitlines() == [f"cuda:{k} is Mock {k}, compute capability 8.6" for k in range(2)]
+    assert doctor.driver_version().detail.startswith("for CUDA 12.4")
+    assert doctor.gpus().detail.splitlines() == [f"cuda:{k} is Mock {k}, compute capability 8.6" for k in range(2)]
     monkeypatch.setenv("MOCK_STATUS", "100")
-    assert (cuda.driver_version().status, cuda.gpus().status) == (Status.OK, Status.MISSING)
+    assert (doctor.driver_version().status, doctor.gpus().status) == (Status.OK, Status.MISSING)
     monkeypatch.setenv("MOCK_STATUS", "803")
-    assert cuda.driver_version().status is Status.FAILED
+    assert doctor.driver_version().status is Status.FAILED

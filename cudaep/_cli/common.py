@@ -1,15 +1,16 @@
-"""The arguments that `run`, `explain` and `bench` share: a model, its session's options and its inputs."""
+"""What the commands share: their arguments, the model that those open, and what they print about its session."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cudaep._cli.inputs import Inputs
+from cudaep._cli.inputs import GivenInputs
 from cudaep._devices import asnumpy
 from cudaep._execution import LAUNCHES
 from cudaep._session import InferenceSession
@@ -23,7 +24,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="an ONNX file, or a folder that holds model.onnx")
     parser.add_argument(
         "inputs",
@@ -44,10 +45,12 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 
 
 @dataclass(frozen=True)
-class Subject:
+class OpenedModel:
+    """The model that a command line names, with its session and its inputs."""
+
     model: Path
     session: InferenceSession
-    inputs: Inputs
+    inputs: GivenInputs
     arguments: argparse.Namespace
 
     def run(self, names: list[str] | None = None, **options: Any) -> dict[str, Any]:
@@ -57,11 +60,19 @@ class Subject:
         return dict(zip(names or [x.name for x in self.session.get_outputs()], asnumpy(outputs), strict=True))
 
 
-def open_subject(arguments: argparse.Namespace) -> Subject:
+def open_model(arguments: argparse.Namespace) -> OpenedModel:
     model = arguments.model / "model.onnx" if os.path.isfile(arguments.model / "model.onnx") else arguments.model
     session = InferenceSession(model, arguments.device, arguments.tier, launch=arguments.launch)
     words = arguments.inputs
     if not words and os.path.isdir(beside := model.parent / "test_data_set_0"):
         print(f"cudaep: reading the inputs from {beside}", file=sys.stderr)
         words = [str(beside)]
-    return Subject(model, session, Inputs(session, words), arguments)
+    return OpenedModel(model, session, GivenInputs(session, words), arguments)
+
+
+def counts(session: InferenceSession) -> str:
+    return ", ".join(f"{name}={count}" for name, count in dataclasses.asdict(session.last_run).items())
+
+
+def device_name(session: InferenceSession) -> str:
+    return session.device + " (a simulator of CUDA that runs on the CPU)" * (session.device == "sim")
