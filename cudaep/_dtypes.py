@@ -40,7 +40,7 @@ NARROW = (
 )
 """The types that quantised values are stored in. Nothing computes with them."""
 ON_HOST = NARROW | {OBJECT}
-"""No device holds these. Strings are objects."""
+"""The types that no device holds. Strings are objects."""
 
 
 def unpacked(dtype: DType) -> DType:
@@ -49,7 +49,7 @@ def unpacked(dtype: DType) -> DType:
 
 
 MAX_RANK = 32
-"""Parts of NumPy stop here."""
+"""The most axes of a tensor. Parts of NumPy stop here."""
 
 
 def widened(dtype: DType) -> DType:

@@ -19,7 +19,7 @@ NOT_TIMED = "Nothing is timed: the simulator's speed says nothing about a GPU's.
 _FEWEST_RUNS = 5
 
 _WARM_UP_RUNS = 2
-"""The first compiles. The second finds buffers that have grown to their size."""
+"""Runs before the timing. The first compiles, and the second finds buffers that have grown to their size."""
 
 
 def median_seconds(session: Any, feeds: Mapping[str, Any], seconds: float) -> float:

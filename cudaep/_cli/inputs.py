@@ -27,7 +27,7 @@ from cudaep._session.feeds import quoted
 from cudaep._session.numbers import WHOLE, converted, from_numbers, is_numeric
 
 _NUMBERED = re.compile(r"(input|arr)_([0-9]{1,9})")
-"""As ONNX's test data and `numpy.savez` spell a position."""
+"""A position, as ONNX's test data and `numpy.savez` spell it."""
 
 _AS_JSON = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
 

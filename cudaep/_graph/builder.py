@@ -29,13 +29,13 @@ Operands = tuple[Value | None, ...]
 
 # Bodies and calls are walked by recursion, here and in every later layer. Nodes in a row are not.
 MAX_DEPTH = 100
-"""Of bodies and function calls together."""
+"""The deepest nesting of bodies and function calls together."""
 
 MAX_BODY_DEPTH = 32
-"""Of bodies alone. Protobuf reads no file that nests them deeper, but function calls can."""
+"""The deepest nesting of bodies alone. Protobuf reads no file that nests them deeper, but function calls can."""
 
 MAX_NODES = 1_000_000
-"""With every function call inlined."""
+"""The most nodes of a model, with every function call inlined."""
 
 Size = Counter[str | None]
 """A number of nodes under None, and under the name of each attribute how often a graph passed in it is copied."""

@@ -123,6 +123,8 @@ class Bundle:
 
 @dataclass(frozen=True)
 class _InMemory(ExternalData):
+    """The external data of a `Bundle`."""
+
     files: Mapping[str, bytes | memoryview] = field(default_factory=dict)
 
     def read(self, tensor: onnx.TensorProto, size: int, where: str) -> HostArray:

@@ -15,7 +15,7 @@ from cudaep._graph.model import Graph, Node, Value, ValueType
 from cudaep._graph.serialization import as_proto
 
 _LARGEST_READ = 64
-"""Inference reads axes and shapes from constants, and never weights."""
+"""The most elements of a constant that inference is shown. It reads axes and shapes, and never weights."""
 
 Types = Sequence[ValueType | None]
 

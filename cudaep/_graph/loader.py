@@ -37,7 +37,7 @@ _LOOKALIKES = {
     rb"(?s)...\x00ORTM": "onnxruntime's own ORT format (.ort); pass the .onnx file that it was converted from",
 }
 _MOST_QUOTED = 300
-"""Characters of a parser's complaint, which may quote a line of weights."""
+"""The most characters shown of a parser's complaint, which may quote a line of weights."""
 
 
 def load(model: ModelLike | Bundle) -> Model:

@@ -43,7 +43,7 @@ _FIELDS: dict[DType, tuple[str, DType]] = {
 
 
 _MOST_ELEMENTS_INLINE = 16
-"""A reference to external data takes about as much room."""
+"""The largest tensor that stays in the protobuf. A reference to external data takes about as much room."""
 
 
 def frozen(array: HostArray) -> HostArray:

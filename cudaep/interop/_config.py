@@ -14,7 +14,7 @@ from cudaep.interop import _fields
 from cudaep.interop._fields import FieldError
 
 GRAPHICS_APIS = {"d3d12": 1, "vulkan": 2}
-"""With their values in OrtGraphicsApi."""
+"""The graphics APIs, with their values in OrtGraphicsApi."""
 
 FIRST_VERSION = 25
 _IDENTITY_BYTES = {"device_uuid": 16, "device_luid": 8}

@@ -117,7 +117,7 @@ class PluginDevice(ABC):
     """An OrtEpDevice of the plugin, as interop uses it."""
 
     device: Device
-    """On the stream that all of its sessions work on."""
+    """The device, on the stream that all of its sessions work on."""
     lock: AbstractContextManager[object]
 
     @abstractmethod
@@ -146,7 +146,7 @@ class Plugin(ABC):
 
 
 plugin: Plugin | None = None
-"""The plugin lies above this package, so it sets this when it is loaded."""
+"""The loaded plugin. It lies above this package, so it sets this itself."""
 
 
 def as_ep_device(value: object) -> PluginDevice | None:

@@ -23,10 +23,10 @@ from cudaep.interop._fields import FieldError
 ON_WINDOWS = sys.platform == "win32"
 
 Mapped: TypeAlias = Callable[[int, tuple[int, ...], DType], Array]
-"""Makes an array at an offset. The memory stays mapped while this or one of its arrays lives."""
+"""A function that makes an array at an offset. The memory stays mapped while this or one of its arrays lives."""
 
 _MESA_HEADER = struct.Struct("QQ")
-"""Mesa's software drivers export a file that begins with its own size and the offset of the memory in it."""
+"""The start of a file that Mesa's software drivers export: its own size, and the offset of the memory in it."""
 
 
 class HandleKind(NamedTuple):

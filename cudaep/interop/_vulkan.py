@@ -18,7 +18,7 @@ _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platf
 
 _TIMEOUT = 2
 _POLL_NANOSECONDS = 20_000_000
-"""Ctrl-C, a timeout and a cancellation are seen only between calls."""
+"""The length of one wait. Ctrl-C, a timeout and a cancellation are seen only between calls."""
 
 _VULKAN_1_1 = 1 << 22 | 1 << 12
 _DEVICE_TYPE_CPU = 4

@@ -24,7 +24,7 @@ Word = ctypes.c_uint64
 
 OLDEST = (1, 30)
 VERSION = 27
-"""Of the API that is described here."""
+"""The version of the API that is described here."""
 
 ORT_FAIL = 1
 NVIDIA = 0x10DE
@@ -36,7 +36,7 @@ CPU_INPUT, CPU_OUTPUT, DEFAULT_MEMORY = -2, -1, 0
 TENSOR, SEQUENCE, OPTIONAL = 1, 2, 6
 
 STRUCT_WORDS = 64
-"""Each struct is zero-filled to this length, so that a later onnxruntime finds its new members null."""
+"""The length to which each struct is zero-filled, so that a later onnxruntime finds its new members null."""
 
 STRUCTS: dict[str, dict[str, int]] = {
     "OrtEpFactory": {

@@ -18,7 +18,7 @@ from cudaep.ort._options import PROVIDER
 from cudaep.ort._shim import CallbackKind, Native, implements, shim
 
 _MOST_INPUTS = 32
-"""With variadic inputs instead, a node could omit none."""
+"""The optional inputs of each operator. With variadic inputs instead, a node could omit none."""
 
 _ANY_TYPE, _OPTIONAL = 0, 1
 _MARK = "cudaep.declared_operators"

@@ -183,7 +183,7 @@ class GraphView:
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
         self.nodes = list(map(NodeView, listed(pointer, api.Graph_GetNumNodes, api.Graph_GetNodes)))
-        """In an order in which they can run."""
+        """The nodes, in an order in which they can run."""
         self.inputs: list[ValueView] = _values(pointer, api.Graph_GetNumInputs, api.Graph_GetInputs)
         self.outputs: list[ValueView] = _values(pointer, api.Graph_GetNumOutputs, api.Graph_GetOutputs)
 

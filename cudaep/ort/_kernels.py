@@ -54,7 +54,7 @@ OPSETS = {
 _LAST_OPSET = 999
 
 Create = Callable[[EpTarget, int], int]
-"""From a target and an OrtKernelInfo to an OrtKernelImpl."""
+"""A function that makes an OrtKernelImpl from a target and an OrtKernelInfo."""
 
 
 class OperatorKernel(Releasable):

@@ -24,7 +24,7 @@ _LARGEST_POOLED_BLOCK = 1 << 18
 
 class _CurrentRun(threading.local):
     token: object = None
-    """Stands for the run that this thread is in."""
+    """An object that stands for the run that this thread is in."""
 
 
 _run = _CurrentRun()

@@ -44,11 +44,11 @@ class CallbackKind(Enum):
     """The kinds of callback, by what becomes of an exception in one."""
 
     WORK = auto()
-    """It gives a failed status, and so does Ctrl-C."""
+    """Work that can be given up: an exception gives a failed status, and so does Ctrl-C."""
     STATUS = auto()
-    """It gives a failed status. After Ctrl-C the callback starts again, as onnxruntime may not expect a failure."""
+    """A callback that gives a status. After Ctrl-C it starts again, as onnxruntime may not expect a failure."""
     PLAIN = auto()
-    """It is logged, and the result is 0. After Ctrl-C the callback starts again."""
+    """A callback without a status: an exception is logged, and the result is 0. After Ctrl-C it starts again."""
 
 
 def leak(value: object) -> None:

@@ -116,7 +116,7 @@ class GpuTarget(EpTarget):
         self.streams: dict[int, Runtime] = {}
         """The other streams that the plugin has made, by handle."""
         self.sync_streams: dict[int, SyncStream] = {}
-        """The same, each with the interop configuration that it was made under."""
+        """Those streams, each with the interop configuration that it was made under."""
 
     def _describe_memory(self) -> int:
         return self.describe_memory(DEVICE_MEMORY)

@@ -19,7 +19,7 @@ _ARITHMETIC = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide
 _CALLS = {"absolute": "fabs(a)", "power": "pow(a, b)", "fmod": "fmod(a, b)"}
 _LOGIC = {"invert": "!a", "bitwise_and": "a & b", "bitwise_or": "a | b", "bitwise_xor": "a ^ b"}
 _FORMULAS = _COMPARISONS | _EXTREMES | _ARITHMETIC | _CALLS | _LOGIC
-"""Every other function takes one operand, and has C's name."""
+"""The C expression of each function. Every other takes one operand, and has C's name."""
 
 _REDUCTIONS = {
     "sum": ("a + b", "0.0"),

@@ -27,15 +27,15 @@ from cudaep._errors import DeviceError
 
 _OUT_OF_MEMORY = (("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 3))
 _IMPOSSIBLE_BYTES = 1 << 62
-"""CuPy multiplies lengths in 64 bits without a check, and would allocate what is left after the overflow."""
+"""A size that is refused here, as CuPy multiplies lengths unchecked and would allocate what an overflow leaves."""
 
 _NOTABLE_BYTES = 1 << 20
-"""A run does not pay for the means to take back less than this from the quarantine."""
+"""The least in the quarantine for which a run pays for the means to take it back."""
 _AS_IT_IS = contextlib.nullcontext()
 
 _FACTORS = [np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)]
 _ONE_AND_ZERO = {pair.dtype: (pair.ctypes.data, pair[1:].ctypes.data) for pair in _FACTORS}
-"""cuBLAS takes alpha and beta by address."""
+"""The addresses of alpha and beta, which is how cuBLAS takes them."""
 
 
 def _erf(x: Array) -> Array:

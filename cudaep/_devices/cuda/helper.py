@@ -22,7 +22,7 @@ MAX_AXES = 32
 TILE = 32
 
 MAX_BLOCKS = 2048
-"""Enough to fill the largest GPU. Every kernel strides over what is left."""
+"""A grid that is enough to fill the largest GPU. Every kernel strides over what is left."""
 
 _WIDEST_UNIT = 16
 _LEAST_TILE_UNITS = TILE * TILE // 8

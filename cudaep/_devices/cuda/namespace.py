@@ -16,7 +16,7 @@ from cudaep._devices.namespace import UFUNCS, Namespace
 from cudaep._dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType
 
 _INTEGER_UFUNCS = frozenset({"floor_divide", "remainder", "left_shift", "right_shift"})
-"""The eager rules use these on integers alone."""
+"""The functions that the eager rules use on integers alone."""
 
 _FLUSHING_CASTS = frozenset({(FLOAT32, FLOAT64), (FLOAT64, FLOAT32), (FLOAT32, BOOL)})
 

@@ -16,7 +16,7 @@ _PATIENCE = 2.0
 """The seconds for which a drop waits at most. The GPU may be waiting for something that this thread has yet to do."""
 
 
-class Pool(Protocol):
+class StreamPool(Protocol):
     """Where one stream's memory comes from. It reuses a block at once, in that stream's order alone."""
 
     capacity: int
@@ -39,7 +39,7 @@ class Quarantine:
     whole GPU is waited for, off the caller's thread.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: StreamPool) -> None:
         self._pool = pool
         self._blocks: deque[tuple[object, int]] = deque()
         self._lock = threading.RLock()

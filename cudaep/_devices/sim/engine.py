@@ -17,7 +17,7 @@ from cudaep._devices.sim import limits
 from cudaep._errors import DeviceError
 
 POISON = 0xFF
-"""Fresh memory is NaN as any float, -1 as an integer, and no valid bool or address."""
+"""The byte that fills fresh memory: NaN as any float, -1 as an integer, and no valid bool or address."""
 
 _COMMON_FLAGS = (
     "-std=c++17",
@@ -87,7 +87,7 @@ class Compiled(NamedTuple):
 
     entry: KernelEntry
     shared_bytes: int
-    """The kernel's own if it is above `limits.HARMLESS_SHARED_BYTES`, and otherwise perhaps its module's."""
+    """Static shared memory: the kernel's own above `limits.HARMLESS_SHARED_BYTES`, and else perhaps its module's."""
 
 
 @functools.cache

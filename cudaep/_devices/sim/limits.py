@@ -11,7 +11,7 @@ PARAMETER_BYTES = 4096
 MOST_REGISTERS = 255
 
 MOST_MULTIPROCESSORS = 32
-"""Every resident thread has a stack and a guard, and a process may hold only so many mappings."""
+"""The largest GPU. Each resident thread has a stack and a guard, and a process may hold only so many mappings."""
 
 # One multiprocessor. It has few threads, so that a full grid stays cheap.
 _THREADS = 2 * BLOCK_THREADS
@@ -20,7 +20,7 @@ _SHARED_BYTES = 64 * 1024
 _REGISTER_GRANULE = 8
 
 HARMLESS_SHARED_BYTES = _SHARED_BYTES // (_THREADS // BLOCK_THREADS)
-"""Up to here, shared memory neither breaks a limit nor lowers the occupancy."""
+"""The most shared memory that neither breaks a limit nor lowers the occupancy."""
 
 
 def check_kernel(name: str, shared_bytes: int, parameter_bytes: int) -> None:

@@ -25,7 +25,7 @@ class LoggedCopy:
 @dataclass(frozen=True)
 class LoggedSynchronization:
     cause: str
-    """`synchronize`, or the call that hides the wait."""
+    """The call that waited: `synchronize`, or one that hides the wait."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class LoggedAllocation:
 @dataclass(frozen=True)
 class LoggedRange:
     label: str | None
-    """Of the NVTX range that opens, or None where one closes."""
+    """The name of the NVTX range that opens, or None where one closes."""
 
 
 Logged = LoggedLaunch | LoggedCopy | LoggedSynchronization | LoggedCompilation | LoggedAllocation | LoggedRange

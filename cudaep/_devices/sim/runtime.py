@@ -37,7 +37,7 @@ _EVENTS_IN_FLIGHT = 2
 """How far the simulated GPU lags. A real queue is finite too, so a host that never waits still sees progress."""
 
 _DEVICE_BIT = 1 << 62
-"""Set in exported pointers. No host address has it, so a library that reads device memory on the host crashes."""
+"""The mark of an exported pointer. No host address has it, so a library that reads one on the host crashes."""
 
 _stream_handles = itertools.count(1 << 20, 16)
 
@@ -107,7 +107,7 @@ class SimRuntime(Runtime):
         self.given_stream = given_stream
         self._stream_handle = given_stream.handle if given_stream else next(_stream_handles)
         self.on_adopt: Callable[[SimArray], None] | None = None
-        """Sees each array that a caller hands in, and may refuse it."""
+        """A check that sees each array that a caller hands in, and may refuse it."""
         self.library = library.SimLibrary()
         self.erf = library.erf
         self.kernels = library.SimKernels()
