@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Barrier, Dialect, included
@@ -63,8 +63,10 @@ class _Emitter:
         self._spreads = {x: call.code.spread for x, call in self._calls.items() if call.code.spread}
         self._barriers = dict(dialect.barriers(lowered.block, memory, self._spreads))
         # The caller may give an output the memory of an input, which other threads may still be reading.
-        self._barriers |= dict.fromkeys(set(lowered.shareable.values()) - {lowered.block[-1]}, Barrier.GRID)
+        self._barriers |= {lowered.block[step]: Barrier.GRID for step in lowered.shareable.handovers}
         self._variables = {op: f"v{k}" for k, op in enumerate(lowered.variables())}
+        self._order = {op: k for k, op in enumerate(self._variables)}
+        self._all_variables = self._liveness.mask(self._variables)
         self._resumptions: Lines = []
         self._points = self._scratch_size = 0
         self._checks: list[Check] = []
@@ -146,10 +148,10 @@ class _Emitter:
         report.append(f"frame[STOP] = {why.value}, frame[POINT] = {point};")
         return [*braced("if (IS_LEADER)", report), "goto stop;"]
 
-    def _suspend(self, why: Stop, live: Iterable[s.Resource], numbers: Sequence[str] = ()) -> tuple[str, Lines]:
+    def _suspend(self, why: Stop, live: int, numbers: Sequence[str] = ()) -> tuple[str, Lines]:
         """The label at which the program goes on, and the lines that stop it. The host gets `numbers`."""
-        needed = set(live)
-        saved = [(op, name) for op, name in self._variables.items() if op in needed]
+        needed = (x for x in self._liveness.members(live & self._all_variables) if not isinstance(x, Buffer))
+        saved = [(op, self._variables[op]) for op in sorted(needed, key=self._order.__getitem__)]
         self._points += 1
         slots = enumerate(saved, len(numbers))
         restore = [f"{name} = {from_slot(op.dtype, f'scratch[{k}]')};" for k, (op, name) in slots]
@@ -157,7 +159,7 @@ class _Emitter:
         stop = self._stop(why, self._points, [*numbers, *(to_slot(op.dtype, name) for op, name in saved)])
         return f"resume{self._points}:;", [*self._mark(), *stop]
 
-    def _pause(self, condition: str, why: Stop, live: Iterable[s.Resource]) -> Lines:
+    def _pause(self, condition: str, why: Stop, live: int) -> Lines:
         """Stop if `condition` holds, and test it again on resuming."""
         label, stop = self._suspend(why, live)
         return [label, *braced(f"if (RARELY({condition}))", stop)]

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer
 
 
-def shareable(program: s.Block) -> dict[tuple[int, int], s.Statement]:
-    """The positions of an input that is done with before an output is first written, and that first writer.
+def shareable(program: s.Block) -> s.Shareable:
+    """An input may be an output's memory if it is done with before that output is first written.
 
     A program that may yet find an assumption broken is not done with any input, since it would have to start again.
     """
-    used = [list(s.every([top])) for top in program]
-    reads = [set().union(*(x.reads for x in inner)) for inner in used]
-    writes = [set().union(*(x.writes for x in inner if not isinstance(x, s.Reserve))) for inner in used]
-    assumes = [any(isinstance(x, s.Guard) and x.check.message is None for x in inner) for inner in used]
-    inputs = {x for x in set().union(*reads) if isinstance(x, Buffer) and x.kind == "input"}
-    found = {}
-    for output in program[-1].whole_reads:
-        for source in (x for x in inputs if output.kind == "output" and x.size == output.size):
-            # A copy onto itself is skipped.
-            steps = [k for k, top in enumerate(program) if not _copies(top, source, output)]
-            first = next((k for k in steps if output in writes[k]), len(program) - 1)
-            if not any(source in reads[k] or assumes[k] for k in range(first, len(program))):
-                found[source.position, output.position] = program[first]
+    last_reads: dict[Buffer, int] = {}
+    writers: defaultdict[s.Resource, list[int]] = defaultdict(list)
+    last_assumption, end = -1, len(program) - 1
+    for step, top in enumerate(program):
+        for x in s.every([top]):
+            last_reads.update((read, step) for read in x.reads if isinstance(read, Buffer) and read.kind == "input")
+            for written in () if isinstance(x, s.Reserve) else x.writes:
+                writers[written].append(step)
+            if isinstance(x, s.Guard) and x.check.message is None:
+                last_assumption = step
+    found, earliest = s.Shareable(), {}
+    for source, step in sorted(last_reads.items(), key=lambda item: -item[1]):
+        found.last_reads[source.position] = source.size, max(step, last_assumption)
+        earliest[source.size] = max(step, last_assumption)
+    for output in (x for x in program[-1].whole_reads if x.kind == "output"):
+        steps = [*writers[output], end]
+        found.first_writes[output.position] = output.size, steps[0]
+        if earliest.get(output.size, end) < steps[0]:
+            found.handovers.add(steps[0])
+        # A copy onto itself is skipped.
+        if (origin := _copied_input(program[steps[0]])) is not None and origin.size == output.size:
+            step = next(k for k in steps if _copied_input(program[k]) is not origin)
+            if found.last_reads[origin.position][1] < step:
+                found.copied.add((origin.position, output.position))
+                found.handovers.add(step)
+    found.handovers.discard(end)
     return found
 
 
-def _copies(statement: s.Statement, source: Buffer, output: Buffer) -> bool:
-    return type(statement) is s.Copy and (statement.source, statement.buffer) == (source, output)
+def _copied_input(statement: s.Statement) -> Buffer | None:
+    return statement.source if type(statement) is s.Copy and statement.source.kind == "input" else None

@@ -20,6 +20,8 @@ AXES = [dims.symbol(0, 2**48) for _ in range(128)]
 
 ATOMS = [next(iter(axis.symbols)) for axis in AXES]
 
+_ORIGIN: dict[dims.Atom, Dim] = dict.fromkeys(ATOMS, 0)
+
 ALIGNMENT = 64
 """A cache line, and the widest vector."""
 
@@ -58,6 +60,10 @@ class Buffer:
     may_move: bool = True
     """Whether a constant is worth a second copy on the host, to start on a cache line."""
 
+    @property
+    def is_writable(self) -> bool:
+        return self.kind in ("temporary", "output")
+
 
 class Access(NamedTuple):
     """The element at `offset`, plus `indirect` if the address depends on data."""
@@ -68,6 +74,11 @@ class Access(NamedTuple):
 
     def stride(self, axis: int) -> Dim:
         return stride(self.offset, axis)
+
+    @property
+    def start(self) -> Dim:
+        """The offset at a stage's first point."""
+        return dims.substitute(self.offset, _ORIGIN)
 
 
 @functools.lru_cache(maxsize=4096)

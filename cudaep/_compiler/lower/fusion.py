@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.places import order_of
 from cudaep._compiler.lower.statements import Block, Copy, Guard, Reserve, Resource, Stage, Statement, edit, every
 
 _FARTHEST = 48
 _LARGEST = 300
-"""Expressions in one stage. More would run out of registers."""
+"""Expressions in one stage, and stores. More would run out of registers, or of a kernel's parameters."""
 
 
 def fuse(program: Block) -> None:
@@ -38,42 +37,57 @@ def _merge_upwards(block: Block, position: int) -> int | None:
         if not (isinstance(early, Stage) and _can_merge(early, late)):
             continue
         free: Block = []
-        bound: Block = []
+        bound = _Group()
         for statement in block[start + 1 : position]:
-            (bound if any(_depends(statement, other) for other in (early, *bound)) else free).append(statement)
-        if not any(_depends(late, other) for other in bound):
-            block[start : position + 1] = [*free, _merged(early, late), *bound]
+            (bound if _depends(statement, early) or _depends(statement, bound) else free).append(statement)
+        if not _depends(late, bound):
+            block[start : position + 1] = [*free, _merged(early, late), *bound.statements]
             return start + len(free)
     return None
 
 
-def _depends(late: Statement, early: Statement) -> bool:
-    if isinstance(early, Guard):
+@dataclass
+class _Group:
+    """The statements that must stay after a stage, and all that they read and write."""
+
+    statements: Block = field(default_factory=list)
+    reads: set[Resource] = field(default_factory=set)
+    writes: set[Resource] = field(default_factory=set)
+    has_guard: bool = False
+
+    def append(self, statement: Statement) -> None:
+        self.statements.append(statement)
+        self.reads |= statement.reads
+        self.writes |= statement.writes
+        self.has_guard |= isinstance(statement, Guard)
+
+
+def _depends(late: Statement, early: Stage | _Group) -> bool:
+    if isinstance(early, _Group) and early.has_guard:
         return True
     if isinstance(late, Copy) and late.source in early.reads:
         return True  # Reading the source any later would keep it alive, and the copy with it.
-    return not (early.writes.isdisjoint(late.reads) and late.writes.isdisjoint(early.reads | early.writes))
+    is_free = early.writes.isdisjoint(late.reads) and late.writes.isdisjoint(early.reads)
+    return not (is_free and late.writes.isdisjoint(early.writes))
 
 
 def _is_plain(stage: Stage) -> bool:
     return not stage.serial and not any(store.combine or store.access.indirect for store in stage.stores)
 
 
-def _buffers(resources: set[Resource]) -> set[Resource]:
-    return {resource for resource in resources if isinstance(resource, Buffer)}
-
-
 def _can_merge(early: Stage, late: Stage) -> bool:
     if early.extents != late.extents or not _is_plain(early) or (early.reduction and late.reduction):
         return False
-    if len(early.nodes) + len(late.nodes) > _LARGEST or not late.writes.isdisjoint(early.reads):
+    if max(len(early.nodes) + len(late.nodes), len(early.stores) + len(late.stores)) > _LARGEST:
+        return False
+    if not late.writes.isdisjoint(early.reads):
         return False
     if not early.writes.isdisjoint(late.writes) or not early.kills.isdisjoint(late.reads):
         return False
     stored = {store.access for store in early.stores}
     if any(access.buffer in early.writes and access not in stored for access in late.loads):
         return False
-    related = not _buffers(early.reads | early.writes).isdisjoint(late.reads)
+    related = any(isinstance(x, Buffer) and (x in early.reads or x in early.writes) for x in late.reads)
     return related and len({_walk_order(stage) for stage in (early, late) if stage.stores}) == 1
 
 
@@ -82,8 +96,8 @@ def _walk_order(stage: Stage) -> tuple[int, ...]:
 
 
 def _merged(early: Stage, late: Stage) -> Stage:
-    known = {e.load(store.access): store.value for store in early.stores}
-    late = late.rewritten(lambda node: known.get(node, node))
+    known = {store.access: store.value for store in early.stores}
+    late = late.rewritten(lambda node: known.get(node.access, node) if node.op == "load" else node)
     stores = [*early.stores, *late.stores]
     return Stage(early.extents, stores, early.reduction or late.reduction, origins=early.origins | late.origins)
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
-from cudaep._compiler.lower.liveness import Liveness
-
-Conflicts = defaultdict[Buffer, set[Buffer]]
+from cudaep._compiler.lower.liveness import Liveness, LiveRange, live_ranges
 
 
 @dataclass
@@ -33,8 +30,11 @@ class Memory:
 
     def final(self, buffer: Buffer) -> Buffer:
         """The buffer that has taken this one's place."""
+        path = []
         while buffer in self.merged:
+            path.append(buffer)
             buffer = self.merged[buffer]
+        self.merged.update(dict.fromkeys(path, buffer))
         return buffer
 
 
@@ -48,32 +48,31 @@ def plan(program: s.Block, near_bytes: int = 0) -> Memory:
         return {a.kind, b.kind} == {"temporary", "output"} and swapped.keys().isdisjoint((a, b)) and not stays_near
 
     _coalesce(program, memory, becomes_output)
-    conflicts = _conflicts(Liveness(program), may_overlap=False)
+    ranges = live_ranges(Liveness(program), may_overlap=False)
     born = (x.buffer for x in s.every(program) if isinstance(x, s.Reserve | s.Copy) and x.buffer.kind == "temporary")
     buffers = list(dict.fromkeys([*swapped, *born]))
     for buffer in swapped:
         # Two that swap hand their memory back and forth, so neither is ever free for a third.
-        for other in buffers:
-            conflicts[other].add(buffer)
+        ranges[buffer] = LiveRange(-1, -1)
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
-    for buffer in (buffer for buffer in buffers if buffer.size is None):
-        taken = {memory.slots.get(rival) for rival in conflicts[buffer]}
-        memory.slots[buffer] = next(slot for slot in range(len(taken) + 1) if slot not in taken)
+    memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
     fixed = [buffer for buffer in buffers if buffer.size is not None]
     if near_bytes > 0:
-        _bring_near(memory, program, fixed, conflicts, near_bytes)
-    offsets, size = _pack([buffer for buffer in fixed if buffer not in memory.near], conflicts)
+        _bring_near(memory, program, fixed, ranges, near_bytes)
+    offsets, size = _pack([buffer for buffer in fixed if buffer not in memory.near], ranges)
     memory.offsets |= offsets
     memory.arena_size = size + memory.near_state_size
     return memory
 
 
-def _bring_near(memory: Memory, program: s.Block, fixed: list[Buffer], conflicts: Conflicts, room: int) -> None:
+def _bring_near(
+    memory: Memory, program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, LiveRange], room: int
+) -> None:
     """What the loops use, smallest first. Equal sizes go together, so two that swap lie in one kind of memory."""
     inside = [x for loop in s.every(program) if isinstance(loop, s.While) for x in s.every(loop.body)]
     used = set().union(*(x.reads | x.writes for x in inside))
     for largest in sorted({x.size for x in fixed if x in used and x.size and x.size <= room}, reverse=True):
-        offsets, size = _pack([x for x in fixed if x in used and (x.size or 0) <= largest], conflicts)
+        offsets, size = _pack([x for x in fixed if x in used and (x.size or 0) <= largest], ranges)
         if size <= room:
             memory.offsets, memory.near_state_size, memory.near_size = offsets, size, size
             break
@@ -84,57 +83,77 @@ def _bring_near(memory: Memory, program: s.Block, fixed: list[Buffer], conflicts
     memory.near = set(memory.offsets)
 
 
-def _pack(buffers: list[Buffer], conflicts: Conflicts) -> tuple[dict[Buffer, int], int]:
-    offsets: dict[Buffer, int] = {}
-    for buffer in buffers:
-        spans = sorted((offsets[x], x.size or 0) for x in conflicts[buffer] if x in offsets)
-        offsets[buffer] = _first_gap(spans, buffer.size or 0)
-    return offsets, _aligned(max((offset + (x.size or 0) for x, offset in offsets.items()), default=0))
-
-
 def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _first_gap(spans: list[tuple[int, int]], size: int) -> int:
+def _pack(buffers: list[Buffer], ranges: Mapping[Buffer, LiveRange]) -> tuple[dict[Buffer, int], int]:
+    """An aligned offset for each buffer, and the bytes that they take together."""
+    lines = _first_fit({buffer: _aligned(buffer.size or 0) // ALIGNMENT for buffer in buffers}, ranges)
+    offsets = {buffer: line * ALIGNMENT for buffer, line in lines.items()}
+    return offsets, _aligned(max((offset + (x.size or 0) for x, offset in offsets.items()), default=0))
+
+
+def _first_fit(sizes: Mapping[Buffer, int], ranges: Mapping[Buffer, LiveRange]) -> dict[Buffer, int]:
+    """For each buffer in turn, the lowest offset at which it overlaps none that it interferes with."""
+    taken, offsets = _SegmentTree(0, 1), {}
+    for buffer, size in sizes.items():
+        offset = offsets[buffer] = _first_gap(taken.blocked(ranges[buffer]), size)
+        while taken.end < offset + size:
+            taken = taken.doubled()
+        taken.add(offset, offset + size, ranges[buffer])
+    return offsets
+
+
+def _first_gap(blocked: Iterable[_SegmentTree], size: int) -> int:
     offset = 0
-    for start, length in spans:
-        if offset + size <= start:
+    for segment in blocked:
+        if offset + size <= segment.start:
             break
-        offset = max(offset, _aligned(start + length))
+        offset = segment.end
     return offset
 
 
-def _conflicts(liveness: Liveness, may_overlap: bool) -> Conflicts:
-    """Pairs of which one is written while the other is needed.
+@dataclass(slots=True)
+class _SegmentTree:
+    """When the offsets from `start` to `end` are in use. A search passes over many live buffers in one step."""
 
-    With `may_overlap` the question is whether they can be one buffer: a copy's ends can, and so can a stage's input
-    and output if each point reads only the element that it writes.
-    """
-    conflicts = Conflicts(set)
-    for statement in liveness.after:
-        written = [x for x in statement.writes if isinstance(x, Buffer)]
-        if may_overlap and isinstance(statement, s.Reserve):
-            continue
-        for buffer in written:
-            needed = {*liveness.after[statement], *written, *statement.reads}
-            if may_overlap and isinstance(statement, s.Copy):
-                needed.discard(statement.source)
-            elif may_overlap and isinstance(statement, s.Stage):
-                needed -= _read_in_step(statement, buffer) - liveness.after[statement] - set(written)
-            for other in needed:
-                if isinstance(other, Buffer) and other is not buffer:
-                    conflicts[buffer].add(other)
-                    conflicts[other].add(buffer)
-    return conflicts
+    start: int
+    end: int
+    halves: tuple[_SegmentTree, ...] = ()
+    anywhere: LiveRange = field(default_factory=LiveRange)
+    """Of the buffers that overlap the segment."""
+    covering: LiveRange = field(default_factory=LiveRange)
+    """Of those that cover it."""
+    full: int = 0
+    """The points at which every offset in it is needed."""
 
+    def doubled(self) -> _SegmentTree:
+        return _SegmentTree(0, 2 * self.end, (self, _SegmentTree(self.end, 2 * self.end)), self.anywhere)
 
-def _read_in_step(stage: s.Stage, written: Buffer) -> set[Buffer]:
-    targets = [target for target in stage.targets if target.buffer is written]
-    if stage.serial or len(targets) != 1 or targets[0].indirect or targets[0] not in [x.access for x in stage.stores]:
-        return set()
-    elsewhere = {access.buffer for access in stage.loads if access[1:] != targets[0][1:]}
-    return {access.buffer for access in stage.loads} - elsewhere
+    def add(self, start: int, end: int, live: LiveRange) -> None:
+        if end <= self.start or self.end <= start:
+            return
+        self.anywhere = self.anywhere.joined(live)
+        if start <= self.start and self.end <= end:
+            self.covering = self.covering.joined(live)
+            self.full |= live.needed
+            return
+        middle = (self.start + self.end) // 2
+        low, high = self.halves = self.halves or (_SegmentTree(self.start, middle), _SegmentTree(middle, self.end))
+        low.add(start, end, live)
+        high.add(start, end, live)
+        self.full |= low.full & high.full
+
+    def blocked(self, live: LiveRange) -> Iterator[_SegmentTree]:
+        """The segments that a buffer with this live range cannot use, in order."""
+        pending = [self]
+        while pending:
+            segment = pending.pop()
+            if segment.full & live.written or segment.covering.interferes(live):
+                yield segment
+            elif segment.anywhere.interferes(live):
+                pending += reversed(segment.halves)
 
 
 def _copies(block: s.Block, depth: int = 0) -> Iterator[tuple[int, s.Copy]]:
@@ -146,24 +165,26 @@ def _copies(block: s.Block, depth: int = 0) -> Iterator[tuple[int, s.Copy]]:
 
 
 def _coalesce(program: s.Block, memory: Memory, allowed: Callable[[Buffer, Buffer], bool]) -> None:
+    """Merge the two ends of each copy that are `allowed` to be one and do not interfere, innermost loops first."""
     liveness = Liveness(program)
-    conflicts = _conflicts(liveness, may_overlap=True)
+    ranges = live_ranges(liveness, may_overlap=True)
     merged, find = memory.merged, memory.final
+    members: dict[Buffer, int] = {}
     for _, copy in sorted(_copies(program), key=lambda found: -found[0]):
         kept, gone = find(copy.buffer), find(copy.source)
-        if kept is not gone and allowed(kept, gone) and kept.size == gone.size and gone not in conflicts[kept]:
+        is_wanted = kept is not gone and allowed(kept, gone) and kept.size == gone.size
+        if is_wanted and not ranges[kept].interferes(ranges[gone]):
             kept, gone = (gone, kept) if gone.kind == "output" else (kept, gone)
             merged[gone] = kept
-            conflicts[kept] |= conflicts[gone]
-            for other in conflicts[gone]:
-                conflicts[other].add(kept)
+            ranges[kept] = ranges[kept].joined(ranges.pop(gone))
+            members[kept] = members.get(kept, 0) | members.pop(gone, 0) | liveness.mask([kept, gone])
 
     def renamed(statement: s.Statement) -> s.Statement | None:
         if isinstance(statement, s.Reserve):
             # A buffer that takes over from a live one does not start afresh.
-            others = (x for x in liveness.after[statement] if isinstance(x, Buffer) and x is not statement.buffer)
             buffer = find(statement.buffer)
-            return s.Reserve(buffer, statement.shape, statement.fresh and buffer not in map(find, others))
+            others = members.get(buffer, 0) & ~liveness.mask([statement.buffer])
+            return s.Reserve(buffer, statement.shape, statement.fresh and not others & liveness.after[statement])
         return statement if merged.keys().isdisjoint(statement.reads | statement.writes) else _renamed(statement, find)
 
     s.edit(program, renamed)
@@ -195,7 +216,8 @@ def _swap(program: s.Block) -> dict[Buffer, None]:
     liveness, chosen = Liveness(program), {}
     for depth, copy in _copies(program):
         a, b = copy.buffer, copy.source
-        if depth and a.kind == b.kind == "temporary" and a.size == b.size and b not in liveness.after[copy]:
+        is_dead = not liveness.after[copy] & liveness.mask([b])
+        if depth and a.kind == b.kind == "temporary" and a.size == b.size and is_dead:
             chosen[copy] = s.Swap(a, b, copy.shape)
     s.edit(program, lambda statement: chosen.get(statement, statement) if isinstance(statement, s.Copy) else statement)
     return dict.fromkeys(buffer for copy in chosen for buffer in (copy.buffer, copy.source))

@@ -132,7 +132,7 @@ class Stage(Statement):
     reduction: Reduction | None = None
     serial: tuple[int, ...] = ()
 
-    @property
+    @cached_property
     def targets(self) -> list[Access]:
         reduced = [self.reduction.target] if self.reduction and isinstance(self.reduction.target, Access) else []
         return [store.access for store in self.stores] + reduced
@@ -144,9 +144,9 @@ class Stage(Statement):
 
     @property
     def expressions(self) -> Sequence[Expr]:
-        return [*self.values, *map(index, self.extents), *(index(target.offset) for target in self.targets)]
+        return [*self.values, *map(index, dict.fromkeys([*self.extents, *(x.offset for x in self.targets)]))]
 
-    @property
+    @cached_property
     def loads(self) -> list[Access]:
         return [node.access for node in self.nodes if node.op == "load"]
 
@@ -320,6 +320,27 @@ class Report(Deliver):
         return {buffer for buffer in self.buffers if buffer.kind == "output"}
 
 
+@dataclass
+class Shareable:
+    """The pairs (input, output), by position, that may be one array. Listing them would take a square's room.
+
+    A step is a position among the program's outermost statements.
+    """
+
+    last_reads: dict[int, tuple[int | None, int]] = field(default_factory=dict)
+    """Each input's size, and the last step that needs it."""
+    first_writes: dict[int, tuple[int | None, int]] = field(default_factory=dict)
+    """Each output's size, and the first step that writes it."""
+    copied: set[tuple[int, int]] = field(default_factory=set)
+    """The pairs whose output starts as a copy of the input."""
+    handovers: set[int] = field(default_factory=set)
+    """The steps that may be the first to overwrite an input."""
+
+    def __contains__(self, pair: tuple[int, int]) -> bool:
+        read, write = self.last_reads.get(pair[0]), self.first_writes.get(pair[1])
+        return pair in self.copied or (read is not None and write is not None and read[0] == write[0] and read < write)
+
+
 @dataclass(eq=False)
 class Lowered:
     """`parameters` are variables that the host sets: the inputs' run-time dimensions, then the first draws.
@@ -330,7 +351,7 @@ class Lowered:
     block: Block
     parameters: list[Op] = field(default_factory=list)
     draws: list[tuple[str, float | None]] = field(default_factory=list)
-    shareable: dict[tuple[int, int], Statement] = field(default_factory=dict)
+    shareable: Shareable = field(default_factory=Shareable)
     """The inputs and outputs that may be one array, as `aliasing.shareable` finds once memory is planned."""
 
     @property

@@ -97,6 +97,8 @@ class Restack:
 
     @staticmethod
     def find(op: Op) -> Restack | None:
+        if not _stacks_appends(op):
+            return None
         probe = dense(temporary(op.dtype, op.shape), op.shape, tuple(range(op.rank)))
         pieces = [piece for piece, _ in _tiles(op, probe)]
         first = pieces[0]
@@ -136,6 +138,17 @@ class Restack:
 
 def _is_append(op: Op) -> bool:
     return op.kind == "concat" and isinstance(op.shape[op.detail], Sym) and op.args[0].kind == "view"
+
+
+def _stacks_appends(op: Op) -> bool:
+    """Whether only appends may lie below `op`'s stacking. Breadth first, so a long chain is refused near its end."""
+    parts = [op]
+    for part in parts:
+        if part.kind == "view" or (part.kind == "concat" and isinstance(part.shape[part.detail], int)):
+            parts += part.args
+        elif not _is_append(part):
+            return False
+    return True
 
 
 def _tiles(op: Op, place: Place) -> list[tuple[Op, Place]]:

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Barrier, Spread
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer
+from cudaep._compiler.lower.expressions import Access, Buffer
+from cudaep._compiler.lower.liveness import BitVectors
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.trace.ir import Op, sources
-from cudaep._primitives import dims
 
 
 class _Span(NamedTuple):
+    """Bytes of the arena or of shared memory, or all of a buffer that is a `space` of its own."""
+
     space: Hashable
     start: int = 0
     end: int = 1
 
 
 class _Touch(NamedTuple):
-    """Touches with one `owner` have each element in one thread. That holds while the `variables` keep their values.
+    """A read or a write of a span that no barrier has yet made visible to all threads.
 
+    Touches with one `owner` have each element in one thread. That holds while the `variables` keep their values.
     A `solo` touch is the first block's, and is `fenced` once that block has passed a barrier of its own.
     """
 
@@ -33,70 +39,110 @@ class _Touch(NamedTuple):
     fenced: bool = False
 
 
-_Pending = frozenset[_Touch]
 _PARTS = _Span("parts of a reduction")
+
+
+class _Touches(BitVectors[_Touch]):
+    """Sets of touches, with the masks by which a statement finds the few that concern it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.of_span: defaultdict[_Span, int] = defaultdict(int)
+        self.of_variable: defaultdict[s.Resource, int] = defaultdict(int)
+        self.unfenced = 0
+
+    def mask(self, items: Iterable[_Touch]) -> int:
+        mask = 0
+        for touch in items:
+            mask |= (bit := super().mask([touch]))
+            self.of_span[touch.span] |= bit
+            self.unfenced |= bit if touch.solo and not touch.fenced else 0
+            for variable in touch.variables:
+                self.of_variable[variable] |= bit
+        return mask
+
+    def changed(self, pending: int, chosen: int, change: Callable[[_Touch], _Touch]) -> int:
+        """`pending` with `change` applied to those of its touches that are `chosen`."""
+        return pending & ~chosen | self.mask(map(change, self.members(pending & chosen)))
 
 
 def place(
     program: s.Block, memory: Memory, spreads: Mapping[s.Statement, Spread], one_block: bool
 ) -> dict[s.Statement, Barrier]:
-    placer = _Placer(memory, spreads, one_block)
-    placer.block(program, frozenset())
+    """The barrier that must come before each statement."""
+    placer = _Placer(program, memory, spreads, one_block)
+    placer.block(program, 0)
     return placer.before
 
 
 class _Placer:
-    def __init__(self, memory: Memory, spreads: Mapping[s.Statement, Spread], one_block: bool) -> None:
+    """A forward pass over the program, whose state is the set of the touches that are `pending`."""
+
+    def __init__(
+        self, program: s.Block, memory: Memory, spreads: Mapping[s.Statement, Spread], one_block: bool
+    ) -> None:
         self._memory, self._spreads, self._one_block = memory, spreads, one_block
         self.before: dict[s.Statement, Barrier] = {}
-        self._at_top: dict[s.While, _Pending] = {}
+        self._at_top: dict[s.While, int] = {}
+        self._sets = _Touches()
+        self._touches = {statement: self._sets.mask(self._touches_of(statement)) for statement in s.every(program)}
+        self._overlapping = _overlaps(set(self._sets.of_span))
 
-    def block(self, block: s.Block, pending: _Pending) -> _Pending:
+    def block(self, block: s.Block, pending: int) -> int:
         for statement in block:
             if isinstance(statement, s.While):
                 pending = self._loop(statement, pending)
             elif isinstance(statement, s.If):
-                pending = frozenset().union(*(self.block(arm, pending) for arm in statement.arms))
+                then, otherwise = (self.block(arm, pending) for arm in statement.arms)
+                pending = then | otherwise
             elif isinstance(statement, s.Swap):
-                a, b = self._span(statement.buffer), self._span(statement.source)
-                traded = {a: b, b: a}
-                pending = frozenset(x._replace(span=traded.get(x.span, x.span)) for x in pending)
-                pending = self._passed(pending, Barrier.BLOCK)
+                pending = self._passed(self._swap(statement, pending), Barrier.BLOCK)
             elif not isinstance(statement, s.Finish):
                 pending = self._statement(statement, pending)
         return pending
 
-    def _loop(self, loop: s.While, pending: _Pending) -> _Pending:
+    def _swap(self, swap: s.Swap, pending: int) -> int:
+        a, b = self._span(swap.buffer), self._span(swap.source)
+        either = self._sets.of_span[a] | self._sets.of_span[b]
+        return self._sets.changed(pending, either, lambda x: x._replace(span=b if x.span == a else a))
+
+    def _loop(self, loop: s.While, pending: int) -> int:
         """Barriers are only ever added, and what may be pending at the top only grows, so this ends."""
         # What came before the loop is waited for once, not on every trip.
-        inside = frozenset().union(*map(self._touches, s.every(loop.body)))
-        top = self._wait(loop, pending, inside) | self._at_top.get(loop, frozenset())
-        while not (end := self.block(loop.body, top)) <= top:
+        inside = functools.reduce(operator.or_, (self._touches[x] for x in s.every(loop.body)), 0)
+        top = self._wait(loop, pending, inside) | self._at_top.get(loop, 0)
+        while (end := self.block(loop.body, top)) & ~top:
             top |= end
         self._at_top[loop] = top
         return top
 
-    def _statement(self, statement: s.Statement, pending: _Pending) -> _Pending:
-        touches = self._touches(statement)
+    def _statement(self, statement: s.Statement, pending: int) -> int:
+        sets, touches = self._sets, self._touches[statement]
         pending = self._wait(statement, pending, touches) | touches
         if (spread := self._spreads.get(statement)) is not None:
             pending = self._passed(pending, spread.ends_with)
             if spread.ends_with == Barrier.GRID:
-                pending = frozenset({_Touch(_PARTS, False, False)})
-        changed = statement.kills
-        return frozenset(x if x.variables.isdisjoint(changed) else x._replace(owner=None) for x in pending)
+                pending = sets.mask([_Touch(_PARTS, False, False)])
+        for variable in statement.kills:
+            pending = sets.changed(pending, sets.of_variable[variable], _disowned)
+        return pending
 
-    def _wait(self, statement: s.Statement, pending: _Pending, touches: _Pending) -> _Pending:
-        needed = max((_needed(old, new) for new in touches for old in pending), default=Barrier.NONE)
-        self.before[statement] = max(needed, self.before.get(statement, Barrier.NONE))
+    def _wait(self, statement: s.Statement, pending: int, touches: int) -> int:
+        needs = (
+            _needed(old, new)
+            for new in self._sets.members(touches)
+            for span in self._overlapping[new.span]
+            for old in self._sets.members(pending & self._sets.of_span[span])
+        )
+        self.before[statement] = max([self.before.get(statement, Barrier.NONE), *needs])
         return self._passed(pending, self.before[statement])
 
-    def _passed(self, pending: _Pending, barrier: Barrier) -> _Pending:
+    def _passed(self, pending: int, barrier: Barrier) -> int:
         if barrier == Barrier.NONE:
             return pending
         if barrier == Barrier.GRID or self._one_block:
-            return frozenset()
-        return frozenset(x._replace(fenced=x.solo) for x in pending)
+            return 0
+        return self._sets.changed(pending, self._sets.unfenced, lambda x: x._replace(fenced=True))
 
     def _span(self, buffer: Buffer) -> _Span:
         memory = self._memory
@@ -107,15 +153,15 @@ class _Placer:
             return _Span("near" if buffer in memory.near else "arena", start, start + (buffer.size or 0))
         return _Span(buffer)
 
-    def _touches(self, statement: s.Statement) -> _Pending:
+    def _touches_of(self, statement: s.Statement) -> list[_Touch]:
         spread = self._spreads.get(statement)
         if isinstance(statement, s.Stage) and spread is not None:
             accesses = [*((x, False) for x in statement.loads), *((x, True) for x in statement.targets)]
-            touches = {self._touch(x, is_write, spread) for x, is_write in accesses if _can_change(x.buffer)}
-            return frozenset(touches | {_Touch(_PARTS, True, False)} if spread.ends_with == Barrier.GRID else touches)
+            touches = [self._touch(x, is_write, spread) for x, is_write in accesses if x.buffer.is_writable]
+            return [*touches, _Touch(_PARTS, True, False)] if spread.ends_with == Barrier.GRID else touches
         written = set() if isinstance(statement, s.Reserve) else statement.writes
-        buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and _can_change(x))
-        return frozenset(_Touch(self._span(x), x in written, self._one_block) for x in buffers)
+        buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and x.is_writable)
+        return [_Touch(self._span(x), x in written, self._one_block) for x in buffers]
 
     def _touch(self, access: Access, is_write: bool, spread: Spread) -> _Touch:
         span = self._span(access.buffer)
@@ -123,20 +169,33 @@ class _Placer:
             return _Touch(span, is_write, spread.solo)
         axes, width = spread.owners
         steps = tuple((axis.extent, access.stride(axis.number)) for axis in axes)
-        start = dims.substitute(access.offset, dict.fromkeys(ATOMS, 0))
         variables = frozenset(sources([access.offset, *(axis.extent for axis in axes)]))
-        return _Touch(span, is_write, spread.solo, (steps, start, width, access.buffer.dtype.itemsize), variables)
+        owner = steps, access.start, width, access.buffer.dtype.itemsize
+        return _Touch(span, is_write, spread.solo, owner, variables)
 
 
-def _can_change(buffer: Buffer) -> bool:
-    return buffer.kind in ("temporary", "output")
+def _disowned(touch: _Touch) -> _Touch:
+    return touch._replace(owner=None, variables=frozenset())
+
+
+def _overlaps(spans: set[_Span]) -> dict[_Span, list[_Span]]:
+    """For each span, those that share a byte with it, found in one sweep by their starts."""
+    found: dict[_Span, list[_Span]] = {span: [] for span in spans}
+    reaching: defaultdict[Hashable, list[_Span]] = defaultdict(list)
+    for span in sorted((x for x in spans if x.start < x.end), key=lambda x: x.start):
+        earlier = [x for x in reaching[span.space] if x.end > span.start]
+        for other in earlier:
+            found[other].append(span)
+        reaching[span.space] = [*earlier, span]
+        found[span] += reaching[span.space]
+    return found
 
 
 def _needed(old: _Touch, new: _Touch) -> Barrier:
-    a, b = old.span, new.span
-    if a.space != b.space or a.end <= b.start or b.end <= a.start or not (old.is_write or new.is_write):
+    """The barrier between two touches of spans that overlap."""
+    if not (old.is_write or new.is_write):
         return Barrier.NONE
-    if old.owner is not None and (old.owner, old.solo, a.start) == (new.owner, new.solo, b.start):
+    if old.owner is not None and (old.owner, old.solo, old.span.start) == (new.owner, new.solo, new.span.start):
         return Barrier.NONE
     if old.solo and new.solo:
         return Barrier.NONE if old.fenced else Barrier.BLOCK
