@@ -57,7 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model, feeds = poisson_model(), poisson_feeds()
+    model, feeds = _poisson_model(), _poisson_feeds()
     eager = InferenceSession(model, arguments.device, "eager")
     compiled = InferenceSession(model, eager.device, "compiled")
     expected = solve_directly(feeds["source"])
@@ -117,14 +117,14 @@ def _second_difference() -> HostArray:
     return 2 * np.eye(_SIDE) - np.eye(_SIDE, k=1) - np.eye(_SIDE, k=-1)
 
 
-def poisson_model() -> onnx.ModelProto:
+def _poisson_model() -> onnx.ModelProto:
     """Conjugate gradients for Poisson's equation on a square, until the residual is small."""
     proto = onnx.parser.parse_model(_POISSON.format(n=_SIDE))
     proto.graph.initializer.append(onnx.numpy_helper.from_array(_second_difference().astype(np.float32), "difference"))
     return proto
 
 
-def poisson_feeds() -> dict[str, HostArray]:
+def _poisson_feeds() -> dict[str, HostArray]:
     return {
         "source": np.random.default_rng(0).standard_normal((_SIDE, _SIDE), np.float32),
         "tolerance": np.array(1e-5, np.float32),

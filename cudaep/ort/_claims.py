@@ -33,14 +33,14 @@ class Claims:
 
     def __init__(self, loop: str, is_host: bool, fused: Container[str]) -> None:
         self._as_kernels, self._is_host = loop == "kernel", is_host
-        self._support = Support(PROVIDER, fused)
+        self._support = Support(fused)
         self._logged: set[str] = set()
 
     def of(self, graph: GraphView, support_info: int) -> Claim:
         if graph.parent is not None and self._is_fused_whole(graph.parent, graph):
             return Claim([], [])
         # Inlining copies a body, and refuses one that holds a fused node. The copy is offered afterwards.
-        if graph.parent is not None and is_function(graph.parent, graph.opsets):
+        if graph.parent is not None and _is_function(graph.parent, graph.opsets):
             return Claim([], [])
         offered = [node for node in graph.nodes if not node.provider]
         problems = {node: self._support.problem(node, graph.opsets) for node in offered}
@@ -93,24 +93,24 @@ class _Verdict(NamedTuple):
 class Support:
     """The test of whether cudaep can run a node, which remembers its verdicts."""
 
-    def __init__(self, provider: str, fused: Container[str]) -> None:
-        self._provider, self._fused = provider, fused
+    def __init__(self, fused: Container[str]) -> None:
+        self._fused = fused
         self._verdicts: dict[bytes, _Verdict] = {}
 
     def problem(self, node: NodeView, opsets: Mapping[str, int]) -> str | None:
         """Why the node, with all that is in it, cannot be run, or None if it can."""
-        if node.provider not in ("", self._provider):
+        if node.provider not in ("", PROVIDER):
             return f"{node.provider} has taken it"
         if node.op_type in self._fused:
             return None
-        if problem := type_problem((*node.reads, *node.writes)):
+        if problem := _type_problem((*node.reads, *node.writes)):
             return problem
         if not node.bodies:
             return self._verdict(node, opsets).problem
-        if (node.domain or node.op_type not in OPSETS) and not is_function(node, opsets):
+        if (node.domain or node.op_type not in OPSETS) and not _is_function(node, opsets):
             return "its bodies are not supported"
         for body in node.bodies.values():
-            if problem := type_problem((*body.inputs, *body.outputs, *body.initializers)):
+            if problem := _type_problem((*body.inputs, *body.outputs, *body.initializers)):
                 return problem
             for inner in body.nodes:
                 if problem := self.problem(inner, opsets):
@@ -120,7 +120,7 @@ class Support:
     def suits_a_kernel(self, node: NodeView, opsets: Mapping[str, int]) -> bool:
         """Whether it is one standard operator on tensors. What its bodies hold does not matter."""
         operands = (*node.reads, *node.writes)
-        if node.domain or type_problem(operands) or not all(value.is_tensor for value in operands):
+        if node.domain or _type_problem(operands) or not all(value.is_tensor for value in operands):
             return False
         if node.op_type in OPSETS:
             return api.Node_GetSinceVersion(node.pointer) >= OPSETS[node.op_type][0]
@@ -140,13 +140,13 @@ class Support:
         return self._verdicts[key]
 
 
-def is_function(node: NodeView, opsets: Mapping[str, int]) -> bool:
+def _is_function(node: NodeView, opsets: Mapping[str, int]) -> bool:
     """Whether ONNX defines the operator by a body, which onnxruntime inlines if no provider takes the node."""
     schema = find_schema(node.op_type, node.domain, opsets.get(node.domain, 1))
     return schema is not None and schema.has_body
 
 
-def type_problem(values: Iterable[ValueView]) -> str | None:
+def _type_problem(values: Iterable[ValueView]) -> str | None:
     try:
         for value in values:
             declared = value_type(value.type, f"'{value.name}'")

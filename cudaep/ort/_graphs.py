@@ -20,11 +20,10 @@ from onnx import AttributeProto, GraphProto, TypeProto, helper, numpy_helper
 
 from cudaep._graph.declared import element_type
 from cudaep._graph.schemas import find_schema
+from cudaep._graph.serialization import as_model
 from cudaep.ort._abi import CODES, OPTIONAL, SEQUENCE, TENSOR, OrtError, Word, api, host_array, tensor_type, text, words
 
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
-
-_IR_VERSION = 10
 
 
 def listed(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> list[int]:
@@ -52,10 +51,10 @@ class ValueView:
         return helper.make_value_info(self.name, self.type)
 
     def initializer(self) -> onnx.TensorProto:
-        return tensor_proto(api.ValueInfo_GetInitializerValue(self.pointer), self.name)
+        return _tensor_proto(api.ValueInfo_GetInitializerValue(self.pointer), self.name)
 
 
-def tensor_proto(value: int, name: str) -> onnx.TensorProto:
+def _tensor_proto(value: int, name: str) -> onnx.TensorProto:
     # Checked first, because the elements of the other types are packed, or are C++ objects.
     element_type(CODES[tensor_type(value)[0]], f"the tensor '{name}'")
     return numpy_helper.from_array(host_array(value), name)
@@ -69,31 +68,31 @@ def _values(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> 
 def _value(pointer: int) -> ValueView | None:
     name = text(api.GetValueInfoName(pointer))
     try:
-        declared = read_type(api.GetValueInfoTypeInfo(pointer))
+        declared = _read_type(api.GetValueInfoTypeInfo(pointer))
     except OrtError:  # It has none.
         declared = TypeProto()
     return ValueView(pointer, name, declared) if name else None
 
 
-def read_type(info: int) -> TypeProto:
+def _read_type(info: int) -> TypeProto:
     kind = api.GetOnnxTypeFromTypeInfo(info) if info else 0
     if kind == TENSOR:
         tensor = api.CastTypeInfoToTensorInfo(info)
         return helper.make_tensor_type_proto(api.GetTensorElementType(tensor), _shape(tensor))
     if kind == SEQUENCE:
-        with owned_type(api.GetSequenceElementType(api.CastTypeInfoToSequenceTypeInfo(info))) as inner:
+        with _owned_type(api.GetSequenceElementType(api.CastTypeInfoToSequenceTypeInfo(info))) as inner:
             return helper.make_sequence_type_proto(inner)
     if kind == OPTIONAL:
-        with owned_type(api.GetOptionalContainedTypeInfo(api.CastTypeInfoToOptionalTypeInfo(info))) as inner:
+        with _owned_type(api.GetOptionalContainedTypeInfo(api.CastTypeInfoToOptionalTypeInfo(info))) as inner:
             return helper.make_optional_type_proto(inner)
     # Maps, sparse tensors and opaque values are all alike to us: unsupported.
     return TypeProto(opaque_type=TypeProto.Opaque()) if kind else TypeProto()
 
 
 @contextlib.contextmanager
-def owned_type(info: int) -> Iterator[TypeProto]:
+def _owned_type(info: int) -> Iterator[TypeProto]:
     try:
-        yield read_type(info)
+        yield _read_type(info)
     finally:
         api.ReleaseTypeInfo(info)
 
@@ -150,7 +149,7 @@ class NodeView:
 
 def _attribute(attribute: int, name: str, kind: int) -> AttributeProto:
     if kind == _TENSOR:
-        return tensor_attribute(name, api.OpAttr_GetTensorAttributeAsOrtValue(attribute))
+        return _tensor_attribute(name, api.OpAttr_GetTensorAttributeAsOrtValue(attribute))
     size = Word()
     with contextlib.suppress(OrtError):  # It reports the size by refusing a buffer that is too small.
         api.ReadOpAttr(attribute, kind, None, 0, ctypes.byref(size))
@@ -169,10 +168,10 @@ def _attribute(attribute: int, name: str, kind: int) -> AttributeProto:
     )
 
 
-def tensor_attribute(name: str, value: int) -> AttributeProto:
+def _tensor_attribute(name: str, value: int) -> AttributeProto:
     """An attribute that holds the OrtValue `value`, which is released."""
     try:
-        return helper.make_attribute(name, tensor_proto(value, name))
+        return helper.make_attribute(name, _tensor_proto(value, name))
     finally:
         api.ReleaseValue(value)
 
@@ -202,11 +201,6 @@ class GraphView:
         domains, versions = (Word * count)(), (Word * count)()
         api.Graph_GetOperatorSets(self.pointer, domains, versions, count)
         return dict(zip(map(text, domains), versions, strict=True))
-
-
-def as_model(graph: GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
-    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-    return onnx.ModelProto(ir_version=_IR_VERSION, opset_import=imports, graph=graph)
 
 
 def lone_node(node: onnx.NodeProto, types: Sequence[onnx.TypeProto], opsets: Mapping[str, int]) -> onnx.ModelProto:
@@ -294,7 +288,7 @@ def kernel_model(info: int) -> onnx.ModelProto:
             node.attribute.append(_kernel_attribute(info, name, kind))
     types = []
     for position in (k for k, name in enumerate(inputs) if name):
-        with owned_type(api.KernelInfo_GetInputTypeInfo(info, position)) as declared:
+        with _owned_type(api.KernelInfo_GetInputTypeInfo(info, position)) as declared:
             types.append(declared)
     return lone_node(node, types, {"": opset})
 
@@ -318,7 +312,7 @@ def _kernel_attribute(info: int, name: str, kind: Any) -> AttributeProto:
         case AttributeProto.STRINGS:
             value = _strings(info, key)
         case _:
-            return tensor_attribute(
+            return _tensor_attribute(
                 name, api.KernelInfoGetAttribute_tensor(info, key, api.GetAllocatorWithDefaultOptions())
             )
     return helper.make_attribute(name, value, attr_type=kind)

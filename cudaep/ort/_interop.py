@@ -78,7 +78,7 @@ class GraphicsFactory(Plugin):
         return _EpDevice(ep_device, target)
 
     def sync_stream(self, value: Any) -> SyncStream | None:
-        return stream_named(self.targets.gpus, value.get_handle(), "session") if _is(value, "OrtSyncStream") else None
+        return _stream_named(self.targets.gpus, value.get_handle(), "session") if _is(value, "OrtSyncStream") else None
 
 
 def _is(value: object, name: str) -> bool:
@@ -206,7 +206,7 @@ class Importer(Releasable):
 
     def _stream(self, stream: int) -> SyncStream:
         targets = [self._target] if isinstance(self._target, GpuTarget) else []
-        return stream_named(targets, api.SyncStream_GetHandle(stream), "stream")
+        return _stream_named(targets, api.SyncStream_GetHandle(stream), "stream")
 
     def _resource(self, kind: type[_Handle], address: int, field: str) -> Any:
         handle = live.get(address)
@@ -228,7 +228,7 @@ class Importer(Releasable):
         super().release()
 
 
-def stream_named(targets: Iterable[GpuTarget], handle: int, field: str) -> SyncStream:
+def _stream_named(targets: Iterable[GpuTarget], handle: int, field: str) -> SyncStream:
     for target in targets:
         if handle in target.sync_streams:
             return target.sync_streams[handle]

@@ -42,13 +42,14 @@ from cudaep.ort._shim import CallbackKind, Releasable, check_interrupt, implemen
 from cudaep.ort._targets import EpTarget, GpuTarget
 
 _LARGEST_KNOWN = 64
+"""The most elements of a constant input that a kernel keeps on the host."""
 
 OPSETS = {
     "Loop": (1, 11, 13, 16, 19, 21, 23, 24, 25),
     "If": (1, 11, 13, 16, 19, 21, 23, 24, 25),
     "Scan": (9, 11, 16, 19, 21, 23, 24, 25),
 }
-"""The versions that these kernels are known to implement."""
+"""The versions that onnxruntime's control-flow kernels are known to implement."""
 
 # A range that ended at INT_MAX would match only its start.
 _LAST_OPSET = 999

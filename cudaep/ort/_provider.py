@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from cudaep._graph.serialization import as_model
 from cudaep.ort._abi import STRUCTS, VERSION, api, array, put, words
 from cudaep.ort._claims import Claim, Claims
-from cudaep.ort._graphs import GraphView, NodeView, Rebuilder, as_model, listed
+from cudaep.ort._graphs import GraphView, NodeView, Rebuilder, listed
 from cudaep.ort._kernels import kernel_registry
 from cudaep.ort._memory import allocator_for, begin_run, end_run
 from cudaep.ort._options import PROVIDER, Options
