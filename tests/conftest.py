@@ -1,8 +1,10 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 
+from cudaep._devices import cache
 from cudaep._devices.sim import SimRuntime
 from tests.devices.ptxas import assert_fits
 
@@ -20,6 +22,15 @@ def code_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDAEP_CACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def own_programs():
+    """A test finds no program that another has stored, since either may have changed the compiler on purpose."""
+    fresh = uuid.uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "build_id", lambda: fresh)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from cudaep._devices import CudaDevice, asnumpy
 from cudaep._errors import FeedError
-from cudaep._session import InferenceSession
+from cudaep._session import InferenceSession, lock_of
 
 NOT_TIMED = "Nothing is timed: the simulator's speed says nothing about a GPU's."
 _FEWEST_RUNS = 5
@@ -43,7 +43,7 @@ def print_table(seconds: Mapping[str, float]) -> None:
 def run_and_wait(session: InferenceSession, feeds: Mapping[str, Any], **options: Any) -> list[Any]:
     """The outputs, once the device has finished them. `last_run` does not count this wait."""
     outputs = session.run(None, feeds, **options)
-    if isinstance(device := session._device, CudaDevice):
+    if isinstance(device := lock_of(session).device, CudaDevice):
         with device.failures():
             device.runtime.synchronize()
     return outputs

@@ -27,7 +27,7 @@ from cudaep._devices.cuda import driver, nvrtc
 from cudaep._devices.cuda.sources import kernel_source
 from cudaep._errors import DeviceError, Error
 from cudaep._execution import LAUNCHES
-from cudaep._execution.compiled.strategies import Strategies
+from cudaep._execution.compiled import self_test
 from cudaep._session import InferenceSession
 
 _INDENT = " " * 26
@@ -260,7 +260,7 @@ def trial(name: str, strategy: str) -> Finding:
         return Finding(Status.SKIPPED, f"{device.properties.model} has no cooperative launches")
     try:
         with device.activate(), device.failures():
-            Strategies(device, "auto").try_out(strategy, afresh=True)
+            self_test.require_pass(device, strategy, afresh=True)
     except Error as error:
         remedy = "mend what failed above; if nothing did, choose another launch= and report this output as a bug"
         return Finding(Status.FAILED, str(error), remedy)

@@ -1,9 +1,9 @@
-"""From a graph and what is known of its inputs to a program's source."""
+"""The compiler's phases in their order: from a graph and the types of its inputs to a `Program`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit import persistent
@@ -13,11 +13,12 @@ from cudaep._compiler.emit.cuda import staged
 from cudaep._compiler.emit.cuda.dialect import SHARED_BYTES, CudaDialect
 from cudaep._compiler.emit.cuda.staged import Staged
 from cudaep._compiler.emit.persistent import Persistent
+from cudaep._compiler.link import link
 from cudaep._compiler.lower import aliasing, costs, memory
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
-from cudaep._compiler.lower.statements import Deliver, Lowered, Report, every
-from cudaep._compiler.specs import Known, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler.lower.statements import Lowered, every
+from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._compiler.trace import forms, views
 from cudaep._compiler.trace.graphs import GraphTracer
 from cudaep._compiler.trace.ir import InputDim, Op
@@ -27,30 +28,37 @@ from cudaep._dtypes import INT64, DType
 from cudaep._errors import UncompilableError
 from cudaep._graph import Graph, Node
 from cudaep._ops import bodies
-from cudaep._primitives import Datum, Dim, ListSequence, StackedSequence, TensorSequence, dims
+from cudaep._primitives import Datum, Dim, ListSequence, StackedSequence, dims
 from cudaep._primitives.backend import using
 
 
-class Delivery(NamedTuple):
-    statement: Deliver
-    specs: list[Spec]
+class Request(NamedTuple):
+    """All that a program depends on, besides its graph."""
+
+    specs: tuple[Spec, ...]
+    machine: costs.Machine
+    sizes: tuple[tuple[str, int], ...] = ()
+    """Typical sizes of the run-time dimensions, which guide only the choice of layouts."""
+    disproved: frozenset[str] | None = frozenset()
+    """The paths of the nodes whose assumptions have failed, and may not be made again. None stands for all."""
+    is_timed: bool = False
+    """Whether a persistent program times its own sections."""
 
 
-@dataclass
-class Program:
-    """The first of the `deliveries` has the outputs."""
+class Planned(NamedTuple):
+    """A graph as far as it is independent of the dialect: traced, lowered, fused, and given memory."""
 
     strategy: str
-    code: Persistent | Staged
     lowered: Lowered
     memory: memory.Memory
-    input_count: int
-    resized_inputs: set[int]
-    dimensions: list[InputDim]
-    deliveries: list[Delivery]
+    inputs: Inputs
+    results: list[Datum]
+    listing: str
 
 
 class _Inputs:
+    """The traced values that stand for a graph's inputs."""
+
     def __init__(self, tracer: Tracer, sizes: Mapping[str, int]) -> None:
         self._builder, self._sizes = tracer.builder, sizes
         self.count = 0
@@ -61,7 +69,8 @@ class _Inputs:
         if isinstance(spec, Known):
             return self._builder.constant(spec.value)
         if isinstance(spec, SequenceSpec):
-            return ListSequence(spec.dtype, map(self._tensor, spec.items))
+            items = list(map(self._tensor, spec.items))
+            return StackedSequence(items[0]) if spec.stacked else ListSequence(spec.dtype, items)
         return None if spec is None else self._tensor(spec)
 
     def _tensor(self, spec: TensorSpec) -> Op:
@@ -83,19 +92,24 @@ class _Inputs:
         return self.dimensions[dim].as_dim((0, dims.MAX_EXTENT))
 
 
-def translate(
-    graph: Graph,
-    specs: Sequence[Spec],
-    sizes: Mapping[str, int],
-    machine: costs.Machine,
-    may_assume: Callable[[str], bool],
-) -> Program:
-    """`sizes` are typical of the run-time dimensions, and guide only the choice of layouts.
+def translate(graph: Graph, request: Request) -> Program:
+    """A graph's program, or an `UncompilableError`. A fault that is certain is compiled, to be raised when reached."""
+    strategy, lowered, plan, inputs, results, listing = planned(graph, request)
+    code: Persistent | Staged
+    if strategy == "staged":
+        code = staged.emit(lowered, plan)
+    else:
+        dialect = CDialect(host_target()) if strategy == "c" else CudaDialect(strategy)
+        price = functools.partial(costs.price, strategy=strategy, machine=request.machine)
+        code = persistent.emit(lowered, plan, dialect, inputs.count, price, request.is_timed)
+    return link(strategy, code, lowered, plan, inputs, results, listing)
 
-    Raises `UncompilableError`. A fault that is certain is compiled like any other, to be raised when reached.
-    """
-    tracer = Tracer(may_assume, machine.memory_limit)
-    inputs = _Inputs(tracer, sizes)
+
+def planned(graph: Graph, request: Request) -> Planned:
+    """The phases before `emit`."""
+    specs, machine, sizes, disproved, _ = request
+    tracer = Tracer(lambda path: disproved is not None and path not in disproved, machine.memory_limit)
+    inputs = _Inputs(tracer, dict(sizes))
     with using(tracer):
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
         outputs = [leaf for result in results for leaf in forms.leaves(result)]
@@ -105,43 +119,16 @@ def translate(
     strategy = costs.choose(lowered.block, machine)
     plan = memory.plan(lowered.block, _near_bytes(lowered, inputs.count) if strategy == "block" else 0)
     lowered.shareable = aliasing.shareable(lowered.block)
-    code = _emit(lowered, plan, strategy, machine, inputs.count, timed=False)
-    deliveries = [
-        Delivery(x, list(map(describe_datum, x.values if isinstance(x, Report) else results)))
-        for x in lowered.deliveries
-    ]
-    dimensions = [op.detail for op in parameters]
-    return Program(strategy, code, lowered, plan, inputs.count, inputs.resized, dimensions, deliveries)
-
-
-def with_timers(program: Program, machine: costs.Machine) -> Program:
-    """The same stages in the same memory, in a function that times its own sections."""
-    code = _emit(program.lowered, program.memory, program.strategy, machine, program.input_count, timed=True)
-    return replace(program, code=code)
-
-
-def _emit(
-    lowered: Lowered, plan: memory.Memory, strategy: str, machine: costs.Machine, inputs: int, timed: bool
-) -> Persistent | Staged:
-    if strategy == "staged":
-        return staged.emit(lowered, plan)
-    dialect = CDialect(host_target()) if strategy == "c" else CudaDialect(strategy)
-    return persistent.emit(lowered, plan, dialect, inputs, lambda x: costs.price(x, strategy, machine), timed)
+    stacked = frozenset(k for k, spec in enumerate(specs) if isinstance(spec, SequenceSpec) and spec.stacked)
+    dimensions = tuple((op.detail.position, op.detail.axis) for op in parameters)
+    taken = Inputs(inputs.count, stacked, frozenset(inputs.resized), dimensions)
+    return Planned(strategy, lowered, plan, taken, results, "")
 
 
 def _near_bytes(lowered: Lowered, inputs: int) -> int:
     """The shared memory that is left even if every buffer and variable takes two slots of the frame."""
     resources = set().union(*(x.reads | x.writes for x in every(lowered.block)))
     return SHARED_BYTES - 16 * (len(resources) + inputs + sum(len(x.numbers) for x in lowered.deliveries) + 64)
-
-
-def describe_datum(datum: Datum) -> Spec:
-    items = tuple(
-        TensorSpec(x.dtype, tuple(d if isinstance(d, int) else "" for d in x.shape)) for x in forms.leaves(datum)
-    )
-    if isinstance(datum, TensorSequence):
-        return SequenceSpec(datum.dtype, items, isinstance(datum, StackedSequence))
-    return items[0] if items else None
 
 
 def infer_rows(node: Node, specs: Sequence[Spec], *vaguer: Sequence[Spec]) -> list[tuple[DType, tuple[int, ...]]]:

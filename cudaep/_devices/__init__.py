@@ -7,7 +7,7 @@ from cudaep._devices.cuda.kernel import Kernel
 from cudaep._devices.cuda.runtime import Properties
 from cudaep._devices.host import asnumpy
 from cudaep._devices.meter import Meter, OutOfMemoryError
-from cudaep._devices.selection import open_device
+from cudaep._devices.selection import host_namespace, open_device
 from cudaep._devices.stopwatch import Total, stopwatch
 from cudaep._devices.toolchain import NoCompilerError
 
@@ -27,6 +27,7 @@ __all__ = [
     "Properties",
     "Total",
     "asnumpy",
+    "host_namespace",
     "open_device",
     "stopwatch",
 ]

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from cudaep._devices.meter import LEAST_METERED_BYTES, Meter
 from cudaep._dtypes import DType, HostArray
@@ -60,12 +60,12 @@ class Device(ABC):
     """One session's handle on a device: one stream, used by one thread at a time, inside `activate`."""
 
     name: str
-    dialect: Literal["c", "cuda"]
+    is_gpu: bool
+    """Whether its memory is apart from the host's and it runs CUDA, as the simulator does too."""
     helper: Helper
     counters: Counters
-    """Replaced at the start of each run, so never keep a reference to it."""
     meter = Meter()
-    """Likewise. Outside a run there is no limit."""
+    """These two are those of the run that the device is charging to, so never keep a reference to them."""
     xp: Any
     """The array functions that eager primitives may call. Each call that computes counts as a launch."""
     host_waits: list[Callable[[], bool]]
@@ -75,7 +75,7 @@ class Device(ABC):
     """
 
     def do_host_waits(self, poll: Callable[[], object] = bool) -> None:
-        """`poll` may raise. The waits then still stand, as they do after Ctrl-C."""
+        """Do the `host_waits`. If `poll` raises they still stand, as they do after Ctrl-C."""
         for wait in self.host_waits[:]:
             try:
                 while not wait():
@@ -100,14 +100,26 @@ class Device(ABC):
         """Turn the runtime's failures into `DeviceError` here, for a caller inside `activate` that can recover."""
         return _NOTHING_TO_TURN
 
+    def charge_to(self, counters: Counters, meter: Meter) -> None:
+        """Count the work and the memory from now on as those of one run."""
+        self.counters, self.meter = counters, meter
+
     @contextmanager
-    def unmetered(self) -> Iterator[None]:
-        """For the model's weights, which belong to the session and to no run."""
-        meter, self.meter = self.meter, Device.meter
+    def charging(self, counters: Counters, meter: Meter) -> Iterator[None]:
+        """The same for a stretch inside another run."""
+        outer = self.counters, self.meter
+        self.charge_to(counters, meter)
         try:
             yield
         finally:
-            self.meter = meter
+            self.charge_to(*outer)
+
+    def unmetered(self) -> AbstractContextManager[None]:
+        """A stretch with no memory limit, for the model's weights, which belong to the session and to no run."""
+        return self.charging(self.counters, Device.meter)
+
+    def trim(self) -> None:  # noqa: B027
+        """Give the memory that nothing uses any more back to the driver. A finaliser calls this, so it never raises."""
 
     def empty(self, shape: Sequence[int], dtype: DType, what: str | None = None) -> Array:
         """Fresh C-contiguous memory, or an `OutOfMemoryError` that says `what` it was for."""
@@ -127,7 +139,7 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self, value: object) -> Array | None:
-        """`value` as an array of this device without a copy, or None if it does not lie in this device's memory.
+        """A value as an array of this device without a copy, or None if it does not lie in this device's memory.
 
         Its owner may drop it while queued work uses it.
         """

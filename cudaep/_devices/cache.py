@@ -13,12 +13,17 @@ import logging
 import os
 import re
 import stat
+import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
 
 from cudaep._errors import DeviceError
 
@@ -47,6 +52,16 @@ def directory() -> Path:
     if chosen := os.environ.get("CUDAEP_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     return Path(os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), "cudaep")
+
+
+@functools.cache
+def build_id() -> str:
+    """A digest of cudaep's own source and its libraries' versions, for the key of whatever they compute."""
+    digest = hashlib.sha256(repr((sys.version, np.__version__, onnx.__version__, ml_dtypes.__version__)).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".h"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def fetch(key: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Entry:

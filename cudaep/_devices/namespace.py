@@ -73,7 +73,7 @@ class Namespace:
     def nonzero(self, x: Array) -> tuple[Array, ...]:
         counters = self._device.counters
         counters.launches += 1
-        if self._device.dialect == "cuda" and x.size:
+        if self._device.is_gpu and x.size:
             # CuPy reads the number of positions back before it can allocate them.
             counters.host_syncs += 1
             counters.bytes_to_host += 4

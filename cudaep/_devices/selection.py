@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 import warnings
+from typing import Any
 
 from cudaep._devices.base import Device
 from cudaep._devices.cpu.device import CpuDevice
@@ -63,3 +65,9 @@ def _open_gpu(name: str, index: int | None, stream: ForeignStream | None = None)
         raise DeviceError(f"CuPy cannot be imported ({error}); install the cuda13 or cuda12 extra") from error
     runtime = CupyRuntime(index, stream)
     return CudaDevice(f"{name}:{runtime.gpu_index}" if index is None else name, runtime)
+
+
+@functools.cache
+def host_namespace() -> Any:
+    """NumPy as a device's `xp`, for small values that are computed on the host and charged to no run."""
+    return CpuDevice().xp

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -14,8 +15,9 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from cudaep._devices import cache
+from cudaep._devices import cache, cancellation
 from cudaep._errors import DeviceError
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -59,7 +61,7 @@ def find_compiler(language: Language) -> list[str]:
 
 
 def load_library(language: Language, source: str, flags: Sequence[str]) -> ctypes.CDLL:
-    """`source` as a loaded library, built through the cache."""
+    """The loaded library of some source, built through the cache."""
     command = find_compiler(language)
     key = (source, *_identity(command), shlex.join(flags), _processor())
     entry = cache.fetch(key, ".so", lambda: _build(language, command, source, flags))
@@ -108,15 +110,29 @@ def _build(language: Language, command: Sequence[str], source: str, flags: Seque
             source_path.write_text(source, encoding="utf-8")
             # The flags follow the source because libraries among them must.
             arguments = [*command, str(source_path), "-o", str(library), *flags]
-            for _ in range(2):
-                result = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-                # A terminal's Ctrl-C reaches the compiler too. If this thread goes on, the source is not to blame.
-                if result.returncode != -signal.SIGINT:
-                    break
-            if result.returncode == 0:
+            status, log = _run(arguments, scratch)
+            if status == 0:
                 return library.read_bytes()
-            complaint = result.stderr.decode(errors="replace").replace(scratch + os.sep, "").strip()
-            complaint = complaint or f"exit status {result.returncode}"
+            complaint = log.decode(errors="replace").replace(scratch + os.sep, "").strip() or f"exit status {status}"
     except OSError as error:
         complaint = str(error)
     raise DeviceError(f"the {language.name} compiler ({shlex.join(command)}) failed:\n{complaint[:_MESSAGE_LIMIT]}")
+
+
+def _run(arguments: Sequence[str], scratch: str) -> tuple[int, bytes]:
+    """A compiler's exit status and its messages. If the run is stopped, the compiler ends, with all that it started."""
+    # In a session of its own it does not hear a terminal's Ctrl-C, which may be meant for another thread.
+    options: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        arguments, env={**os.environ, "TMPDIR": scratch}, start_new_session=True, **options
+    ) as process:
+        try:
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    log = process.communicate(timeout=cancellation.SECONDS_PER_POLL)[1]
+                    return process.returncode, log
+                cancellation.poll()
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+            raise

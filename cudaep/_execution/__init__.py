@@ -1,25 +1,27 @@
-"""The orchestrator: it owns every loop, and has a tier advance it within a budget of trips."""
+"""Running a model on a device: the executor chooses a tier for it, and the orchestrator drives the eager loops."""
 
-from cudaep._execution.budget import Budget, Position
-from cudaep._execution.compiled.strategies import LAUNCHES
-from cudaep._execution.orchestrator import Orchestrator
+from cudaep._execution.executor import TIERS, Executor
 from cudaep._execution.profiler import Profiler
-from cudaep._execution.records import EagerState, LoopRecord, Seen
-from cudaep._execution.tiers import Decision
-from cudaep._execution.values import Raw, RawSequence, Work, for_caller
+from cudaep._execution.program_cache import LAUNCHES, Decision
+from cudaep._execution.run import EagerState, LoopRecord, Position, Run, RunLock, ValueInfo
+from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Work, for_caller
 
 __all__ = [
     "LAUNCHES",
-    "Budget",
+    "TIERS",
     "Decision",
     "EagerState",
+    "Executor",
+    "Growing",
     "LoopRecord",
-    "Orchestrator",
     "Position",
     "Profiler",
     "Raw",
     "RawSequence",
-    "Seen",
+    "Run",
+    "RunLock",
+    "Snapshot",
+    "ValueInfo",
     "Work",
     "for_caller",
 ]

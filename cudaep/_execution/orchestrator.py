@@ -1,116 +1,157 @@
-"""One model on one device: a run goes to a compiled program if there can be one, and to the eager tier if not."""
+"""The orchestrator: the Python loop that drives the body of a Loop or a Scan in the eager tier.
+
+    read M and cond                       through pinned host memory, with one wait for both
+    while cond and trip < M:
+        cond, state, rows = body(trip, state)     the state stays on the device
+        read cond                         through pinned host memory, if the device has computed it
+    concatenate the rows                  with the helper's raw kernels, one launch for each scan output
+
+It defines what a loop means. A compiled program must give the same results.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from cudaep._compiler import Program
-from cudaep._devices import Device
-from cudaep._execution.binding import bind_outputs, deliver
-from cudaep._execution.budget import Budget
-from cudaep._execution.eager.backend import EagerBackend
-from cudaep._execution.eager.boundary import Boundary
-from cudaep._execution.eager.fallback import Fallback
+from cudaep import _primitives as p
+from cudaep._devices import Array
+from cudaep._devices.meter import item_bytes
+from cudaep._dtypes import FLOATS, ON_HOST, describe
+from cudaep._execution.eager import host_rows
+from cudaep._execution.eager.backend import EagerTensor
 from cudaep._execution.eager.interpreter import Interpreter
-from cudaep._execution.profiler import Profiler
-from cudaep._execution.records import Records
-from cudaep._execution.tiers import Tiers
-from cudaep._execution.values import Raw, Run, Work, finish
-from cudaep._graph import Graph, Model
-from cudaep._ops import instruments
-from cudaep._primitives.backend import using
-from cudaep._primitives.randomness import Draws
+from cudaep._execution.run import EagerState, ValueInfo
+from cudaep._execution.values import Trips, Work
+from cudaep._graph import Node, Value
+from cudaep._ops import bodies
+from cudaep._primitives import Datum, HostValue, TensorSequence
+from cudaep._primitives.location import Location
 
-_RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
+_TRIPS_PER_COUNT = 64
+"""What a loop has collected is held against the memory limit so often."""
 
 
 class Orchestrator:
-    def __init__(
-        self, model: Model, device: Device, tier: str, launch: str, fallback: bool = True, draws: Draws | None = None
-    ) -> None:
-        self.graph, self.device, self.tier = model.graph, device, tier
-        self.records: Records | None = None
-        """Those of the latest run of the graph itself, with no watches or checks added."""
-        self._backend = EagerBackend(device)
-        self._boundary = Boundary(self._backend, model.graph)
-        self.defaults = self._boundary.defaults
-        self.tiers = Tiers(device, tier, launch)
-        self._draws = draws or Draws()
-        on_onnxruntime = Fallback(model, self._backend, fallback)
-        self._interpreter = Interpreter(self._backend, self._boundary, self.tiers, on_onnxruntime)
-        self._idle: defaultdict[tuple[int, tuple[str, ...]], list[Graph]] = defaultdict(list)
-        """Watched copies of the graph. A program holds one run's state, so runs side by side each need a copy."""
-        self.may_dash = False
-        # Without control flow, the array library's own kernels are nearly as fast, and need no compiler.
-        is_stepwise = any(node.subgraphs or node.op_type in _RECURRENT for node in model.graph.walk())
-        self.compiles_graph = tier == "compiled" or (tier == "auto" and is_stepwise)
+    """The driver of one loop, for one time through it. `values` has all that the loop and its body read."""
 
-    @functools.cached_property
-    def _checked_graph(self) -> Graph:
-        return instruments.with_finite_checks(self.graph)
+    def __init__(self, interpreter: Interpreter, node: Node, values: dict[Value, Datum], around: Trips) -> None:
+        self._interpreter, self._values, self._around = interpreter, values, around
+        self._run, self._backend, self._boundary = interpreter.current, interpreter.backend, interpreter.boundary
+        self._device = self._backend.device
+        self._loop = bodies.iteration(node, [None if value is None else values[value] for value in node.inputs])
 
-    def run(self, inputs: Sequence[Raw], budget: Budget, out: Any = None, check_finite: bool = False) -> list[Raw]:
-        """The device is active, and counts into the budget's counters."""
-        device, graph = self._backend.device, self._checked_graph if check_finite else self.graph
-        bound = None if out is None else bind_outputs(out, graph.outputs, device)
-        self.may_dash = self.tiers.latest_was_short = False
-        results = finish(self._work(graph, inputs, budget, bound))
-        is_whole = isinstance(self.tiers.decisions.get(self.graph), Program) and graph is self.graph
-        self.may_dash = is_whole and self.tiers.latest_was_short
-        if bound:
-            deliver(results, bound, graph.outputs, device)
-        return results
-
-    def dash(self, inputs: Sequence[Raw]) -> list[Raw] | None:
-        """If `may_dash`: the outputs, should one short launch give them. If not, it has changed nothing."""
-        return self.tiers.dash(self.graph, inputs, self._draws)
-
-    def profile(self, inputs: Sequence[Raw], budget: Budget, profiler: Profiler) -> list[Raw]:
-        """As `run`."""
-        return finish(self._work(self.graph, inputs, budget, None, profiler))
-
-    def watch(self, inputs: Sequence[Raw], budget: Budget, every: int, names: tuple[str, ...]) -> Work[list[Raw]]:
-        """The device is active, and counts into the budget's counters, whenever the work is taken up."""
-        idle = self._idle[every, names]
-        if not idle:  # Now, so that a wrong name is heard of at once.
-            idle.append(instruments.with_watches(self.graph, every, names))
-
-        def work() -> Work[list[Raw]]:
-            graph = idle.pop() if idle else instruments.with_watches(self.graph, every, names)
-            try:
-                return (yield from self._work(graph, inputs, budget, None))
-            finally:
-                idle.append(graph)
-
-        return work()
-
-    def _work(
-        self, graph: Graph, inputs: Sequence[Raw], budget: Budget, bound: Any, profiler: Profiler | None = None
-    ) -> Work[list[Raw]]:
-        self._draws = self._draws.next_run()
-        run = Run(budget, self._draws, profiler)
-        if graph is self.graph:
-            self.records = budget.records
-        if self.compiles_graph and (outputs := (yield from self.tiers.run(graph, inputs, run, (), bound))) is not None:
-            return outputs
-        work = self._eagerly(graph, inputs, run)
+    def run(self) -> Work[list[Datum]]:
+        """The loop's final state, and then its scan outputs."""
+        loop, node, run = self._loop, self._loop.node, self._run
+        limit, going = self._read_limit_and_condition()
+        first = state = list(map(self._on_device, loop.state))
+        loop.scanned = [x if isinstance(x, HostValue) else self._rows_first(x) for x in loop.scanned]
+        columns: list[list[Any]] = [[] for _ in loop.scan_outputs]
+        trip, launches, host_syncs = 0, run.counters.launches, run.counters.host_syncs
         while True:
-            # Another run may have used the backend while this one was suspended.
-            self._backend.draws, self._backend.poll = run.draws, run.budget.poll
-            self._backend.forget_checks()
-            with using(self._backend):
-                try:
-                    sighting = next(work)
-                except StopIteration as end:
-                    return end.value  # type: ignore[no-any-return]
-            yield sighting
+            if not self._around:
+                run.reach(node.path, trip, limit)
+            if not (going and trip < limit):
+                break
+            run.start_trip()
+            trips = (*self._around, (node.path, trip))
+            results = yield from self._interpreter.graph(loop.body, loop.body_inputs(trip, state), self._values, trips)
+            self._backend.place = Location(node.path, node.op_type, trips)
+            condition, state, rows = loop.split(results)
+            self._collect(columns, rows)
+            trip += 1
+            if trip % _TRIPS_PER_COUNT == 0:
+                self._require_room(trip, state, rows)
+            if condition is not None and trip < limit:
+                going = bool(p.to_numpy(condition))
+        self._backend.place = Location(node.path, node.op_type, self._around)
+        record = run.record(node.path, trip, launches, host_syncs)
+        if trip and record.state is None:
+            before, after, collected = (list(map(_info, data)) for data in (first, state, rows))
+            record.state = EagerState(before, after, collected, _info(condition))
+        if columns and not trip:
+            outputs = self._after_no_trips()
+        else:
+            outputs = [self._concatenate(index, column) for index, column in enumerate(columns)]
+        return [*(state if self._around else self._boundary.own(state)), *outputs]
 
-    def _eagerly(self, graph: Graph, inputs: Sequence[Raw], run: Run) -> Work[list[Raw]]:
-        fed = list(map(self._boundary.fed, inputs))
-        results = yield from self._interpreter.graph(graph, fed, dict(self._boundary.constants), run)
-        outputs = self._boundary.outputs(results)
-        self._backend.settle()
-        return outputs
+    def _read_limit_and_condition(self) -> tuple[float, bool]:
+        """M and `cond`. What the device has computed comes through pinned memory, with one wait for both."""
+        loop = self._loop
+        given: list[Any] = [x for x in (loop.trip_count, loop.condition) if x is not None]
+        self._backend.fetch(given)
+        going = loop.condition is None or bool(p.to_numpy(loop.condition))
+        if loop.is_scan:
+            return int(loop.scanned[0].shape[0]), going
+        return math.inf if loop.trip_count is None else int(p.to_numpy(loop.trip_count)), going
+
+    def _on_device(self, carried: Datum) -> Datum:
+        """A carried value on the device, even if it starts constant. Counters and shapes may stay on the host."""
+        if isinstance(carried, EagerTensor) and carried.dtype in FLOATS and carried.size != 1:
+            return self._backend.wrap(self._backend.on_device(carried))
+        return carried
+
+    def _rows_first(self, scanned: Any) -> Any:
+        """A scan input whose rows are contiguous, so that no trip has to gather its own."""
+        array = self._backend.on_device(scanned)
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        stored = self._device.xp.transpose(array, tuple(order))
+        if array.flags.c_contiguous or not stored.flags.c_contiguous:
+            return scanned if scanned.dtype not in FLOATS else self._backend.wrap(array)
+        return self._transpose(stored, [order.index(axis) for axis in range(array.ndim)])
+
+    def _collect(self, columns: list[list[Any]], rows: Sequence[Any]) -> None:
+        """Keep a trip's rows of the scan outputs where they lie."""
+        for index, (column, row) in enumerate(zip(columns, rows, strict=True)):
+            top = column[0] if column else row
+            if (top.dtype, top.shape) != (row.dtype, row.shape):
+                self._loop.require_same_row(False, index, *(describe(x.dtype, x.shape) for x in (top, row)))
+            column.append(row if isinstance(row, HostValue) else self._backend.contiguous(row))
+
+    def _require_room(self, trips: int, state: Sequence[Datum], rows: Sequence[Any]) -> None:
+        sequences = [x for x in state if isinstance(x, TensorSequence) and x.length]
+        size = trips * sum(map(item_bytes, rows)) + sum(int(x.length) * item_bytes(x.at(-1)) for x in sequences)
+        self._run.meter.require(size, "keeping its scan outputs and sequences")
+
+    def _concatenate(self, index: int, rows: list[Any]) -> Any:
+        """A scan output, from the helper's concat kernel."""
+        axis, reverse = self._loop.output_order(index)
+        rows = rows[::-1] if reverse else rows
+        if isinstance(rows[0], HostValue):
+            return host_rows.join(rows, axis)
+        output = self._device.empty((len(rows), *rows[0].shape), rows[0].dtype)
+        self._device.helper.concat_output(rows, output)
+        permutation = list(range(1, output.ndim))
+        permutation.insert(p.normalize_axis(axis, output.ndim), 0)
+        return self._transpose(output, permutation) if permutation[0] else self._boundary.computed(output)
+
+    def _transpose(self, array: Array, permutation: Sequence[int]) -> Any:
+        """An array with its axes permuted, from the helper's transpose kernel."""
+        output = self._device.empty([array.shape[axis] for axis in permutation], array.dtype)
+        self._device.helper.transpose(array, permutation, output)
+        return self._boundary.computed(output)
+
+    def _after_no_trips(self) -> list[Datum]:
+        """The scan outputs, empty, with rows of the shape that a trip would have given."""
+        loop = self._loop
+        if host_rows.needs_host(loop, self._values):
+            rows = host_rows.infer_rows(loop, self._values)
+        else:
+            rows = self._boundary.infer_rows(loop.node, self._values)
+        axes = (loop.output_order(index)[0] for index in range(len(rows)))
+        return [
+            host_rows.no_rows(dtype, shape, axis)
+            if dtype in ON_HOST
+            else p.move_axis(p.full((0, *shape), 0, dtype), 0, axis)
+            for (dtype, shape), axis in zip(rows, axes, strict=True)
+        ]
+
+
+def _info(datum: Datum) -> ValueInfo | None:
+    if isinstance(datum, EagerTensor):
+        return ValueInfo(datum.dtype, datum.shape, datum.array is None)
+    if isinstance(datum, HostValue) and datum.is_tensor:
+        return ValueInfo(datum.dtype, datum.shape, True)
+    return None if datum is None else ValueInfo(datum.dtype, None, False)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from cudaep._compiler.program import Known, SequenceSpec, Spec, TensorSpec, Watched
 from cudaep._devices import Array
 from cudaep._dtypes import DType
-from cudaep._execution.budget import Budget
-from cudaep._execution.profiler import Profiler
+from cudaep._errors import UncompilableError
 from cudaep._graph import Watch
-from cudaep._primitives.randomness import Draws
+from cudaep._primitives import HostValue
 
 
 class RawSequence(list[Array]):
@@ -21,41 +22,54 @@ class RawSequence(list[Array]):
         self.dtype = dtype
 
 
-Trips: TypeAlias = tuple[tuple[str, int], ...]
-"""The path and the trip of each loop around a place, outermost first."""
+Raw: TypeAlias = Array | RawSequence | HostValue | Known | None
+"""A value outside a tier. An array is the device's or NumPy's, and None is an empty optional."""
 
-Raw: TypeAlias = Any
-"""A device array, a NumPy array, a `RawSequence`, or None for an empty optional. As an input also a `Known`."""
+Trips: TypeAlias = tuple[tuple[str, int], ...]
+"""The path and the trip of each loop around a node, outermost first."""
 
 
 def for_caller(values: list[Raw]) -> list[Any]:
+    """The values with each sequence as a plain list."""
     return [list(x) if type(x) is RawSequence else x for x in values]
 
 
-class Run(NamedTuple):
-    """What belongs to one run alone. Runs that are stepped through can be in progress side by side."""
+def spec_of(raw: Raw) -> Spec:
+    """A value's exact type, as the compiler takes it."""
+    if raw is None or isinstance(raw, Known):
+        return raw
+    if isinstance(raw, HostValue):
+        raise UncompilableError(f"it reads a {raw}, which only the host can hold")
+    if isinstance(raw, RawSequence):
+        return SequenceSpec(raw.dtype, tuple(TensorSpec(x.dtype, x.shape) for x in raw))
+    return TensorSpec(raw.dtype, raw.shape)
 
-    budget: Budget
-    draws: Draws
-    profiler: Profiler | None = None
+
+@dataclass(frozen=True, slots=True)
+class Growing:
+    """A watched sequence or tensor that its loop only appends to, and so need not be copied whole on every trip."""
+
+    length: int
+    tail: Callable[[int], Raw]
+    """Copies the items or the rows from a position on. It may be called only until the run goes on."""
 
 
-class Sighting(NamedTuple):
-    """What a watch has seen on the trip that makes `trips`, in memory that nothing else refers to."""
+class Snapshot(NamedTuple):
+    """What a watch shows after so many `trips`. But for `Growing` ones, nothing else refers to the values' memory."""
 
-    watch: Watch
+    watch: Watch | Watched
     trips: int
-    values: list[Raw]
+    values: list[Raw | Growing]
 
 
 Result = TypeVar("Result")
 
-Work: TypeAlias = Generator[Sighting, None, Result]
-"""A run in progress. It is suspended only at a watch."""
+Work: TypeAlias = Generator[Snapshot, None, Result]
+"""A run in progress: a generator that yields at each watch, and returns the run's result."""
 
 
 def finish(work: Work[Result]) -> Result:
-    """Do the work of a graph that has no watches."""
+    """The result of work on a graph that has no watches."""
     try:
         next(work)
     except StopIteration as end:

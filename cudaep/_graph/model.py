@@ -75,6 +75,8 @@ class Watch(Node):
     every: int
     ends_trip: bool
     among: tuple[str, ...] = ()
+    appended: frozenset[str] = frozenset()
+    """The names of the carried values that a trip only appends to."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,16 +5,31 @@ from __future__ import annotations
 import hashlib
 import secrets
 
+from cudaep._devices.forking import after_fork
+
+_process = ""
+"""What sets a forked child's draws apart from those of its parent and its siblings."""
+
+
+@after_fork
+def _renew_process() -> None:
+    global _process
+    _process = secrets.token_hex(16)
+
 
 class Draws:
-    """A run's draws. As in onnxruntime, a seeded node repeats from session to session, not from run to run."""
+    """A run's draws. As in onnxruntime, a seeded node repeats from session to session, not from run to run.
 
-    def __init__(self, entropy: str | None = None, run: int = 0) -> None:
-        self._entropy, self._run = entropy or secrets.token_hex(16), run
+    The other nodes follow `entropy` if it is given, and otherwise differ in every session and every process.
+    """
+
+    def __init__(self, entropy: str = "", run: int = 0, session: str = "") -> None:
+        self._entropy, self._run, self._session = entropy, run, session or entropy or secrets.token_hex(16)
         self._counts: dict[str, int] = {}
+        self._process = _process  # A run that is under way keeps to its series.
 
     def next_run(self) -> Draws:
-        return Draws(self._entropy, self._run + 1)
+        return Draws(self._entropy, self._run + 1, self._session)
 
     def peek(self, path: str, seed: float | None) -> int:
         """The next draw of the node at `path`, below 2**63. The one after it is one more."""
@@ -23,7 +38,7 @@ class Draws:
 
     def _origin(self, path: str, seed: float | None) -> object:
         """All that the node's first draw in this run depends on."""
-        return (self._entropy, path) if seed is None else float(seed), self._run
+        return (self._entropy or self._session + self._process, path) if seed is None else float(seed), self._run
 
     def advance(self, path: str, count: int) -> None:
         self._counts[path] = self._counts.get(path, 0) + count

@@ -12,15 +12,17 @@ import numpy as np
 
 from cudaep._devices import Array, Device, asnumpy
 from cudaep._devices.host import plain
-from cudaep._dtypes import FLOAT32, MAX_RANK, SUPPORTED, DType, HostArray, describe
+from cudaep._dtypes import FLOAT32, MAX_RANK, OBJECT, SUPPORTED, DType, HostArray, describe
 from cudaep._errors import Error, FeedError
 from cudaep._execution import Raw, RawSequence
 from cudaep._graph import Value, ValueType
-from cudaep._session.host_feeds import host_feed
+from cudaep._primitives import HostValue
 from cudaep._session.numbers import NUMBER_FEEDS, from_numbers
 
 
 class Feeds:
+    """The inputs of a model, as feeds are checked against them."""
+
     def __init__(self, inputs: tuple[Value, ...], defaults: Mapping[Value, Raw], device: Device) -> None:
         self._inputs = [_Input(value, device) for value in inputs]
         self._defaults = {value.name: default for value, default in defaults.items()}
@@ -49,6 +51,8 @@ def quoted(names: list[Any]) -> str:
 
 
 class _Input:
+    """One input, and the type of the array that it last accepted, which needs no second check."""
+
     def __init__(self, value: Value, device: Device) -> None:
         self.name, self.type, self._device = value.name, value.type or ValueType(), device
         self._accepted: tuple[DType, tuple[int, ...]] | None = None
@@ -75,7 +79,7 @@ class _Input:
     def _on_host(self, feed: Any) -> Raw:
         expected = f"the input '{self.name}': expected {self.type.host}"
         try:
-            bound = host_feed(feed, self.type)
+            bound = _host_feed(feed, self.type)
         except (TypeError, ValueError) as error:
             raise FeedError(f"{expected}, {error}") from None
         shape = self.type.shape if self.type.kind == "tensor" else None
@@ -151,3 +155,39 @@ def _reshaping(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -
 def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
     pairs = zip(shape, declared, strict=False)
     return len(shape) == len(declared) and all(not isinstance(d, int) or d < 0 or d == size for size, d in pairs)
+
+
+def _host_feed(feed: Any, declared: ValueType) -> HostValue:
+    """A feed of strings, maps or a narrow type, which stays on the host. TypeError or ValueError says what is wrong."""
+    assert declared.host is not None
+    if declared.kind != "sequence":
+        return HostValue(_item(feed, declared), declared.host)
+    if not isinstance(feed, list | tuple):
+        raise TypeError(f"found a {type(feed).__name__}, which is no list")
+    return HostValue([_item(item, declared) for item in feed], declared.host)
+
+
+def _item(feed: Any, declared: ValueType) -> HostArray | dict[Any, Any]:
+    if declared.dtype is None:
+        if not isinstance(feed, Mapping):
+            raise TypeError(f"found a {type(feed).__name__}, which is no dict")
+        return {_python(key): _python(value) for key, value in feed.items()}
+    if declared.dtype == OBJECT:
+        items = np.array(feed, OBJECT)
+        return np.array(list(map(_string, items.ravel())), OBJECT).reshape(items.shape)
+    array = np.asarray(feed)
+    if array.dtype != declared.dtype:
+        raise TypeError(
+            f"found {describe(array.dtype, array.shape)}; convert it with .astype(ml_dtypes.{declared.dtype})"
+        )
+    return array
+
+
+def _python(item: object) -> object:
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def _string(item: object) -> str:
+    if not isinstance(item, str | bytes):
+        raise TypeError(f"found an element of type {type(item).__name__}")
+    return item.decode() if isinstance(item, bytes) else str(item)

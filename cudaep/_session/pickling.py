@@ -27,7 +27,7 @@ FORMAT = 1
 
 
 def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`arguments` are the constructor's `locals()`, so a new option travels without being listed."""
+    """The options among the constructor's `locals()`, so that a new one travels without being listed."""
     options = {name: x for name, x in arguments.items() if name not in ("self", "model", "stream")}
     return {name: x.item() if isinstance(x, np.generic) else x for name, x in options.items()}
 

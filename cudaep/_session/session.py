@@ -1,8 +1,9 @@
-"""The front door."""
+"""`InferenceSession`, the class that users run a model with."""
 
 from __future__ import annotations
 
 import datetime
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,18 +11,20 @@ from typing import Any, SupportsIndex
 
 from cudaep._devices import Counters, open_device
 from cudaep._errors import FeedError
-from cudaep._execution import LAUNCHES, Orchestrator, Raw, for_caller
-from cudaep._execution.turns import Turns
-from cudaep._graph import ModelLike, NodeArg, load, node_arg
+from cudaep._execution import LAUNCHES, TIERS, Executor, Raw, Run, RunLock, for_caller
+from cudaep._graph import Graph, ModelLike, NodeArg, load, node_arg
 from cudaep._session import pickling
+from cudaep._session.binding import bind_outputs
 from cudaep._session.feeds import Feeds, quoted
+from cudaep._watch import instruments
 from cudaep._watch.explain import Explanation, explain, is_settled
 from cudaep._watch.plot import plot
 from cudaep._watch.profile import Profile, profile
 from cudaep._watch.progress import progress_bar
 from cudaep._watch.steps import Steps
 
-_TIERS = ("auto", "compiled", "eager")
+_MOST_WATCHED_GRAPHS = 4
+"""So many ways to watch keep their programs in memory. The others' are read from the code cache again."""
 
 
 class InferenceSession:
@@ -56,16 +59,17 @@ class InferenceSession:
         memory_limit: int | None = None,
     ) -> None:
         self._options = pickling.options_among(locals())
-        for name, value, choices in (("tier", tier, _TIERS), ("launch", launch, ("auto", *LAUNCHES))):
+        for name, value, choices in (("tier", tier, TIERS), ("launch", launch, ("auto", *LAUNCHES))):
             if value not in choices:
                 raise FeedError(f"expected {name} to be one of {quoted(list(choices))}, found {value!r}")
         memory_limit = None if memory_limit is None else _whole_number("memory_limit", memory_limit, 1)
         self._device = open_device(device, stream)
         self._model = load(model)
-        self._orchestrator = Orchestrator(self._model, self._device, tier, launch, fallback)
-        self._feeds = Feeds(self._model.graph.inputs, self._orchestrator.defaults, self._device)
+        self._executor = Executor(self._model, self._device, tier, launch, fallback, memory_limit)
+        self._feeds = Feeds(self._model.graph.inputs, self._executor.defaults, self._device)
         self._positions = {value.name: k for k, value in enumerate(self._model.graph.outputs)}
-        self._turns = Turns(self._device, memory_limit)
+        with_watches = functools.partial(instruments.with_watches, self._model.graph)
+        self._watched_graph = functools.lru_cache(_MOST_WATCHED_GRAPHS)(with_watches)
 
     @property
     def device(self) -> str:
@@ -75,7 +79,7 @@ class InferenceSession:
     @property
     def last_run(self) -> Counters:
         """What the latest run cost: `trips`, `launches`, `host_syncs`, `bytes_to_device` and `bytes_to_host`."""
-        return self._turns.latest
+        return self._executor.last_run
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no initializer, each with a `name`, a `type` and a `shape`."""
@@ -111,28 +115,30 @@ class InferenceSession:
         `progress` shows a bar. `check_finite` makes it an error for a node to produce NaN or an infinity.
         """
         chosen = None if output_names is None else self._choose(output_names)
-        era = self._turns.era
-        is_plain = out is None and timeout is None and max_trips is None and not (progress or check_finite)
-        if is_plain and self._orchestrator.may_dash:
-            quick = self._turns.dash(lambda: self._orchestrator.dash(self._feeds.bind(input_feed)))
-            if quick is not None:
-                return for_caller([quick[k] for k in chosen] if chosen else quick)
-        budget = self._turns.budget(
+        executor = self._executor
+        run = Run(
+            executor.lock,
             None if max_trips is None else _whole_number("max_trips", max_trips, 0),
             None if timeout is None else _seconds(timeout),
-            era,
         )
-
-        def run() -> list[Raw]:
-            return self._orchestrator.run(self._feeds.bind(input_feed), budget, out, check_finite)
-
         if progress:
-            with progress_bar(budget):
-                outputs = for_caller(self._turns.take(budget, run))
+            with progress_bar(run):
+                outputs = executor.perform(run, self._run, run, input_feed, out, check_finite)
         else:
-            outputs = for_caller(self._turns.take(budget, run))
-        outputs = self._device.hand_out(outputs) if not out else self._hand_out_unbound(outputs, out)
+            outputs = executor.perform(run, self._run, run, input_feed, out, check_finite)
+        outputs = (
+            self._hand_out_unbound(for_caller(outputs), out) if out else self._device.hand_out(for_caller(outputs))
+        )
         return [outputs[k] for k in chosen] if chosen else outputs
+
+    def _run(self, run: Run, input_feed: Mapping[str, Any], out: Any, check_finite: bool) -> list[Raw]:
+        graph, inputs = self._checked_graph if check_finite else self._model.graph, self._feeds.bind(input_feed)
+        bound = None if out is None else bind_outputs(out, graph.outputs, self._device)
+        return self._executor.outputs(run, graph, inputs, bound)
+
+    @functools.cached_property
+    def _checked_graph(self) -> Graph:
+        return instruments.with_finite_checks(self._model.graph)
 
     def _hand_out_unbound(self, outputs: list[Any], out: Mapping[str, Any]) -> list[Any]:
         names = [value.name for value in self._model.graph.outputs]
@@ -144,15 +150,15 @@ class InferenceSession:
 
         Each step has the `loop`'s path, its `trip` count, and `values`: the carried values under the names of the
         body's inputs, and the body's values that are named in `watch`. At the end the iterator has `outputs`.
+        The feeds are copied now, so the caller may change them.
         """
-        names = _names(watch)
-        budget, every = self._turns.budget(), _whole_number("every", every, 1)
-        inputs = self._turns.take(budget, lambda: self._feeds.bind(input_feed))
-        return Steps(self._orchestrator.watch(inputs, budget, every, names), budget, self._turns, self._device)
+        names, every, executor = _names(watch), _whole_number("every", every, 1), self._executor
+        graph, run = self._watched_graph(every, names), Run(executor.lock)
+        return executor.perform(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
 
     def cancel(self) -> None:
-        """From any thread: end, with an `Error`, every run that has begun or is waiting for its turn."""
-        self._turns.cancel()
+        """End, with an `Error`, every run that has begun or is waiting for its turn. Any thread may call it."""
+        self._executor.lock.cancel()
 
     def _choose(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, Mapping):
@@ -174,26 +180,24 @@ class InferenceSession:
         It describes the latest run or, with feeds, what a run on them would get. Before any run it goes by the declared
         inputs. It may compile, but never runs the model. `source` adds the generated code.
 
-        The result is a `str`, which a notebook shows as HTML.
+        The result is a `str`, which a notebook shows as HTML. Its attribute `ir` has the compiler's two IRs.
         """
 
         def look() -> Explanation:
             inputs = None if input_feed is None else self._feeds.bind(input_feed)
-            return explain(self._orchestrator, self._title, inputs, source)
+            return explain(self._executor, self._title, inputs, source)
 
-        if input_feed is None and is_settled(self._orchestrator):
+        if input_feed is None and is_settled(self._executor):
             return look()  # It need not wait for a run in another thread.
-        return self._turns.take(self._turns.budget(), look, is_run=False)
+        return self._executor.lock.hold(Run(self._executor.lock), look)
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Run the model once, and give the time and the calls of each node or fused stage, summed over the trips.
 
         The result prints as a table. It has `rows`, the run's `seconds`, and `save_trace(path)` for a Chrome trace.
         """
-        budget = self._turns.budget()
-        return self._turns.take(
-            budget, lambda: profile(self._orchestrator, self._title, self._feeds.bind(input_feed), budget)
-        )
+        executor, run = self._executor, Run(self._executor.lock)
+        return executor.perform(run, lambda: profile(executor, self._title, self._feeds.bind(input_feed), run))
 
     def plot(self, input_feed: Mapping[str, Any], watch: str | Iterable[str], every: int = 1, ax: Any = None) -> Any:
         """Run the model, and plot the named values of its loops' bodies against the trips. It needs matplotlib.
@@ -218,8 +222,13 @@ class InferenceSession:
         return f"<cudaep.InferenceSession of {self._title}>"
 
 
+def lock_of(session: InferenceSession) -> RunLock:
+    """A session's device with its lock, for the parts of cudaep that work beside the session."""
+    return session._executor.lock
+
+
 def _whole_number(name: str, value: Any, least: int) -> int:
-    """1e6 is as good as 1_000_000."""
+    """An argument as an `int`. 1e6 is as good as 1_000_000."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not (is_number and value == int(value) and value >= least):
         raise FeedError(f"expected {name} to be a whole number, {least} or more, found {value!r}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cudaep._errors import FeedError
-from cudaep._execution import Budget, Orchestrator, Profiler, Raw
+from cudaep._execution import Executor, Profiler, Raw, Run
 from cudaep._graph import Graph, Node, plural, printable
 from cudaep._ops import bodies
 from cudaep._watch.tables import escaped, html_table, page, remark, text_table
@@ -40,7 +40,7 @@ class Row:
 
 
 class Profile:
-    """`rows` has the slowest first. `seconds` is the whole run's, without compiling, and None on `sim`."""
+    """One run's `rows`, slowest first, and its whole `seconds` without compiling, which are None on `sim`."""
 
     def __init__(self, title: str, graph: Graph, rows: list[Row], seconds: float | None, notes: list[str]) -> None:
         self.rows = sorted(rows, key=lambda row: -(row.calls if row.seconds is None else row.seconds))
@@ -126,12 +126,13 @@ class Profile:
         ]
 
 
-def profile(orchestrator: Orchestrator, title: str, inputs: Sequence[Raw], budget: Budget) -> Profile:
-    """The device is active."""
-    device, graph, is_first = orchestrator.device, orchestrator.graph, orchestrator.records is None
+def profile(executor: Executor, title: str, inputs: Sequence[Raw], run: Run) -> Profile:
+    """The profile of one run, which is made in its turn."""
+    device, graph, is_first = executor.device, executor.graph, executor.records is None
     profiler, has_time = Profiler(device), device.name != "sim"
     start = time.perf_counter()
-    orchestrator.profile(inputs, budget, profiler)
+    run.profiler = profiler
+    executor.outputs(run, graph, inputs)
     profiler.settle()
     seconds = time.perf_counter() - start - profiler.compiling_seconds
     order = {node.path: k for k, node in enumerate(graph.walk())}
@@ -142,7 +143,7 @@ def profile(orchestrator: Orchestrator, title: str, inputs: Sequence[Raw], budge
             loop = parents[nodes[0]] if nodes else None
         if total.calls:
             rows.append(Row(kind, loop, nodes, total.calls, total.seconds if has_time else None))
-    trips = plural(budget.counters.trips, "trip")
+    trips = plural(run.counters.trips, "trip")
     if not has_time:
         return Profile(f"{title}: {trips}", graph, rows, None, ["sim is no GPU, so this has counts and no times."])
     notes = ["This was the session's first run, so the times include warming up."] if is_first else []

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cudaep._errors import Error
-from cudaep._execution import Budget, Position
+from cudaep._execution import Position, Run
 from cudaep._graph import printable
 
 _STANDS_FOR_NO_LIMIT = 2**31 - 1
@@ -15,12 +14,10 @@ _STANDS_FOR_NO_LIMIT = 2**31 - 1
 
 
 @contextmanager
-def progress_bar(budget: Budget) -> Iterator[None]:
+def progress_bar(run: Run) -> Iterator[None]:
     """One bar, which starts again for each outermost loop."""
-    try:
-        from tqdm.auto import tqdm
-    except ImportError as error:
-        raise Error("progress=True needs tqdm; install it with: pip install tqdm") from error
+    from tqdm.auto import tqdm  # It is slow to import.
+
     bar: Any = None
     path = None
 
@@ -34,7 +31,7 @@ def progress_bar(budget: Budget) -> Iterator[None]:
             bar = tqdm(desc=printable(path), total=total, unit=" trips", miniters=1)
         bar.update(position.trips - bar.n)
 
-    budget.observer = show
+    run.on_progress = show
     try:
         yield
         if bar is not None and bar.total is not None:

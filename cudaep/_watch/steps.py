@@ -1,14 +1,21 @@
-"""A run that is followed trip by trip."""
+"""`Steps`, a run that is followed trip by trip."""
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cudaep._devices import Device
+import numpy as np
+
+from cudaep._devices import Array, Device
+from cudaep._devices.meter import ITEM_BYTES
 from cudaep._errors import Error
-from cudaep._execution import Budget, Raw, Work, for_caller
-from cudaep._execution.turns import Turns
+from cudaep._execution import Executor, Growing, Raw, RawSequence, Run, RunLock, Snapshot, Work, for_caller
+from cudaep._graph import Graph
+from cudaep._primitives import HostValue
 
 
 @dataclass(slots=True)
@@ -20,18 +27,18 @@ class Step:
 
     loop: str
     trip: int
-    values: dict[str, Any]
+    values: MutableMapping[str, Any]
 
 
 class Steps:
     """An iterator of `Step`s. The run advances only inside `next`, so it can be left, and taken up again."""
 
-    def __init__(self, work: Work[list[Raw]], budget: Budget, turns: Turns, device: Device) -> None:
-        self._work, self._budget, self._turns, self._hand_out = work, budget, turns, device.hand_out
+    def __init__(self, executor: Executor, run: Run, graph: Graph, inputs: Sequence[Raw], every: int) -> None:
+        """It is made in the run's turn, and `graph` has the watches."""
+        run.instances = {}  # Its own, so that they go with it.
+        copies = [_copy(executor.device, x) for x in inputs]
+        self._walk: _Walk | None = _Walk(executor, run, executor.work(run, graph, copies), every)
         self._outputs: list[Any] | None = None
-        self._shown = 0
-        self._steady: dict[str, dict[str, Any]] = {}
-        self._from_branches: dict[str, dict[str, Any]] = {}
 
     @property
     def outputs(self) -> list[Any]:
@@ -44,19 +51,43 @@ class Steps:
         return self
 
     def __next__(self) -> Step:
-        step = self._turns.take(self._budget, self._advance)
-        if step is None:
+        walk = self._walk
+        if walk is None or (step := walk.executor.perform(walk.run, self._advance)) is None:
             raise StopIteration
         return step
 
     def _advance(self) -> Step | None:
+        if (walk := self._walk) is None:  # Another thread has taken the last step.
+            return None
+        try:
+            return walk.advance()
+        except BaseException as end:
+            self.close()
+            if not isinstance(end, StopIteration):
+                raise
+            self._outputs = walk.executor.device.hand_out(for_caller(end.value))
+            return None
+
+    def close(self) -> None:
+        """Give up the run and its memory now. Dropping the iterator does the same."""
+        self._walk = None
+
+
+class _Walk:
+    """A run in progress, and what its watches have shown that later steps need."""
+
+    def __init__(self, executor: Executor, run: Run, work: Work[list[Raw]], every: int) -> None:
+        self.executor, self.run, self._work, self._every = executor, run, work, every
+        self._shown = 0
+        self._steady: dict[str, dict[str, Any]] = {}
+        self._from_branches: dict[str, dict[str, Any]] = {}
+        self._histories: dict[str, dict[str, _History]] = {}
+
+    def advance(self) -> Step:
+        """The next step, or `StopIteration` with the outputs."""
         while True:
-            try:
-                watch, trips, seen = next(self._work)
-            except StopIteration as end:
-                self._outputs = self._outputs if end.value is None else self._hand_out(for_caller(end.value))
-                return None
-            values = dict(zip(watch.names, self._hand_out(for_caller(seen)), strict=True))
+            snapshot = watch, trips, _ = next(self._work)
+            values = self._values(snapshot)
             if watch.among:
                 self._steady[watch.path] = dict.fromkeys(watch.among) | values
             elif not watch.ends_trip:
@@ -64,11 +95,86 @@ class Steps:
             else:
                 values = {**self._from_branches.pop(watch.path, {}), **self._steady.get(watch.path, {}), **values}
                 # A program that starts again, after a broken assumption, passes the same watches again.
-                self._budget.sightings += 1
-                if self._budget.sightings > self._shown:
+                self.run.snapshots += 1
+                if self.run.snapshots > self._shown:
                     self._shown += 1
-                    return Step(watch.path, trips, values)
+                    return Step(watch.path, trips, _LazyValues(values) if self._histories[watch.path] else values)
 
-    def close(self) -> None:
-        """Give up the run and its memory now. Dropping the iterator does the same."""
-        self._work.close()
+    def _values(self, snapshot: Snapshot) -> dict[str, Any]:
+        watch, trips, shown = snapshot
+        if watch.ends_trip and trips == self._every:  # The loop has started afresh.
+            self._histories[watch.path] = {}
+        values = dict(zip(watch.names, self.executor.device.hand_out(for_caller(shown)), strict=True))
+        for name in watch.appended:
+            if isinstance(growing := values.get(name), Growing):
+                histories = self._histories[watch.path]
+                history = histories.get(name) or histories.setdefault(name, _History(self.executor.lock))
+                values[name] = history.extend(growing)
+        return values
+
+
+class _History:
+    """All that a loop has appended to one value. A step's value is a prefix of it, so only the tail is copied."""
+
+    def __init__(self, lock: RunLock) -> None:
+        self._lock, self._length = lock, 0
+        self._parts: list[Array] = []
+        """A sequence's items, or runs of a tensor's rows."""
+        self._is_sequence = False
+
+    def extend(self, growing: Growing) -> _Prefix:
+        tail, self._length = growing.tail(self._length), growing.length
+        self._is_sequence = isinstance(tail, RawSequence)
+        self._parts += tail if isinstance(tail, RawSequence) else [tail]
+        self._lock.device.meter.require(len(self._parts) * ITEM_BYTES, "keeping what a watched value has appended")
+        return _Prefix(self, growing.length)
+
+    def prefix(self, length: int) -> Any:
+        """A copy of the first items or rows, which is the caller's."""
+        return self._lock.device.hand_out([self._lock.hold(Run(self._lock), self._copy, length)])[0]
+
+    def _copy(self, length: int) -> Any:
+        device = self._lock.device
+        if not self._is_sequence:
+            if len(self._parts) > 1:
+                self._parts = [device.xp.concatenate(self._parts, axis=0)]
+            return _copy(device, self._parts[0][:length])
+        items = self._parts[:length]
+        if len({item.shape for item in items}) != 1:
+            return [_copy(device, item) for item in items]
+        device.helper.concat_output(items, rows := device.empty((length, *items[0].shape), items[0].dtype))
+        return [rows[k, ...] for k in range(length)]
+
+
+@dataclass(frozen=True)
+class _Prefix:
+    history: _History
+    length: int
+
+
+class _LazyValues(UserDict[str, Any]):
+    """A step's values, of which those that grow are copied only when they are first read."""
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(value := self.data[name], _Prefix):
+            value = self.data[name] = value.history.prefix(value.length)
+        return value
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _copy(device: Device, raw: Any) -> Any:
+    """A value in memory of its own, on the host or on the device as it was."""
+    if isinstance(raw, RawSequence):
+        return RawSequence(raw.dtype, (_copy(device, item) for item in raw))
+    if isinstance(raw, HostValue):
+        return copy.deepcopy(raw)
+    if not hasattr(raw, "nbytes"):  # An empty optional, or an initializer that was not fed.
+        return raw
+    device.meter.require(raw.nbytes, (raw.dtype, raw.shape))
+    device.meter.charge(made := raw.copy() if isinstance(raw, np.ndarray) else device.xp.copy(raw, order="C"))
+    return made

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self, TypeAlias
 
 from cudaep._devices import CudaDevice, Device, open_device
-from cudaep._session import InferenceSession
+from cudaep._session import InferenceSession, lock_of
 from cudaep.interop import _driver
 from cudaep.interop._config import GraphicsInteropConfig, identity, luid_of_queue
 from cudaep.interop._driver import Driver, HandleKind, HostDriver, kind_named, platform_refusal
@@ -159,7 +159,7 @@ def as_sync_stream(value: object) -> Resource | None:
 
 def context_of(device: DeviceLike) -> Context:
     if isinstance(device, InferenceSession):
-        device = device._device
+        device = lock_of(device).device
     elif isinstance(device, str):
         device = open_device(device)
     elif ep_device := as_ep_device(device):

@@ -14,7 +14,7 @@ import numpy as np
 
 from cudaep._devices import Array, Counters, CudaDevice, Device
 from cudaep._dtypes import SUPPORTED, DType, describe
-from cudaep._session import InferenceSession
+from cudaep._session import InferenceSession, lock_of
 from cudaep.interop import _fields
 from cudaep.interop._config import GraphicsInteropConfig
 from cudaep.interop._context import DeviceLike, Resource, as_ep_device, as_sync_stream, context_of
@@ -166,7 +166,7 @@ class SyncStream(Resource):
             ep_device.require_stream()
             self._device, self._lock = ep_device.device, ep_device.lock
         elif isinstance(session, InferenceSession):
-            self._device, self._lock = session._device, session._turns._lock
+            self._device, self._lock = lock_of(session).device, lock_of(session).mutex
         elif isinstance(session, Device):
             self._device, self._lock = session, threading.RLock()
         else:
@@ -212,7 +212,7 @@ class SyncStream(Resource):
     def _locked(self) -> Iterator[None]:
         self._require_open("stream")
         with self._lock:
-            self._device.counters = Counters()  # The present ones are the session's `last_run`.
+            self._device.charge_to(Counters(), Device.meter)  # The present ones are the session's `last_run`.
             yield
 
     def _checked(self, semaphore: ExternalSemaphore, value: int) -> int:

@@ -9,7 +9,7 @@ from cudaep.ort._graphs import GraphView, NodeView, Rebuilder, listed
 from cudaep.ort._kernels import kernel_registry
 from cudaep.ort._memory import allocator_for, begin_run, end_run
 from cudaep.ort._options import PROVIDER, Options
-from cudaep.ort._regions import Region
+from cudaep.ort._regions import FusedNode
 from cudaep.ort._seeds import Seeds
 from cudaep.ort._shim import CallbackKind, Native, implements, release
 from cudaep.ort._targets import EpStream, EpTarget, GpuTarget
@@ -89,7 +89,10 @@ class Provider(Native):
             region = self._rebuilder.region(view.nodes, fused)
             if self._is_in_body:
                 self._rebuilder.fused[fused.op_type] = region
-            put(results + 8 * k, Region(as_model(region, view.opsets), self.target, self._options, self.seeds).address)
+            put(
+                results + 8 * k,
+                FusedNode(as_model(region, view.opsets), self.target, self._options, self.seeds).address,
+            )
 
     @implements("ReleaseNodeComputeInfos", CallbackKind.PLAIN)
     def release_regions(self, regions: int, count: int) -> None:

@@ -196,7 +196,7 @@ class Targets:
         """The target for any name that a session takes for its device."""
         if name not in self.by_name:
             device = open_device(name)
-            name = device.name if device.dialect == "c" else f"cuda:{runtime_of(device).gpu_index}"
+            name = device.name if not device.is_gpu else f"cuda:{runtime_of(device).gpu_index}"
         target = self.by_name[name]
         target.device  # noqa: B018 - A device that cannot be used says so now.
         return target

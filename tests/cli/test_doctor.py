@@ -10,7 +10,7 @@ import pytest
 from cudaep._cli import doctor, main
 from cudaep._cli.doctor import Finding, Status, isolated
 from cudaep._devices import toolchain
-from cudaep._execution.compiled import trial
+from cudaep._execution.compiled import self_test
 
 LAUNCHES = ["launch=block", "launch=grid", "launch=staged"]
 
@@ -74,8 +74,8 @@ def test_an_unusable_device_fails_and_is_not_tried(capsys, monkeypatch, device):
 
 def test_a_trial_ignores_an_earlier_verdict(monkeypatch):
     assert doctor.trial("sim", "block").status is Status.OK
-    feeds, expected = trial._problem()
-    monkeypatch.setattr(trial, "_problem", lambda: (feeds, list(map(np.negative, expected))))
+    feeds, expected = self_test._problem()
+    monkeypatch.setattr(self_test, "_problem", lambda: (feeds, list(map(np.negative, expected))))
     finding = doctor.trial("sim", "block")
     assert finding.status is Status.FAILED
     assert "differ from NumPy's" in finding.detail

@@ -5,12 +5,13 @@ import onnxruntime
 
 import cudaep
 from bench import workloads
-from cudaep._compiler import Machine, TensorSpec, statements, translate
-from cudaep._execution.budget import Limits
-from cudaep._execution.compiled import variants
+from cudaep._compiler import Machine, Request, TensorSpec, pipeline, translate
+from cudaep._compiler.lower import statements
+from cudaep._execution import program_files
+from cudaep._execution.compiled import LaunchLimits
 from cudaep._graph import load
 
-STOP_EVERYWHERE = Limits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)
+STOP_EVERYWHERE = LaunchLimits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)
 
 SMALL_WORKLOADS = {
     "scalar_ode": lambda: workloads.scalar_ode(12),
@@ -28,11 +29,19 @@ def noise(*shape, dtype=np.float32):
     return np.random.default_rng([len(shape), *shape]).standard_normal(shape).astype(dtype)
 
 
-def translated(model, feeds, strategy="c"):
+def _request(model, feeds, strategies, multiprocessors=100):
     graph = load(model).graph
     arrays = [np.asarray(feeds[value.name]) for value in graph.inputs]
-    specs = [TensorSpec(x.dtype, x.shape) for x in arrays]
-    return translate(graph, specs, {}, Machine((strategy,), 100), lambda _: True)
+    return graph, Request(tuple(TensorSpec(x.dtype, x.shape) for x in arrays), Machine(strategies, multiprocessors))
+
+
+def translated(model, feeds, strategy="c"):
+    return translate(*_request(model, feeds, (strategy,)))
+
+
+def planned(model, feeds, *strategies, multiprocessors=100):
+    """The lowered IR and its memory."""
+    return pipeline.planned(*_request(model, feeds, strategies or ("c",), multiprocessors))
 
 
 def in_loops(program, kind):
@@ -43,7 +52,7 @@ def in_loops(program, kind):
 
 def count_translations(monkeypatch):
     made = []
-    monkeypatch.setattr(variants, "translate", lambda *arguments: made.append(1) or translate(*arguments))
+    monkeypatch.setattr(program_files, "translate", lambda *arguments: made.append(1) or translate(*arguments))
     return made
 
 

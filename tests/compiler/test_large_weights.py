@@ -55,4 +55,4 @@ def test_compiling_and_running_copies_no_weights():
     finally:
         tracemalloc.stop()
     assert peak < 4 * WIDTH * wider / 2
-    assert len(translated(model, feeds).code.source) < 100_000
+    assert len(translated(model, feeds).source) < 100_000

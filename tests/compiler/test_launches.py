@@ -9,15 +9,13 @@ import pytest
 
 import cudaep
 from bench import workloads
-from cudaep._compiler import Machine, TensorSpec, translate
 from cudaep._compiler.emit.cuda import barriers
 from cudaep._devices import CudaDevice, Kernel, sim
 from cudaep._devices.cuda import nvrtc
 from cudaep._errors import DeviceError
-from cudaep._execution import LAUNCHES, warning
-from cudaep._execution.compiled import staged, trial
-from cudaep._graph import load
-from tests.compiler.support import assert_agrees, assert_close, noise, translated
+from cudaep._execution import LAUNCHES, program_cache
+from cudaep._execution.compiled import self_test, staged
+from tests.compiler.support import assert_agrees, assert_close, noise, planned, translated
 from tests.devices.ptxas import assert_fits
 from tests.session.support import FOREVER, assert_fails, assert_same, parse, run
 
@@ -106,9 +104,9 @@ def _trip_of(source):
 def test_threads_that_keep_to_their_own_elements_never_wait():
     for launch in ("block", "grid"):
         program = translated(_pointwise_loop(5000), {"n": 3, "first": noise(5000)}, launch)
-        assert "BARRIER" not in _trip_of(program.code.source)
+        assert "BARRIER" not in _trip_of(program.source)
     stencil = workloads.heat_stencil(3, 200)
-    assert "FULL_BARRIER" in _trip_of(translated(stencil.model, stencil.feeds, "grid").code.source)
+    assert "FULL_BARRIER" in _trip_of(translated(stencil.model, stencil.feeds, "grid").source)
 
 
 @pytest.mark.parametrize("launch", ["block", "grid"])
@@ -120,15 +118,13 @@ def test_the_trial_notices_missing_barriers(launch, untried, monkeypatch):
 
 def test_one_block_keeps_small_state_and_weights_in_shared_memory():
     workload = workloads.greedy_decoder(8, 16, 2, 30)
-    memory = translated(workload.model, workload.feeds, "block").memory
+    memory = planned(workload.model, workload.feeds, "block").memory
     assert {buffer.kind for buffer in memory.near} == {"temporary", "constant"}
 
 
 def test_the_strategy_follows_the_sizes():
     def chosen(workload):
-        graph = load(workload.model).graph
-        specs = [TensorSpec(workload.feeds[x.name].dtype, workload.feeds[x.name].shape) for x in graph.inputs]
-        return translate(graph, specs, {}, Machine(LAUNCHES, 132), lambda _: True).strategy
+        return planned(workload.model, workload.feeds, *LAUNCHES, multiprocessors=132).strategy
 
     product = parse(
         """(int64 n, float[1024,1024] first) => (last) {
@@ -142,6 +138,7 @@ def test_the_strategy_follows_the_sizes():
 def test_a_heavy_body_gets_fewer_trips_in_its_first_launch():
     def trips_until_heard(size):
         session = cudaep.InferenceSession(_pointwise_loop(size), device="cpu", tier="compiled")
+        run(session, n=0, first=np.zeros(size, np.float32))
         with pytest.raises(cudaep.Error, match="timeout"):
             session.run(None, {"n": FOREVER, "first": np.zeros(size, np.float32)}, timeout=0)
         return session.last_run.trips
@@ -153,14 +150,14 @@ def test_a_heavy_body_gets_fewer_trips_in_its_first_launch():
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_benchmark_kernels_spill_nothing_and_bypass_no_cache(name, launch):
     workload = workloads.WORKLOADS[name]()
-    source = translated(workload.model, workload.feeds, launch).code.source
+    source = translated(workload.model, workload.feeds, launch).source
     assert_fits(source, max_spill_bytes=0)
     assert b"ld.global.nc" not in nvrtc.compile_image(source, "compute_80")
 
 
 def test_a_long_elementwise_stage_moves_sixteen_bytes_at_a_time():
     program = translated(_pointwise_loop(1 << 20), {"n": 3, "first": noise(1 << 20)}, "staged")
-    ptx = nvrtc.compile_image(program.code.source, "compute_80")
+    ptx = nvrtc.compile_image(program.source, "compute_80")
     assert b"ld.global.v4" in ptx and b"st.global.v4" in ptx
 
 
@@ -171,7 +168,7 @@ def untried(monkeypatch):
     monkeypatch.setattr(
         sim.SimRuntime, "describe", lambda runtime: dataclasses.replace(describe(runtime), identity=identity)
     )
-    monkeypatch.setattr(warning, "_given", set())
+    monkeypatch.setattr(program_cache, "_warned", set())
 
 
 def test_a_verdict_outlives_the_process(untried, monkeypatch):
@@ -182,7 +179,7 @@ def test_a_verdict_outlives_the_process(untried, monkeypatch):
         return log.launches.count("cudaep_program")
 
     assert launches() > 1
-    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(self_test, "_passed", set())
     assert launches() == 1
 
 

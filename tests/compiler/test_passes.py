@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._compiler import statements
-from tests.compiler.support import SMALL_WORKLOADS, assert_agrees, in_loops, noise, translated
+from cudaep._compiler.lower import statements
+from tests.compiler.support import SMALL_WORKLOADS, assert_agrees, in_loops, noise, planned, translated
 from tests.session.support import assert_same, parse, python, run
 
 
@@ -21,7 +21,7 @@ def _loop(body, inputs="", **constants):
 def _stages(model, **feeds):
     feeds = {"n": 3, "first": noise(6, 40), **feeds}
     assert_agrees(cudaep.InferenceSession(model, device="cpu", tier="compiled"), model, feeds)
-    return in_loops(translated(model, feeds), statements.Stage)
+    return in_loops(planned(model, feeds), statements.Stage)
 
 
 def _count(stages, op):
@@ -37,7 +37,7 @@ def test_shape_arithmetic_leaves_nothing_behind():
         rest=[-1],
     )
     assert len(_stages(model)) == 1
-    assert in_loops(translated(model, {"n": 3, "first": noise(6, 40)}), statements.Guard) == []
+    assert in_loops(planned(model, {"n": 3, "first": noise(6, 40)}), statements.Guard) == []
 
 
 def test_a_chain_is_one_stage_with_one_store_and_its_twins_merged():
@@ -134,11 +134,11 @@ def test_a_size_from_data_that_no_memory_holds_is_an_error(compiled):
 @pytest.mark.parametrize("strategy", ["c", "block", "grid", "staged"])
 def test_names_never_reach_the_source(strategy):
     workload = SMALL_WORKLOADS["greedy_decoder"]()
-    plain = translated(workload.model, workload.feeds, strategy).code.source
+    plain = translated(workload.model, workload.feeds, strategy).source
     body = next(a.g for node in workload.model.graph.node for a in node.attribute if a.name == "body")
     for node in (*workload.model.graph.node, *body.node):
         node.name, node.doc_string = '*/ #error "name"\n', "#error doc"
-    assert translated(workload.model, workload.feeds, strategy).code.source == plain
+    assert translated(workload.model, workload.feeds, strategy).source == plain
 
 
 def test_source_is_the_same_in_every_process():
@@ -146,7 +146,7 @@ def test_source_is_the_same_in_every_process():
         import hashlib
         from tests.compiler.support import SMALL_WORKLOADS, translated
         made = [build() for build in SMALL_WORKLOADS.values()]
-        sources = [translated(w.model, w.feeds, s).code.source for w in made for s in ("c", "block", "grid", "staged")]
+        sources = [translated(w.model, w.feeds, s).source for w in made for s in ("c", "block", "grid", "staged")]
         print(hashlib.sha256("".join(sources).encode()).hexdigest())"""
     digests = {python("-c", code, PYTHONHASHSEED=str(seed)).stdout.strip() for seed in range(2)}
     assert list(map(len, digests)) == [64]

@@ -15,7 +15,7 @@ def test_stopping_everywhere_changes_no_bit(compiled, name, monkeypatch):
     assert_agrees(straight, workload.model, workload.feeds)
     monkeypatch.setenv("CUDAEP_SIM_ORDER", "descending")
     halting = compiled(workload.model)
-    halting._orchestrator.tiers.limits = STOP_EVERYWHERE
+    halting._executor.programs.limits = STOP_EVERYWHERE
     assert_same(run(halting, **workload.feeds), run(straight, **workload.feeds))
     assert halting.last_run.launches >= halting.last_run.trips == straight.last_run.trips > 0
 
@@ -40,19 +40,18 @@ def test_a_score_is_updated_once_although_the_append_after_it_stops(compiled):
         one=np.float32(1),
     )
     session = compiled(model)
-    session._orchestrator.tiers.limits = STOP_EVERYWHERE
+    session._executor.programs.limits = STOP_EVERYWHERE
     found = run(session, n=5, first=np.zeros(40, np.float32), none=np.zeros(0, np.int64))
     assert_same(found, [np.full(40, 15, np.float32), np.repeat(np.arange(5), 18)])
     assert session.last_run.trips == 5 + 15
 
 
 def test_short_runs_and_long_ones_can_take_turns():
-    """After a run of one launch, the next tries to do without a budget."""
     session, x = cudaep.InferenceSession(accumulator(), device="cpu"), np.zeros(3, np.float32)
     results = []
     for n in (2, 3, 0, 5000, 4, 4, 1):
         results.append((n, run(session, n=n, x=x)))
-        assert (session.last_run.trips, session._orchestrator.may_dash) == (n, n < 5000)
+        assert session.last_run.trips == n
     for n, (total, history) in results:
         assert_same(
             [total, history], [np.float32([1, 2, 3]) * n, np.outer(np.arange(1, n + 1), [1, 2, 3]).astype("f4")]
@@ -69,7 +68,7 @@ def test_a_fault_after_short_runs_is_reported_in_full():
 def test_a_program_stops_for_room_only_until_it_has_enough():
     workload = SMALL_WORKLOADS["list_append"]()
     session = cudaep.InferenceSession(workload.model, device="cpu")
-    session._orchestrator.tiers.limits = type(STOP_EVERYWHERE)(first_heap_bytes=0)
+    session._executor.programs.limits = type(STOP_EVERYWHERE)(first_heap_bytes=0)
     session.run(None, workload.feeds)
     at_first = session.last_run.launches
     session.run(None, workload.feeds)

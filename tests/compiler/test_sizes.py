@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._compiler import Machine, TensorSpec, translate
+from cudaep._compiler import Machine, Request, TensorSpec, translate
 from cudaep._dtypes import FLOAT32, INT64
 from cudaep._graph import load
 from cudaep._primitives import dims
@@ -50,7 +50,7 @@ def _on_a_growing_value(kind, depth):
 
 def _source(model, strategy):
     specs = [TensorSpec(INT64, ()), TensorSpec(FLOAT32, (1, 4, "N")), TensorSpec(INT64, (2,))]
-    return translate(load(model).graph, specs, {"N": 5000}, Machine((strategy,), 100), lambda _: True).code.source
+    return translate(load(model).graph, Request(tuple(specs), Machine((strategy,), 100), (("N", 5000),))).source
 
 
 @pytest.mark.parametrize("strategy", ["c", "block", "grid", "staged"])

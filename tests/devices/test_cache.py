@@ -1,5 +1,6 @@
 """The code cache and the C toolchain."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -142,10 +143,11 @@ def test_a_failing_compiler_is_not_a_missing_one_and_caches_nothing(monkeypatch,
     assert not folder.exists()
 
 
-def test_a_compiler_that_ctrl_c_has_ended_is_run_again(monkeypatch, compiler, tmp_path):
-    mark = shlex.quote(str(tmp_path / "interrupted"))
-    die = "from signal import *; signal(SIGINT, SIG_DFL); raise_signal(SIGINT)"
-    first = f"touch {mark}; exec {shlex.join([sys.executable, '-c', die])}"
-    use_script(monkeypatch, tmp_path / "cc", f'if [ ! -e {mark} ]; then {first}; fi\nexec {compiler} "$@"')
+def test_the_compiler_does_not_hear_the_terminals_ctrl_c(monkeypatch, compiler, tmp_path):
+    """That goes to the foreground process group, and may be meant for another thread's run."""
+    note = shlex.join(
+        [sys.executable, "-c", f"import os; print(os.getpgrp(), file=open({str(tmp_path / 'group')!r}, 'w'))"]
+    )
+    use_script(monkeypatch, tmp_path / "cc", f'{note}\nexec {compiler} "$@"')
     assert answer() == 42
-    assert (tmp_path / "interrupted").exists()
+    assert int((tmp_path / "group").read_text()) != os.getpgrp()

@@ -76,7 +76,7 @@ def test_check_range_keeps_the_first_failure(active):
 def test_a_program_reads_and_writes_its_frame(active):
     body = "((int *)frame[0])[2] = frame[1]; frame[1] += *(long long *)frame[2];"
     source = f"void cudaep_program(long long *frame) {{ {body} }}"
-    if active.dialect == "cuda":
+    if active.is_gpu:
         source = program(f"if (t == 0) {{ {body} }}")
     array, other = active.upload(np.zeros(3, INT32)), active.pinned((), INT64)
     other[...] = 100
@@ -88,7 +88,7 @@ def test_a_program_reads_and_writes_its_frame(active):
 def test_a_broken_program_quotes_the_compiler(active):
     source = "void cudaep_program(long long *frame) { *frame = no_such_name; }"
     with pytest.raises(DeviceError, match="no_such_name"):
-        active.load_program(source if active.dialect == "c" else program("out[0] = no_such_name;"))
+        active.load_program(source if not active.is_gpu else program("out[0] = no_such_name;"))
 
 
 VOCABULARY = program(

@@ -10,7 +10,7 @@ import pytest
 import cudaep.ort
 from cudaep.ort import _claims
 from cudaep.ort._kernels import LoopHelper
-from cudaep.ort._regions import Region
+from cudaep.ort._regions import FusedNode
 from tests.ort import models
 from tests.ort.models import FEEDS, loop_of, through_text
 from tests.ort.support import PROVIDER, plugin, reference, session_options
@@ -30,7 +30,7 @@ def agrees(model, device, loop="fused", feeds=FEEDS, **settings):
 
 def test_a_whole_model_is_one_region(device, made):
     _session = agrees(models.all_three(), device)
-    assert len(made(Region)) == 1
+    assert len(made(FusedNode)) == 1
 
 
 def test_what_is_not_supported_stays_with_other_providers_and_is_logged(device, made, caplog):
@@ -44,7 +44,7 @@ def test_what_is_not_supported_stays_with_other_providers_and_is_logged(device, 
         }}"""
     )
     _session = agrees(model, device, feeds={"x": f32(1, 2)}, alone=False)
-    assert len(made(Region)) == 2
+    assert len(made(FusedNode)) == 2
     assert "Cast 'to_text' is left to other providers: 'text' has type tensor(string)" in caplog.text
     with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
         plugin(model, device)
@@ -57,14 +57,14 @@ def test_a_loop_inside_one_that_is_not_supported_is_still_fused(device, made, ca
     }>"""
     _session = agrees(loop_of(f"{inner} {through_text('u', 'w')}", step=f32(1, 5)), device, alone=False)
     assert "Loop 'outer' is left to other providers: it holds Cast 'to_text'" in caplog.text
-    assert sum("Loop 'inner'" in region.explain() for region in made(Region)) == 1
+    assert sum("Loop 'inner'" in region.explain() for region in made(FusedNode)) == 1
 
 
 def test_only_a_loop_that_carries_a_sequence_is_fused_in_kernel_mode(device, made, caplog):
     _session = agrees(models.collecting(), device, "kernel")
     assert "Loop 'collect' is fused, because no kernel can give a sequence" in caplog.text
     assert [x for x in caplog.messages if "comes from" in x] == ["Loop 'plain' comes from CreateLoopKernel"]
-    assert (len(made(Region)), len(made(LoopHelper))) == (1, 1)
+    assert (len(made(FusedNode)), len(made(LoopHelper))) == (1, 1)
 
 
 def test_nodes_between_those_that_share_a_sequence_are_fused_with_them(device, made):
@@ -79,7 +79,7 @@ def test_nodes_between_those_that_share_a_sequence_are_fused_with_them(device, m
         one=1,
     )
     _session = agrees(model, device, "kernel", {"x": f32(1, 2)})
-    assert len(made(Region)) == 1
+    assert len(made(FusedNode)) == 1
 
 
 def test_a_region_in_a_body_is_put_back_when_its_loop_is_fused(device):
@@ -173,4 +173,4 @@ def test_regions_in_sibling_branches_are_kept_apart(device, loop):
 def test_a_function_body_of_onnx_is_fused_in_either_mode(device, loop, made):
     session = plugin(parse("(float[2] x) => (uint8[2] y) { y, s, z = DynamicQuantizeLinear(x) }"), device, loop)
     assert session.run(None, {"x": f32(1, 5)})[0].tolist() == [51, 255]
-    assert len(made(Region)) == 1
+    assert len(made(FusedNode)) == 1

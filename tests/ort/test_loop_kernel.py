@@ -12,7 +12,7 @@ from cudaep.ort import _kernels
 from cudaep.ort._abi import api, array
 from cudaep.ort._kernels import LoopHelper, ScanHelper
 from cudaep.ort._library import library
-from cudaep.ort._regions import Region
+from cudaep.ort._regions import FusedNode
 from tests.ort import models
 from tests.ort.models import DOUBLED, FEEDS
 from tests.ort.support import plugin, reference
@@ -71,7 +71,7 @@ def test_every_opsets_loop_comes_from_create_loop_kernel(opset, calls, made):
     created = calls("CreateLoopKernel")
     session = plugin(models.doubling(opset=opset), "sim", "kernel")
     assert_same(session.run(None, FEEDS), DOUBLED)
-    assert ([helper for _, helper in created], made(Region)) == ([made(LoopHelper)[0].address], [])
+    assert ([helper for _, helper in created], made(FusedNode)) == ([made(LoopHelper)[0].address], [])
 
 
 def test_an_unsupported_opset_fails(monkeypatch, calls):
@@ -90,7 +90,7 @@ def test_loop_if_and_scan_use_our_raw_kernels(calls, made):
     with sim.record() as log:
         outputs = session.run(None, FEEDS)
     assert_same(outputs, reference(model).run(None, FEEDS))
-    assert (list(map(len, created)), len(made(ScanHelper)), made(Region)) == ([1, 1, 1], 1, [])
+    assert (list(map(len, created)), len(made(ScanHelper)), made(FusedNode)) == ([1, 1, 1], 1, [])
     assert (log.launches.count("cudaep_concat"), log.launches.count("cudaep_transpose_direct")) == (1, 4)
 
 

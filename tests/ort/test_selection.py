@@ -8,7 +8,7 @@ import cudaep.ort
 from cudaep._devices import open_device
 from cudaep.ort import _abi, _library
 from cudaep.ort._provider import Provider
-from cudaep.ort._regions import Region
+from cudaep.ort._regions import FusedNode
 from tests.ort.models import DOUBLED, FEEDS, doubling
 from tests.ort.support import PROVIDER, ep_device, plugin, session_options
 from tests.session.support import assert_fails, assert_same
@@ -41,7 +41,7 @@ def test_the_default_is_never_the_simulator(provider, made):
 def test_the_tier_reaches_the_region(made):
     session = plugin(DOUBLING, "cpu", tier="eager")
     session.run(None, FEEDS)
-    assert "tier='eager'" in made(Region)[0].explain()
+    assert "tier='eager'" in made(FusedNode)[0].explain()
 
 
 def test_the_memory_limit_reaches_the_region(device):

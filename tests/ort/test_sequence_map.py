@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cudaep.ort._regions import Region
+from cudaep.ort._regions import FusedNode
 from tests.ort.models import through_text
 from tests.ort.support import plugin, reference
 from tests.session.support import assert_same, parse, ramp
@@ -26,7 +26,7 @@ def test_it_is_one_region_with_extra_inputs_and_outer_values(device, loop, made)
     model = mapping("top = ReduceMax(piece)  a = Sub(piece, top)  b = Add(a, s)  result = Mul(b, outer)")
     session = plugin(model, device, loop)
     assert_same(session.run(None, FEEDS), reference(model).run(None, FEEDS))
-    assert len(made(Region)) == 1
+    assert len(made(FusedNode)) == 1
 
 
 def test_one_whose_body_is_not_supported_still_runs(device, loop):

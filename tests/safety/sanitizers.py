@@ -17,15 +17,17 @@ from pathlib import Path
 import onnx
 
 import cudaep
+from cudaep._compiler import pipeline
 from cudaep._compiler.emit import persistent
 from cudaep._compiler.emit.c.dialect import CDialect
 from cudaep._compiler.lower import memory
 from cudaep._devices import toolchain
 from cudaep._devices.cpu import device as cpu
-from cudaep._execution import tiers
-from cudaep._execution.budget import Limits
-from cudaep._execution.compiled.heap import Heap
-from cudaep._execution.compiled.persistent import PersistentExecutable
+from cudaep._execution import program_cache
+from cudaep._execution.compiled import LaunchLimits
+from cudaep._execution.compiled.memory import Heap
+from cudaep._execution.compiled.persistent import PersistentInstance
+from cudaep._execution.program_files import ProgramFiles
 from tests.properties.cases import generate
 from tests.session.support import ROOT, accumulator, lookup, ramp
 
@@ -67,9 +69,12 @@ def switch_on():
     del os.environ["LD_PRELOAD"]  # The compiler needs none.
     cpu.C_FLAGS += FLAGS
     cpu._ALIGNED_FROM_BYTES = math.inf  # No padding, so that ASan's own red zones touch each array.
-    tiers.Limits = lambda: Limits(first_heap_bytes=0, heap_growth=0)  # An allocation for each buffer that grows.
+    # An allocation for each buffer that grows.
+    program_cache.LaunchLimits = lambda: LaunchLimits(first_heap_bytes=0, heap_growth=0)
+    ProgramFiles._digest = None  # Stored programs have no fences.
+    plans, link = weakref.WeakKeyDictionary(), pipeline.link
     memory._pack = _apart
-    prelude, reserve, start = CDialect.prelude, persistent._Emitter._reserve, PersistentExecutable.__init__
+    prelude, reserve, start = CDialect.prelude, persistent._Emitter._reserve, PersistentInstance.__init__
     CDialect.prelude = lambda *arguments: [*prelude(*arguments), _FENCE]
 
     def fenced_reserve(emitter, statement):
@@ -79,13 +84,18 @@ def switch_on():
             lines.append(f"fence(frame + {slot}, {size});")
         return lines
 
-    def fenced_start(executable, program, *arguments):
-        start(executable, program, *arguments)
-        if program.strategy == "c":
-            address = executable._arena.ctypes.data
-            _mark("poison", address, program.memory.arena_size)
-            for buffer, offset in program.memory.offsets.items():
+    def noting_link(strategy, code, lowered, plan, *rest):
+        plans[program := link(strategy, code, lowered, plan, *rest)] = plan
+        return program
+
+    def fenced_start(instance, executable):
+        start(instance, executable)
+        if (program := executable.program).strategy == "c":
+            address = instance._arena.ctypes.data
+            _mark("poison", address, program.arena_size)
+            for buffer, offset in plans[program].offsets.items():
                 _mark("unpoison", address + offset, buffer.size)
+            weakref.finalize(instance._arena, _mark, "unpoison", address, program.arena_size).atexit = False
 
     def add_chunk(heap, size):
         start, end = add(heap, size)
@@ -93,8 +103,9 @@ def switch_on():
         weakref.finalize(heap._chunks[-1][1], _mark, "unpoison", start, size).atexit = False
         return start, end
 
+    pipeline.link = noting_link
     add, Heap._add = Heap._add, add_chunk
-    persistent._Emitter._reserve, PersistentExecutable.__init__ = fenced_reserve, fenced_start
+    persistent._Emitter._reserve, PersistentInstance.__init__ = fenced_reserve, fenced_start
 
 
 def _apart(buffers, conflicts):

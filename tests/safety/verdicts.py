@@ -17,7 +17,7 @@ import numpy as np
 import cudaep
 from cudaep._dtypes import FLOATS
 from cudaep._errors import DeviceError, StoppedError, UncompilableError, UnsupportedError
-from cudaep._execution.compiled.strategies import Strategies
+from cudaep._execution import program_cache
 from cudaep._primitives import eager_rules
 from tests.safety import sanitizers
 
@@ -109,7 +109,7 @@ def judge(trial):
     try:
         with _noting_the_unspecified() as reasons:
             eager = _outcomes(trial, "eager")
-        with contextlib.nullcontext() if trial.builds else mock.patch.object(Strategies, "_start", _not_built):
+        with contextlib.nullcontext() if trial.builds else mock.patch.object(program_cache, "load", _not_built):
             compiled = _outcomes(trial, "compiled")
     except Exception as error:
         frames = [x for x in traceback.extract_tb(error.__traceback__) if f"{os.sep}cudaep{os.sep}" in x.filename]

@@ -96,11 +96,11 @@ def test_another_thread_cancels(session, endless):
     assert_works(session)
 
 
-def test_a_cancel_during_the_try_without_a_budget_is_heard(monkeypatch):
+def test_a_cancel_before_the_first_launch_is_heard(monkeypatch):
     session = cudaep.InferenceSession(nested(), "cpu")
     assert_works(session)
-    dash = session._orchestrator.dash
-    monkeypatch.setattr(session._orchestrator, "dash", lambda inputs: session.cancel() or dash(inputs))
+    bind = session._feeds.bind
+    monkeypatch.setattr(session._feeds, "bind", lambda given: session.cancel() or bind(given))
     assert_fails(lambda: session.run(None, feeds(10_000, 1)), "cancelled")
 
 
@@ -157,7 +157,7 @@ def test_cheap_trips_do_not_earn_a_long_launch_for_dear_ones(monkeypatch):
     session = cudaep.InferenceSession(model, "cpu")
     # With the clock standing still, each launch is granted the most that it can be.
     monkeypatch.setattr("cudaep._execution.compiled.persistent.time.perf_counter", lambda: 0.0)
-    session._orchestrator.tiers.limits = type(session._orchestrator.tiers.limits)(first_trips=10**9, growth=1)
+    session._executor.programs.limits = type(session._executor.programs.limits)(first_trips=10**9, growth=1)
     launches = []
     for side in (8, 160):
         session.run(None, {"size": [side, side]})
@@ -176,7 +176,7 @@ def test_the_loop_inside_an_operator_is_no_trip(load):
         second=[1],
     )
     session = load(model)
-    session._orchestrator.tiers.limits = type(session._orchestrator.tiers.limits)(first_cycles=0, growth=1)
+    session._executor.programs.limits = type(session._executor.programs.limits)(first_cycles=0, growth=1)
     session.run(None, {"n": 2, "x": np.ones((9, 1, 2), np.float32)}, max_trips=2)
     assert session.last_run.trips == 2
 

@@ -30,7 +30,7 @@ def test_equal_products_cancel(load, dtype):
 
 
 def float_instructions(model, feeds):
-    ptx = nvrtc.compile_image(translated(model, feeds, "block").code.source, "compute_80").decode()
+    ptx = nvrtc.compile_image(translated(model, feeds, "block").source, "compute_80").decode()
     return set(re.findall(r"\b((?:fma|mul|add|sub)(?:\.\w+)*)\.f32", ptx))
 
 

@@ -32,7 +32,7 @@ def calls(profile):
 @pytest.mark.parametrize("way", WAYS)
 def test_every_node_is_named_and_counted(way):
     session = opened(way)
-    session._orchestrator.tiers.limits = STOP_EVERYWHERE
+    session._executor.programs.limits = STOP_EVERYWHERE
     expected, source = run(session, **FEEDS), session.explain(source=True).partition("Generated source")[2]
     with sim.record() as log:
         profile = session.profile(FEEDS)
@@ -66,9 +66,7 @@ def test_every_node_is_named_and_counted(way):
 
 def test_a_kernel_charges_each_reading_of_the_clock_to_one_section(monkeypatch):
     tallies, settle = [], profiler.Profiler.settle
-    monkeypatch.setattr(
-        profiler.Profiler, "settle", lambda self: (tallies.extend(self._tallies.values()), settle(self))
-    )
+    monkeypatch.setattr(profiler.Profiler, "settle", lambda self: (tallies.extend(self._timers.values()), settle(self)))
     opened("grid").profile(FEEDS)
     ((_, totals),) = tallies
     # On sim the clock counts its own readings.

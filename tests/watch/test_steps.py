@@ -44,7 +44,7 @@ def test_compiled_steps_are_the_eager_tiers(name, how):
     eager = cudaep.InferenceSession(workload.model, "cpu", "eager").steps(workload.feeds, every=2)
     options = {"device": "cpu"} if how == "c" else {"device": "sim", "launch": how}
     session = cudaep.InferenceSession(workload.model, tier="compiled", **options)
-    session._orchestrator.tiers.limits = STOP_EVERYWHERE
+    session._executor.programs.limits = STOP_EVERYWHERE
     compiled = session.steps(workload.feeds, every=2)
     pairs = list(zip(list(compiled), list(eager), strict=True))
     assert pairs

@@ -9,10 +9,10 @@ from enum import IntEnum
 from importlib import resources
 from typing import NamedTuple
 
-from cudaep._compiler.emit.frame import Slot
 from cudaep._compiler.emit.nest import Axis, Lines, Nest
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.statements import Block, Statement
+from cudaep._compiler.program import Slot
 from cudaep._primitives import Dim
 
 

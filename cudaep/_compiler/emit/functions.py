@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Dialect, StageCode
-from cudaep._compiler.emit.frame import Slot
 from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import Speller, stored_name, type_name
 from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.statements import Sort, Stage
+from cudaep._compiler.program import Slot
 from cudaep._compiler.trace.ir import Op
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Barrier, Dialect, included
-from cudaep._compiler.emit.frame import Layout, Slot, Stop
+from cudaep._compiler.emit.frame import Layout
 from cudaep._compiler.emit.functions import Call, Functions
 from cudaep._compiler.emit.nest import Lines, braced
 from cudaep._compiler.emit.scalars import Speller, from_slot, stored_name, to_slot, type_name
@@ -15,7 +15,8 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.lower.sections import Section, divide
+from cudaep._compiler.lower.sections import divide
+from cudaep._compiler.program import Section, Slot, Stop
 from cudaep._compiler.trace.ir import Check
 from cudaep._primitives import Dim, Shape, Sym, dims
 
@@ -63,7 +64,7 @@ class _Emitter:
         self._spreads = {x: call.code.spread for x, call in self._calls.items() if call.code.spread}
         self._barriers = dict(dialect.barriers(lowered.block, memory, self._spreads))
         # The caller may give an output the memory of an input, which other threads may still be reading.
-        self._barriers |= {lowered.block[step]: Barrier.GRID for step in lowered.shareable.handovers}
+        self._barriers |= {lowered.block[step]: Barrier.GRID for step in lowered.shareable.overwrites}
         self._variables = {op: f"v{k}" for k, op in enumerate(lowered.variables())}
         self._order = {op: k for k, op in enumerate(self._variables)}
         self._all_variables = self._liveness.mask(self._variables)

@@ -6,9 +6,10 @@ from collections import defaultdict
 
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.program import Shareable
 
 
-def shareable(program: s.Block) -> s.Shareable:
+def shareable(program: s.Block) -> Shareable:
     """An input may be an output's memory if it is done with before that output is first written.
 
     A program that may yet find an assumption broken is not done with any input, since it would have to start again.
@@ -23,7 +24,7 @@ def shareable(program: s.Block) -> s.Shareable:
                 writers[written].append(step)
             if isinstance(x, s.Guard) and x.check.message is None:
                 last_assumption = step
-    found, earliest = s.Shareable(), {}
+    found, earliest = Shareable(), {}
     for source, step in sorted(last_reads.items(), key=lambda item: -item[1]):
         found.last_reads[source.position] = source.size, max(step, last_assumption)
         earliest[source.size] = max(step, last_assumption)
@@ -31,14 +32,14 @@ def shareable(program: s.Block) -> s.Shareable:
         steps = [*writers[output], end]
         found.first_writes[output.position] = output.size, steps[0]
         if earliest.get(output.size, end) < steps[0]:
-            found.handovers.add(steps[0])
+            found.overwrites.add(steps[0])
         # A copy onto itself is skipped.
         if (origin := _copied_input(program[steps[0]])) is not None and origin.size == output.size:
             step = next(k for k in steps if _copied_input(program[k]) is not origin)
             if found.last_reads[origin.position][1] < step:
                 found.copied.add((origin.position, output.position))
-                found.handovers.add(step)
-    found.handovers.discard(end)
+                found.overwrites.add(step)
+    found.overwrites.discard(end)
     return found
 
 

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from cudaep._compiler.lower import statements as s
-
-
-class Section(NamedTuple):
-    """`loop` is the path of the innermost loop around it in the program, and `origins` are paths of nodes."""
-
-    kind: str
-    loop: str | None
-    origins: frozenset[str]
+from cudaep._compiler.program import Section
 
 
 def kind_of(statement: s.Statement) -> str:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from cudaep._compiler.lower.expressions import Access, Buffer, Expr, index, rewrite, walk
+from cudaep._compiler.program import Shareable
 from cudaep._compiler.trace.ir import Check, Loop, Op, sources
 from cudaep._graph import Watch
 from cudaep._primitives import Datum, Dim, Shape
@@ -318,27 +319,6 @@ class Report(Deliver):
     def kills(self) -> set[Resource]:
         """The host keeps these, and gives the program others."""
         return {buffer for buffer in self.buffers if buffer.kind == "output"}
-
-
-@dataclass
-class Shareable:
-    """The pairs (input, output), by position, that may be one array. Listing them would take a square's room.
-
-    A step is a position among the program's outermost statements.
-    """
-
-    last_reads: dict[int, tuple[int | None, int]] = field(default_factory=dict)
-    """Each input's size, and the last step that needs it."""
-    first_writes: dict[int, tuple[int | None, int]] = field(default_factory=dict)
-    """Each output's size, and the first step that writes it."""
-    copied: set[tuple[int, int]] = field(default_factory=set)
-    """The pairs whose output starts as a copy of the input."""
-    handovers: set[int] = field(default_factory=set)
-    """The steps that may be the first to overwrite an input."""
-
-    def __contains__(self, pair: tuple[int, int]) -> bool:
-        read, write = self.last_reads.get(pair[0]), self.first_writes.get(pair[1])
-        return pair in self.copied or (read is not None and write is not None and read[0] == write[0] and read < write)
 
 
 @dataclass(eq=False)

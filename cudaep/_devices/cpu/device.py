@@ -108,7 +108,7 @@ def _transfer(source: HostArray, destination: HostArray) -> None:
 
 class CpuDevice(Device):
     name = "cpu"
-    dialect = "c"
+    is_gpu = False
 
     def __init__(self) -> None:
         self.counters = Counters()

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import importlib
 import os
-import threading
 from importlib import resources
 from typing import Any
 
@@ -17,8 +16,6 @@ _MOST_THREADS = 8
 
 # Only builds with 64-bit integers carry these names, so the signature is certain.
 _GEMM_NAMES = ("scipy_cblas_{}gemm64_", "cblas_{}gemm64_", "cblas_{}gemm$NEWLAPACK$ILP64")
-
-_setting_up = threading.Lock()
 
 
 def _thread_count() -> int:
@@ -41,8 +38,7 @@ def _workers() -> ctypes.CDLL:
 
 def share_address() -> int:
     """The function that runs a stage's parts on the process's one set of threads."""
-    with _setting_up:
-        return _address(_workers().cudaep_share)
+    return _address(_workers().cudaep_share)
 
 
 @functools.cache

@@ -74,8 +74,9 @@ static void forget_helpers(void) {
 }
 
 void cudaep_set_up(int threads) {
+  static atomic_flag is_registered = ATOMIC_FLAG_INIT; /* Two threads may come here at once. */
   wanted = threads;
-  pthread_atfork(NULL, NULL, forget_helpers);
+  if (!atomic_flag_test_and_set(&is_registered)) pthread_atfork(NULL, NULL, forget_helpers);
 }
 
 void cudaep_share(Task *given, const void *given_arguments) {

@@ -8,9 +8,12 @@ import contextlib
 import sys
 from collections.abc import Callable
 
+from cudaep._devices.forking import after_fork
+
 _SECONDS_AT_EXIT = 10
 
 _running: set[_thread.LockType] = set()
+after_fork(_running.clear)
 
 
 def start(job: Callable[[], None], seconds: float) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
-from cudaep._devices import dlpack
+from cudaep._devices import cancellation, dlpack, forking
 from cudaep._devices.base import BLOCK_THREADS, Array
 from cudaep._devices.cuda import driver, nvrtc
 from cudaep._devices.cuda.cupy_kernels import CupyKernels
@@ -26,6 +26,8 @@ from cudaep._dtypes import FLOAT32, FLOAT64, UINT8, DType, HostArray, describe
 from cudaep._errors import DeviceError
 
 _OUT_OF_MEMORY = (("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 3))
+_AFTER_FORK = "; CUDA cannot be used in a child that was forked after its start, so start workers with 'spawn'"
+
 _IMPOSSIBLE_BYTES = 1 << 62
 """A size that is refused here, as CuPy multiplies lengths unchecked and would allocate what an overflow leaves."""
 
@@ -58,7 +60,8 @@ def _failures_translated(name: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or (kind, getattr(error, "status", None)) in _OUT_OF_MEMORY:
             raise OutOfMemoryError(f"{name}: out of memory: {error}") from error
         if package in ("cupy", "cupy_backends", "cuda") or missing_library:
-            raise DeviceError(f"{name}: {kind}: {error}") from error
+            advice = _AFTER_FORK if forking.is_child and "initializ" in str(error).lower() else ""
+            raise DeviceError(f"{name}: {kind}: {error}{advice}") from error
         raise
 
 
@@ -241,7 +244,7 @@ class CupyRuntime(Runtime):
         with self._on_gpu():
             if source not in self._modules:
                 module = cupy.cuda.Module()
-                module.load(nvrtc.compile_image(source, self._architecture))
+                module.load(cancellation.in_thread(lambda: nvrtc.compile_image(source, self._architecture)))
                 self._modules[source] = module
             return [self._wrap(self._modules[source].get_function(name)) for name in names]
 
@@ -283,14 +286,9 @@ class CupyRuntime(Runtime):
             cublas.setPointerMode(handle, pointer_mode)
             cublas.setMathMode(handle, math_mode)
 
-    def timed(self, call: Callable[[], object]) -> float:
-        with self._on_gpu():
-            start = self.stamp()
-            call()
-            return self.seconds_between(start, self.stamp())
-
     def stamp(self) -> object:
-        return self._stream.record(cupy.cuda.Event())
+        with self._gpu:
+            return self._stream.record(cupy.cuda.Event())
 
     def seconds_between(self, start: Any, end: Any) -> float:
         end.synchronize()

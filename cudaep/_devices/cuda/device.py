@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def _pointer(pinned: HostArray) -> np.uintp:
 
 
 class CudaDevice(Device):
-    dialect = "cuda"
+    is_gpu = True
 
     def __init__(self, name: str, runtime: Runtime) -> None:
         self.name = name
@@ -74,6 +74,12 @@ class CudaDevice(Device):
         if self.host_waits:
             self.do_host_waits()
         return self.runtime.activate()
+
+    def trim(self) -> None:
+        with suppress(RuntimeError, DeviceError):  # A failed context frees nothing.
+            self.runtime.synchronize()
+            self._pinned.release()
+            self.runtime.quarantine.hurry(trim=True)
 
     def failures(self) -> AbstractContextManager[None]:
         return self.runtime.failures()
@@ -168,7 +174,12 @@ class CudaDevice(Device):
 
         It waits, and no counter sees that. It does not activate the device.
         """
-        return self.runtime.timed(call)
+        start = self.runtime.stamp()
+        call()
+        end = self.runtime.stamp()
+        with self.failures():
+            self.runtime.synchronize()
+            return self.runtime.seconds_between(start, end)
 
     def _launch_from_file(self, file: str, name: str, blocks: int, arguments: tuple[Any, ...]) -> None:
         if name not in self._kernels:

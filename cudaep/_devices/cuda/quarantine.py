@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
+
+from cudaep._devices import forking
 
 # Waiting for the GPU takes a thread, so one wait covers a batch of blocks.
 BATCH_BLOCKS = 256
@@ -42,7 +44,7 @@ class Quarantine:
     def __init__(self, pool: StreamPool) -> None:
         self._pool = pool
         self._blocks: deque[tuple[object, int]] = deque()
-        self._lock = threading.RLock()
+        self._lock = forking.Lock()
         self._is_catching_up = self._is_closed = False
         self._most_bytes = pool.capacity // 32
         self.nbytes = 0
@@ -62,15 +64,15 @@ class Quarantine:
             self._is_catching_up = True
             self._pool.aside(self._catch_up, 0)
 
-    def release(self) -> None:
-        """Wait for the GPU, and let go of all that was added before."""
+    def release(self, trim: bool = False) -> None:
+        """Wait for the GPU, and let go of all that was added before. With `trim`, the pool's free blocks go too."""
         with self._lock:
             if count := len(self._blocks):
                 self._pool.wait_for_all_streams()
             while count and self._blocks:
                 count, nbytes = count - 1, self._blocks.popleft()[1]
                 self.nbytes -= nbytes
-            if self._is_closed:
+            if trim or self._is_closed:
                 self._pool.trim()
 
     def close(self) -> None:
@@ -81,9 +83,9 @@ class Quarantine:
         if _after_collection not in gc.callbacks:  # It stays: one that left in a collection would hide the next.
             gc.callbacks.append(_after_collection)
 
-    def hurry(self) -> None:
+    def hurry(self, trim: bool = False) -> None:
         """Release on another thread, and wait only briefly. This is for a finaliser, which must not hang."""
-        self._pool.aside(self.release, _PATIENCE)
+        self._pool.aside(functools.partial(self.release, trim), _PATIENCE)
 
     def __del__(self) -> None:
         if self._blocks:  # The last output of a session that is gone.

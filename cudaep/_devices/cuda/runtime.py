@@ -119,12 +119,8 @@ class Runtime(ABC):
         """Queue a product, none of whose lengths is 0, at its type's full precision."""
 
     @abstractmethod
-    def timed(self, call: Callable[[], object]) -> float:
-        """As `CudaDevice.timed`."""
-
-    @abstractmethod
     def stamp(self) -> object:
-        """Queue an event that keeps the time. The device is active."""
+        """Queue an event that keeps the time."""
 
     @abstractmethod
     def seconds_between(self, start: Any, end: Any) -> float:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cudaep._devices import toolchain
+from cudaep._devices import forking, toolchain
 from cudaep._devices.base import BLOCK_THREADS
 from cudaep._devices.cuda.sources import kernel_names
 from cudaep._devices.sim import limits
-from cudaep._errors import DeviceError
+from cudaep._errors import DeviceError, Error
 
 POISON = 0xFF
 """The byte that fills fresh memory: NaN as any float, -1 as an integer, and no valid bool or address."""
@@ -137,7 +137,7 @@ class Engine:
         self._touched = library.sim_touched
         self._touched.argtypes = (ctypes.c_uint, ctypes.POINTER(address), ctypes.POINTER(address))
         self._touched.restype = ctypes.c_void_p
-        self._lock = threading.Lock()
+        self._lock = forking.Lock()
 
     def launch(
         self, kernel: KernelEntry, arguments: Sequence[bytes], blocks: int, descending: bool, cooperative: bool
@@ -146,14 +146,20 @@ class Engine:
         pointers = (ctypes.c_char_p * len(arguments))(*arguments)
         start, size = ctypes.c_size_t(), ctypes.c_size_t()
         touched: dict[int, bytes] = {}
+        if self._lock.holder == threading.get_ident():
+            raise Error("sim: a signal handler cannot launch a kernel in the middle of another launch")
         with self._lock:
-            fault = self._launch(kernel, pointers, blocks, descending, cooperative)
-            while before := self._touched(len(touched), start, size):
-                touched[start.value] = ctypes.string_at(before, size.value)
+            try:
+                self._lock.holder = threading.get_ident()
+                fault = self._launch(kernel, pointers, blocks, descending, cooperative)
+                while before := self._touched(len(touched), start, size):
+                    touched[start.value] = ctypes.string_at(before, size.value)
+            finally:
+                self._lock.holder = None
         return fault.decode() if fault else None, touched
 
 
-_creation_lock = threading.Lock()
+_creation_lock = forking.Lock()
 _create_engine = functools.cache(Engine)
 
 

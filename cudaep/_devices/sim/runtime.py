@@ -251,14 +251,7 @@ class SimRuntime(Runtime):
     def gemm(self, call: Gemm) -> None:
         library.gemm(call)
 
-    def timed(self, call: Callable[[], object]) -> float:
-        call()
-        self._finish()
-        self._raise_hazard()
-        return math.nan
-
     def stamp(self) -> object:
-        stream.require_active("an event")
         return object()
 
     def seconds_between(self, start: Any, end: Any) -> float:

@@ -1,140 +1,260 @@
-"""What every compiled program needs around it: its inputs on the device, its outputs, and its faults as errors."""
+"""A loaded program and its instances, as far as every launch strategy has them alike: inputs, outputs and faults."""
 
 from __future__ import annotations
 
+import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudaep._compiler import Buffer, Check, Known, Program, describe_fault
-from cudaep._compiler import statements as s
+from cudaep._compiler.program import Check, Delivery, Known, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._devices import Array, Device
+from cudaep._devices.meter import ITEM_BYTES
 from cudaep._dtypes import INT64
 from cudaep._errors import RunError
-from cudaep._execution.compiled.handover import Handover
-from cudaep._execution.values import Raw, RawSequence, Run, Sighting, Trips, Work
+from cudaep._execution.run import Run
+from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Trips, Work
 from cudaep._primitives import eager_rules
-from cudaep._primitives.randomness import Draws
+from cudaep._primitives.location import Location
+
+_STEPS_PER_BATCH = 32
+_MOST_BATCHED_ELEMENTS = 1024
+_WIDE_ELEMENTS = 4
+"""CUDA code moves so many elements at a time, and counts on a buffer to start at a multiple of that."""
 
 
 class BrokenAssumption(Exception):
-    """The program relied on something that does not hold for these inputs. `args[0]` is the node's path."""
+    """The signal that a program relied on something that does not hold for these inputs."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
 
 
-class Operands(NamedTuple):
-    """The arrays must be kept alive. `arguments` are the addresses of both, and then the program's parameters."""
-
-    inputs: list[Array]
-    outputs: list[Array]
-    arguments: list[int]
+def failure(check: Check, numbers: Sequence[int], around: Trips) -> Exception:
+    """The exception for a failed check, from the numbers that the program has reported."""
+    if check.problem is None:
+        return BrokenAssumption(check.path)
+    details = numbers[len(check.loops) :]
+    problem = "".join(piece if isinstance(piece, str) else str(details[piece]) for piece in check.problem)
+    trips = around + tuple(zip(check.loops, numbers, strict=False))
+    return RunError(Location(check.path, check.op_type, trips).explain(problem))
 
 
 class Executable(ABC):
-    """It holds one run's state, so its runs take turns."""
+    """A program's code and constants on a device. It never changes, so any number of instances can share it."""
 
-    def __init__(self, program: Program, device: Device) -> None:
-        self.program, self._device = program, device
-        self._staging: Any = device.pinned((program.input_count,), INT64) if device.dialect == "cuda" else None
-        self._handovers = {delivery.statement: Handover(delivery, device) for delivery in program.deliveries}
-        self._last, *self._watched = self._handovers.values()
-        self._is_running = False
-        self.may_dash = False
-        """Whether the latest run was one short launch on the CPU, as the next then tends to be."""
-        self.writes_to_input = False
-        """In the latest run, which therefore cannot start again."""
+    def __init__(self, program: Program, device: Device, constants: Sequence[Array]) -> None:
+        self.program, self.device, self.constants = program, device, constants
 
     @abstractmethod
-    def run(self, inputs: Sequence[Raw], run: Run, around: Trips = (), bound: Any = None) -> Work[list[Raw]]:
-        """`around` are the trips of the eager loops that this program runs in.
+    def instantiate(self) -> Instance:
+        """Fresh memory for one run at a time."""
+
+
+class Arguments(NamedTuple):
+    """A run's arrays, which must be kept alive, and what the program gets: their addresses, then its parameters."""
+
+    inputs: list[Array]
+    outputs: list[Array]
+    numbers: list[int]
+
+
+class Instance(ABC):
+    """The memory in which an executable runs. It serves one run at a time, and the next only if that one succeeds."""
+
+    writes_to_input = False
+    """Whether the latest run did, and therefore cannot start again."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._program, self._device = program, device = executable.program, executable.device
+        self._pinned: Any = device.pinned((program.inputs.count,), INT64) if device.is_gpu else None
+        self._outputs, *self._watched = self._deliveries = [_Destination(x, device) for x in program.deliveries]
+        self._has_parameters = bool(program.inputs.dimensions or program.draws)
+
+    @abstractmethod
+    def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
+        """The program's outputs. `around` are the trips of the eager loops that it runs in.
 
         `bound` maps outputs' indices to arrays. The program writes to those of them that it safely can.
         """
 
-    def dash(self, inputs: Sequence[Raw], draws: Draws) -> list[Raw] | None:
-        """The outputs, if the first launch reaches them. Such a run needs no budget, which would cost as much again."""
-        return None
-
     @abstractmethod
     def release(self) -> None:
-        """Give back the memory that has grown, after a run that failed."""
+        """Give up the memory after a run that failed, since its traceback may keep this object for a long time."""
 
     @abstractmethod
-    def _head(self, buffer: Buffer, size: int) -> Array:
-        """The first `size` bytes of a buffer that grows."""
+    def _bytes(self, buffer: int, start: int, size: int) -> Array:
+        """A view of a part of a growing buffer."""
 
-    def _settle(self) -> None:
-        """An earlier run may have left a kernel behind that still uses this program's pinned memory."""
-        if self._is_running:
-            self._device.synchronize()
-            self._is_running = False
-
-    def _bind(self, inputs: Sequence[Raw], draws: Draws, bound: dict[int, Array] | None) -> Operands:
-        device, program = self._device, self.program
-        arrays = [x for raw in inputs if raw is not None for x in _arrays(raw)]
-        if self._staging is None:
+    def _arguments(self, run: Run, inputs: Sequence[Raw], bound: Mapping[int, Array] | None) -> Arguments:
+        device, program = self._device, self._program
+        if program.inputs.stacked:
+            inputs = [self._stack(x) if k in program.inputs.stacked else x for k, x in enumerate(inputs)]
+        arrays: list[Any] = []
+        for raw in inputs:
+            if type(raw) is RawSequence:
+                arrays += raw
+            elif raw is not None and type(raw) is not Known:
+                arrays.append(raw)
+        if self._pinned is None:
             placed = list(map(device.upload, arrays))
-            arguments = list(map(device.address, placed))
+            numbers = list(map(device.address, placed))
         else:
             placed = [self._place(position, array) for position, array in enumerate(arrays)]
-            arguments = [x.ctypes.data if isinstance(x, np.ndarray) else device.address(x) for x in placed]
-        given, self.writes_to_input = {}, False
-        for index, array in bound.items() if bound else ():
-            if (k := self._last.position(index)) is not None and self._may_write(k, array, placed, arguments):
-                given[k] = array
-                self.writes_to_input |= device.address(array) in arguments
-        outputs = self._last.allocate(given)
-        arguments += [0 if array is None else device.address(array) for array in outputs]
-        for handover in self._watched:
-            fresh, addresses = handover.from_stock()
+            numbers = [x.ctypes.data if isinstance(x, np.ndarray) else device.address(x) for x in placed]
+        self.writes_to_input = False
+        outputs = self._outputs.allocate(self._writable(bound, placed, numbers) if bound else None)
+        numbers += [0 if array is None else device.address(array) for array in outputs]
+        for destination in self._watched:
+            fresh, addresses = destination.from_batch()
             outputs += fresh
-            arguments += addresses
-        if program.lowered.parameters:
-            arguments += [arrays[dim.position].shape[dim.axis] for dim in program.dimensions]
-            arguments += [draws.peek(*node) for node in program.lowered.draws]
-        return Operands(placed, outputs, arguments)
+            numbers += addresses
+        if self._has_parameters:
+            numbers += [arrays[position].shape[axis] for position, axis in program.inputs.dimensions]
+            numbers += [run.draws.peek(*node) for node in program.draws]
+        return Arguments(placed, outputs, numbers)
 
-    def _may_write(self, position: int, array: Array, inputs: list[Array], addresses: list[int]) -> bool:
-        start = self._device.address(array)
-        # On CUDA, generated code counts on the alignment of fresh memory for its 16-byte stores.
-        if (array.dtype, array.shape) != self._last.tensors[position] or (self._staging is not None and start % 16):
-            return False
-        return all(
-            other == start and (k, position) in self.program.lowered.shareable
-            for k, (x, other) in enumerate(zip(inputs, addresses, strict=True))
-            if other < start + array.nbytes and start < other + x.nbytes
-        )
+    def _stack(self, items: Any) -> Array:
+        device, shape = self._device, (len(items), *items[0].shape)
+        if all(isinstance(item, np.ndarray) for item in items):
+            device.meter.require(math.prod(shape) * items.dtype.itemsize, (items.dtype, shape))
+            return np.stack(items)
+        parts = [device.upload(x) if isinstance(x, np.ndarray) else eager_rules.contiguous(device.xp, x) for x in items]
+        device.helper.concat_output(parts, stacked := device.empty(shape, items.dtype))
+        return stacked
 
     def _place(self, position: int, array: Array) -> Array:
         """One element from the host, such as M or the condition, stays in pinned memory for the kernel to read."""
         if not isinstance(array, np.ndarray):
             return eager_rules.contiguous(self._device.xp, array)
-        if array.size != 1 or position in self.program.resized_inputs:
+        if array.size != 1 or position in self._program.inputs.resized:
             return self._device.upload(array)
-        pinned = self._staging[position : position + 1].view(array.dtype)[:1]
+        pinned = self._pinned[position : position + 1].view(array.dtype)[:1]
         pinned[0] = array.flat[0]
         return pinned
 
-    def _results(self, operands: Operands, numbers: Iterator[int], draws: Draws) -> list[Raw]:
-        """`numbers` are those of the program's last statement."""
-        results = self._last.collect(operands.outputs[self._last.span], numbers, self._head)
-        for node in self.program.lowered.draws:
-            draws.advance(node[0], next(numbers) - draws.peek(*node))
+    def _writable(self, bound: Mapping[int, Array], inputs: list[Array], addresses: list[int]) -> dict[int, Array]:
+        """The bound arrays that the program may write straight to, by the positions of their tensors.
+
+        None of them, unless all are certain to fit: a run that is refused in the end must have changed nothing.
+        """
+        program, specs, writable = self._program, self._program.deliveries[0].specs, {}
+        if program.has_assumptions or not specs or any(specs[k] != (x.dtype, x.shape) for k, x in bound.items()):
+            return {}
+        for index, array in bound.items():
+            position, start = sum(len(_tensors(spec)) for spec in specs[:index]), self._device.address(array)
+            pairs = enumerate(zip(inputs, addresses, strict=True))
+            overlaps = [(k, at) for k, (x, at) in pairs if at < start + array.nbytes and start < at + x.nbytes]
+            # On CUDA, generated code counts on the alignment of fresh memory for its 16-byte stores.
+            is_aligned = not self._device.is_gpu or start % 16 == 0
+            if is_aligned and all(at == start and (k, position) in program.shareable for k, at in overlaps):
+                writable[position] = array
+                self.writes_to_input |= bool(overlaps)
+        return writable
+
+    def _results(self, run: Run, arguments: Arguments, numbers: Iterator[int]) -> list[Raw]:
+        """The outputs, from the numbers that the program has finished with."""
+        results = self._collect(self._outputs, arguments.outputs, numbers)
+        for node in self._program.draws:
+            run.draws.advance(node[0], next(numbers) - run.draws.peek(*node))
         return results
 
-    def _sighting(self, report: s.Report, operands: Operands, numbers: Iterator[int]) -> Sighting:
-        """What the program has written is given away, and `operands` get fresh memory in its place."""
-        handover, count = self._handovers[report], len(operands.inputs)
-        span, trips = handover.span, next(numbers)
-        values = handover.collect(operands.outputs[span], numbers, self._head)
-        operands.outputs[span], operands.arguments[count + span.start : count + span.stop] = handover.from_stock()
-        return Sighting(report.watch, trips, values)
+    def _snapshot(self, delivery: int, arguments: Arguments, numbers: Iterator[int]) -> Snapshot:
+        """What a watch shows. The memory that the program has written is given away, and it gets fresh memory."""
+        destination, count, trips = self._deliveries[delivery], len(arguments.inputs), next(numbers)
+        span, values = destination.span, self._collect(destination, arguments.outputs, numbers)
+        arguments.outputs[span], arguments.numbers[count + span.start : count + span.stop] = destination.from_batch()
+        assert destination.delivery.watch is not None
+        return Snapshot(destination.delivery.watch, trips, values)
+
+    def _collect(self, destination: _Destination, outputs: list[Array], numbers: Iterator[int]) -> list[Any]:
+        """A delivery's values. `numbers` start with the run-time shapes, whose tensors are copied out."""
+        device, arrays, sources, copies = self._device, outputs[destination.span], [], []
+        for k, buffer, spec, is_appended in destination.growing:
+            dtype, shape = destination.tensors[k].dtype, [next(numbers) for _ in destination.tensors[k].shape]
+            if is_appended and all(shape):
+                arrays[k] = Growing(shape[0], functools.partial(self._tail, buffer, spec, shape))
+                continue
+            array = arrays[k] = device.empty(shape, dtype)
+            if array.size:
+                sources.append(self._bytes(buffer, 0, array.nbytes))
+                copies.append(array)
+        if sources:
+            device.helper.copy(sources, copies)
+        if destination.has_only_tensors:
+            return arrays
+        each, specs = iter(arrays), destination.delivery.specs
+        parts = [[next(each) for _ in _tensors(spec)] for spec in specs]
+        stacks = (x[0] for spec, x in zip(specs, parts, strict=True) if isinstance(spec, SequenceSpec) and spec.stacked)
+        items = sum(rows.shape[0] for rows in stacks if not isinstance(rows, Growing))
+        device.meter.require(items * ITEM_BYTES, f"handing out the {items} items of its sequences")
+        return list(map(_assemble, specs, parts))
+
+    def _tail(self, buffer: int, spec: Any, shape: Sequence[int], start: int) -> Raw:
+        rows = self._device.empty((shape[0] - start, *shape[1:]), spec.dtype)
+        if rows.size:
+            self._device.helper.copy([self._bytes(buffer, start * rows.nbytes // rows.shape[0], rows.nbytes)], [rows])
+        return _assemble(spec, [rows])
 
 
-def failure(check: Check, numbers: Iterator[int], around: Trips) -> Exception:
-    return BrokenAssumption(check.path) if check.message is None else RunError(describe_fault(check, numbers, around))
+class _Destination:
+    """The host's side of a delivery: it provides the memory of the tensors whose size is constant."""
+
+    def __init__(self, delivery: Delivery, device: Device) -> None:
+        self.delivery, self._device, watch = delivery, device, delivery.watch
+        appended = [name in watch.appended for name in watch.names] if watch else [False] * len(delivery.specs)
+        owners = [(x, *pair) for pair in zip(delivery.specs, appended, strict=True) for x in _tensors(pair[0])]
+        self.tensors: list[Any] = [tensor for tensor, _, _ in owners]
+        self.span = slice(delivery.first, delivery.first + len(self.tensors))
+        self.has_only_tensors = all(isinstance(spec, TensorSpec) for spec in delivery.specs)
+        self.growing = [
+            (k, buffer, spec, is_appended and (isinstance(spec, TensorSpec) or getattr(spec, "stacked", False)))
+            for k, (buffer, (_, spec, is_appended)) in enumerate(zip(delivery.growing, owners, strict=True))
+            if buffer is not None
+        ]
+        self._fixed = [x if buffer is None else None for x, buffer in zip(self.tensors, delivery.growing, strict=True)]
+        self._unbatched = [k for k, x in enumerate(self._fixed) if x and not self._can_batch(math.prod(x.shape))]
+        self._batch: list[tuple[list[Array], list[int]]] = []
+
+    def _can_batch(self, count: int) -> bool:
+        is_aligned = not self._device.is_gpu or count < _WIDE_ELEMENTS or count % _WIDE_ELEMENTS == 0
+        return is_aligned and count < _MOST_BATCHED_ELEMENTS
+
+    def allocate(self, given: Mapping[int, Array] | None) -> list[Array]:
+        """An array for each tensor of constant size. `given` has those that have their memory already."""
+        empty = self._device.empty
+        if given:
+            return [given[k] if k in given else x and empty(x.shape, x.dtype) for k, x in enumerate(self._fixed)]
+        return [x and empty(x.shape, x.dtype) for x in self._fixed]
+
+    def from_batch(self) -> tuple[list[Array], list[int]]:
+        """Such arrays, with their addresses. Allocating each small one on its own would be most of a step's cost."""
+        if not self._batch:
+            columns = [self._column(k) for k in range(len(self.tensors))]
+            self._batch = [([x[0][k] for x in columns], [x[1][k] for x in columns]) for k in range(_STEPS_PER_BATCH)]
+        arrays, addresses = self._batch.pop()
+        for k in self._unbatched:
+            arrays[k] = self._device.empty(self.tensors[k].shape, self.tensors[k].dtype)
+            addresses[k] = self._device.address(arrays[k])
+        return arrays, addresses
+
+    def _column(self, position: int) -> tuple[Sequence[Array], Sequence[int]]:
+        if self._fixed[position] is None or position in self._unbatched:
+            return [None] * _STEPS_PER_BATCH, [0] * _STEPS_PER_BATCH
+        dtype, shape = self.tensors[position]
+        rows = self._device.empty((_STEPS_PER_BATCH, *shape), dtype)
+        start, pitch = self._device.address(rows), math.prod(shape) * dtype.itemsize
+        return [rows[k, ...] for k in range(_STEPS_PER_BATCH)], [start + k * pitch for k in range(_STEPS_PER_BATCH)]
 
 
-def _arrays(raw: Raw) -> Sequence[Array]:
-    return raw if type(raw) is RawSequence else () if type(raw) is Known else (raw,)
+def _tensors(spec: Spec) -> Sequence[TensorSpec]:
+    return (spec,) if isinstance(spec, TensorSpec) else spec.items if isinstance(spec, SequenceSpec) else ()
+
+
+def _assemble(spec: Spec, arrays: list[Array]) -> Any:
+    if not isinstance(spec, SequenceSpec) or (arrays and isinstance(arrays[0], Growing)):
+        return arrays[0] if arrays else None
+    return RawSequence(spec.dtype, (arrays[0][k, ...] for k in range(arrays[0].shape[0])) if spec.stacked else arrays)

@@ -1,35 +1,34 @@
-"""Running a program that is one function: launch it with a budget, see why it stopped, and let it go on."""
+"""Running a program that is one function: launch it for some trips, see why it has stopped, and let it go on."""
 
 from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import MEETING_SLOTS, MOST_BLOCKS, Buffer, Persistent, Program, Slot, Stop
+from cudaep._compiler import MEETING_SLOTS, MOST_BLOCKS
+from cudaep._compiler.program import Persistent, Program, Slot, Stop
 from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY, Array, CudaDevice, Device, Total
 from cudaep._devices.cpu import services
 from cudaep._devices.meter import LEAST_METERED_BYTES
-from cudaep._dtypes import INT64, UINT8
-from cudaep._execution.budget import Limits
-from cudaep._execution.compiled.constants import Constants
-from cudaep._execution.compiled.executable import Executable, Operands, failure
-from cudaep._execution.compiled.heap import FIXED, Heap
-from cudaep._execution.values import Raw, Run, Trips, Work
-from cudaep._primitives.randomness import Draws
+from cudaep._dtypes import INT64
+from cudaep._execution.compiled import memory
+from cudaep._execution.compiled.executable import Executable, Instance, failure
+from cudaep._execution.run import Run
+from cudaep._execution.values import Raw, Trips, Work
 
-_REPORT = struct.Struct(f"5q{8 * (Slot.LOOP - Slot.NEEDED - 1)}x3q")
+_STATUS = struct.Struct(f"5q{8 * (Slot.LOOP - Slot.NEEDED - 1)}x3q")
 """The slots from BUDGET to NEEDED, and from LOOP to LIMIT."""
 
 # Looking up a member of an enumeration would be a good part of a short run's time.
-_BUDGET, _STOP, _CYCLES, _FIRST_ARGUMENT = int(Slot.BUDGET), int(Slot.STOP), int(Slot.CYCLES), 8 * len(Slot)
+_BUDGET, _CYCLES, _FIRST_ARGUMENT = int(Slot.BUDGET), int(Slot.CYCLES), 8 * len(Slot)
 _FINISHED, _REPORTED, _BEFORE_TRIP = int(Stop.FINISHED), int(Stop.REPORT), int(Stop.BUDGET_USED)
 _MOST = 2**60
 
-_SERVICES: dict[Slot, Callable[[], int]] = {
+_LIBRARIES: dict[Slot, Callable[[], int]] = {
     Slot.SHARE: services.share_address,
     Slot.SGEMM: lambda: services.gemm_address("s"),
     Slot.DGEMM: lambda: services.gemm_address("d"),
@@ -43,106 +42,104 @@ _CPU_CAUTION = 10
 
 
 class PersistentExecutable(Executable):
+    """A C function or a persistent kernel, and the frame that each of its runs starts from."""
+
     def __init__(
-        self, program: Program, code: Persistent, device: Device, constants: Constants, limits: Limits
+        self,
+        program: Program,
+        code: Persistent,
+        device: Device,
+        constants: Sequence[Array],
+        limits: memory.LaunchLimits,
     ) -> None:
-        super().__init__(program, device)
-        self._code, layout, memory = code, code.layout, program.memory
-        self._blank = np.zeros(layout.size, INT64)
-        self._launch = self._load_grid() if program.strategy == "grid" else device.load_program(code.source)
-        self._frame: Any = device.pinned((layout.size,), INT64)
-        self._slots = self._frame.data
-        """The frame again. This is quicker to index."""
-        self._arena = device.empty((memory.arena_size,), UINT8, FIXED)
-        self._heap = Heap(device, limits) if memory.slots else None
-        self._blank[Slot.ARENA] = device.address(self._arena)
-        for buffer in memory.swapped:
-            self._blank[layout.moving[buffer]] = memory.offsets[buffer]
-        for buffer, slot in layout.constants.items():
-            self._blank[slot] = device.address(constants.on_device(buffer))
-        for slot in code.services:
-            self._blank[slot] = _SERVICES[slot]()
-        self._arguments = struct.Struct(f"{layout.argument_count}q")
-        self._first_grant = limits.first_trips, limits.first_cycles // (_CPU_CAUTION if program.strategy == "c" else 1)
-        self._growth = limits.growth
+        super().__init__(program, device, constants)
+        self.code, self.limits = code, limits
+        self.launch = self._load_grid() if program.strategy == "grid" else device.load_program(program.source)
+        self.slots: dict[int, int] = {
+            **code.presets,
+            **dict(zip(code.constant_slots, map(device.address, constants), strict=True)),
+            **{int(slot): _LIBRARIES[slot]() for slot in code.libraries},
+        }
 
     def _load_grid(self) -> Callable[[Any], None]:
-        device = self._device
-        assert isinstance(device, CudaDevice)
-        (kernel,) = device.load_kernels(self._code.source, [PROGRAM_ENTRY])
-        blocks = max(min(-(-self._code.threads // BLOCK_THREADS), kernel.resident_blocks, MOST_BLOCKS), 1)
-        self._meeting = device.xp.full((MEETING_SLOTS,), 0, dtype=INT64)
-        self._blank[Slot.MEETING] = device.address(self._meeting)
+        assert isinstance(self.device, CudaDevice)
+        (kernel,) = self.device.load_kernels(self.program.source, [PROGRAM_ENTRY])
+        blocks = max(min(-(-self.code.threads // BLOCK_THREADS), kernel.resident_blocks, MOST_BLOCKS), 1)
         return lambda frame: kernel(blocks, (np.uintp(frame.ctypes.data),), cooperative=True)
 
-    def _start(self, inputs: Sequence[Raw], draws: Draws, bound: Any) -> Operands:
-        frame = self._frame
-        operands = self._bind(inputs, draws, bound)
-        frame[:] = self._blank
-        self._arguments.pack_into(self._slots, _FIRST_ARGUMENT, *operands.arguments)
-        if self._heap is not None:
-            self._slots[Slot.HEAP], self._slots[Slot.HEAP_END] = self._heap.start()
-        return operands
+    def instantiate(self) -> Instance:
+        return PersistentInstance(self)
 
-    def dash(self, inputs: Sequence[Raw], draws: Draws) -> list[Raw] | None:
-        operands, slots = self._start(inputs, draws, None), self._slots
-        slots[_BUDGET], slots[_CYCLES] = self._first_grant
-        self._launch(self._frame)
-        if slots[_STOP] != _FINISHED:
-            return None
-        self._device.counters.trips = self._first_grant[0] - slots[_BUDGET]
-        return self._results(operands, self._numbers(), draws)
 
-    def run(self, inputs: Sequence[Raw], run: Run, around: Trips = (), bound: Any = None) -> Work[list[Raw]]:
-        frame, device, heap, budget = self._frame, self._device, self._heap, run.budget
-        self._settle()
-        operands, self.may_dash = self._start(inputs, run.draws, bound), False
-        is_short = self.program.strategy == "c" and not self.program.lowered.draws
-        if self._arena.size >= LEAST_METERED_BYTES:
-            budget.meter.charge(self._arena)
-        launch = self._launch
-        if run.profiler is not None:
-            frame[self._code.layout.tallies] = run.profiler.tallies(self, self._code.sections, around)
+class PersistentInstance(Instance):
+    """The frame, the arena and the heap of a persistent program."""
+
+    def __init__(self, executable: PersistentExecutable) -> None:
+        super().__init__(executable)
+        device, program, code, limits = self._device, self._program, executable.code, executable.limits
+        self._executable, self._code = executable, code
+        self._frame: Any = device.pinned((code.frame_size,), INT64)
+        self._slots = self._frame.data
+        """The frame again. This is quicker to index."""
+        self._arena = memory.arena(device, program.arena_size)
+        self._heap = memory.Heap(device, limits) if code.has_heap else None
+        blank = np.zeros(code.frame_size, INT64)
+        blank[list(executable.slots)] = list(executable.slots.values())
+        blank[Slot.ARENA] = device.address(self._arena)
+        if program.strategy == "grid":
+            self._workspace = device.xp.full((MEETING_SLOTS,), 0, dtype=INT64)
+            blank[Slot.MEETING] = device.address(self._workspace)
+        self._blank = blank.data
+        self._pack = struct.Struct(f"{code.argument_count}q").pack_into
+        self._first_grant = limits.first_trips, limits.first_cycles // (1 if device.is_gpu else _CPU_CAUTION)
+
+    def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
+        code, slots, heap, counters = self._code, self._slots, self._heap, run.counters
+        arguments, launch = self._arguments(run, inputs, bound), self._executable.launch
+        slots[:] = self._blank
+        self._pack(slots, _FIRST_ARGUMENT, *arguments.numbers)
+        if self._program.arena_size >= LEAST_METERED_BYTES:
+            run.meter.charge(self._arena)
+        if heap is not None:
+            slots[Slot.HEAP], slots[Slot.HEAP_END] = heap.start()
+        if run.profiler is not None and code.timer_slot is not None:
+            slots[code.timer_slot] = run.profiler.timer_address(self._executable, code.sections, around)
             launch = run.profiler.spanned(launch, Total(PROGRAM_ENTRY))
-        (trips, cycles), slots = self._first_grant, self._slots
+        trips, cycles = self._first_grant
         while True:
-            granted = slots[_BUDGET] = min(budget.trips_left, trips)
+            granted = slots[_BUDGET] = min(run.max_trips - counters.trips, trips)
             slots[_CYCLES] = cycles
-            start, self._is_running = time.perf_counter(), True
-            launch(frame)
-            device.synchronize()
-            self._is_running = False
-            left, stop, point, unspent, needed, loop, made, limit = _REPORT.unpack_from(slots)
-            budget.counters.trips += granted - left
+            start = time.perf_counter()
+            launch(self._frame)
+            self._device.synchronize()
+            left, stop, point, unspent, needed, loop, made, limit = _STATUS.unpack_from(slots)
+            counters.trips += granted - left
             if loop and not around:
-                budget.reach(self._code.loops[loop - 1], made, limit)
+                run.reach(code.loops[loop - 1], made, limit)
             if stop == _FINISHED:
-                results = self._results(operands, self._numbers(), run.draws)
+                results = self._results(run, arguments, iter(slots[code.scratch :]))
                 if heap is not None:
-                    heap.tidy()
-                self.may_dash = is_short
+                    heap.consolidate()
                 return results
-            is_short = False
             if stop == _REPORTED:
-                sighting = self._sighting(self._code.reports[point], operands, self._numbers())
-                self._arguments.pack_into(slots, _FIRST_ARGUMENT, *operands.arguments)
-                yield sighting
+                snapshot = self._snapshot(code.reports[point], arguments, iter(slots[code.scratch :]))
+                self._pack(slots, _FIRST_ARGUMENT, *arguments.numbers)
+                yield snapshot
             elif stop == Stop.FAULT:
-                raise failure(self._code.checks[point], self._numbers(), around)
+                raise failure(self._program.checks[point], slots[code.scratch :].tolist(), around)
             elif stop == Stop.OUT_OF_ROOM and heap is not None:
-                frame[Slot.HEAP], frame[Slot.HEAP_END] = heap.extend(needed)
+                slots[Slot.HEAP], slots[Slot.HEAP_END] = heap.extend(needed)
             else:
+                growth = self._executable.limits.growth
                 affordable = (cycles - unspent) * _AIMED_SECONDS / max(time.perf_counter() - start, 1e-9)
-                trips, cycles = min(trips * self._growth, _MOST), int(min(affordable, cycles * self._growth, _MOST))
-            budget.poll(wants_trip=stop == _BEFORE_TRIP)
-
-    def _numbers(self) -> Iterator[int]:
-        return iter(self._slots[self._code.layout.scratch :])
-
-    def _head(self, buffer: Buffer, size: int) -> Array:
-        assert self._heap is not None
-        return self._heap.bytes_at(int(self._frame[self._code.layout.moving[buffer]]), size)
+                trips, cycles = min(trips * growth, _MOST), int(min(affordable, cycles * growth, _MOST))
+            run.poll(wants_trip=stop == _BEFORE_TRIP)
 
     def release(self) -> None:
+        self._arena = None
         if self._heap is not None:
             self._heap.release()
+
+    def _bytes(self, buffer: int, start: int, size: int) -> Array:
+        assert self._heap is not None
+        return self._heap.bytes_at(self._slots[buffer] + start, size)

@@ -1,29 +1,24 @@
-"""Running a program stage by stage. The host follows the control flow, and waits only for what it must know."""
+"""Running a program stage by stage. The host follows its steps, and waits only for what it must know."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudaep._compiler import MEETING_SLOTS, MOST_BLOCKS, Buffer, Expr, Gemm, Launch, Op, Program, Section, Staged
-from cudaep._compiler import statements as s
-from cudaep._compiler.emit.cuda.residence import variables_in, wanted_on_host
-from cudaep._compiler.lower.expressions import index, walk
-from cudaep._devices import BLOCK_THREADS, Array, CudaDevice, Matrix
-from cudaep._dtypes import HALVES, INT64
-from cudaep._execution.budget import Budget
-from cudaep._execution.compiled.constants import Constants
-from cudaep._execution.compiled.evaluation import Formulas
-from cudaep._execution.compiled.executable import Executable, Operands, failure
-from cudaep._execution.compiled.storage import Storage
-from cudaep._execution.profiler import Profiler
-from cudaep._execution.values import Raw, Run, Trips, Work
-from cudaep._primitives import Dim, dims
+from cudaep._compiler import MEETING_SLOTS, MOST_BLOCKS
+from cudaep._compiler import program as p
+from cudaep._devices import BLOCK_THREADS, Array, CudaDevice, Kernel, Matrix, host_namespace
+from cudaep._dtypes import HALVES, INT64, DType
+from cudaep._execution.compiled import memory
+from cudaep._execution.compiled.executable import Arguments, Executable, Instance, failure
+from cudaep._execution.run import Run
+from cudaep._execution.values import Raw, Trips, Work
+from cudaep._primitives import dims, eager_rules
 
 _BLAS_TERMS = 1 << 20
 """From this many multiplications on, a product goes to cuBLAS."""
@@ -34,336 +29,303 @@ _BLAS_DEPTH = 1 << 14
 _TRIPS_PER_LOOK = 4096
 """A loop that has no other reason to wait looks this often for a check that has failed on the device."""
 
-
-class _Loop(NamedTuple):
-    test: Callable[[], Any]
-    body: list[_Step]
-    path: str | None
-    position: Callable[[], list[int]] | None
-    """The trips made and the limit, unless another loop is around this one."""
+Formula = Callable[[list[Any]], Any]
+"""An expression, as a function of the list of values."""
 
 
-class _Branch(NamedTuple):
-    test: Callable[[], Any]
-    arms: list[list[_Step]]
+def _formula(expression: p.Expression, earlier: Sequence[Formula]) -> Formula:
+    op, dtype, _, data = expression
+    args = [earlier[k] for k in expression.args]
+    match op:
+        case "constant":
+            return lambda _: data
+        case "value":
+            return operator.itemgetter(data) if dtype is not None else lambda v: dims.wrapped(int(v[data]))
+        case "polynomial":
+            terms = [(factor, [earlier[k] for k in atoms]) for factor, atoms in data]
+            return lambda v: dims.wrapped(sum(factor * math.prod(x(v) for x in atoms) for factor, atoms in terms))
+        case "bytes":
+            return lambda v: data * math.prod(arg(v) for arg in args)
+        case "index":
+            return lambda v: np.int64(args[0](v))
+        case "cast":
+            return lambda v: np.asarray(args[0](v)).astype(dtype)[()]
+    if dtype is None:
+        return lambda v: dims.wrapped(int(dims.BUILDERS[op](*(arg(v) for arg in args))))
+    xp = host_namespace()
+    return lambda v: np.asarray(eager_rules.apply(xp, op, [np.asarray(arg(v)) for arg in args], dtype))[()]
 
 
-class _Report(NamedTuple):
-    statement: s.Report
-    read: Callable[[], None]
+def _gemm(device: CudaDevice, dtype: DType, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
+    is_valid, batch, rows, columns, depth, *layouts = sizes
+    if not (is_valid and batch * rows * columns * depth >= _BLAS_TERMS and depth <= _BLAS_DEPTH and device.has_blas):
+        return False
+    matrices = []
+    for k, shape in enumerate([(rows, depth), (depth, columns), (rows, columns)]):
+        offset, *strides = layouts[4 * k : 4 * k + 4]
+        matrices.append(Matrix(addresses[k] + offset * dtype.itemsize, dtype, batch, *shape, *strides))
+    device.matmul(*matrices)
+    return True
 
 
-_Step = Callable[[], None] | _Loop | _Branch | _Report
-_Take = Callable[[list[Any]], tuple[Any, ...]]
+_LIBRARIES = {"gemm": _gemm}
+"""Each makes a call from its buffers' addresses and its sizes, or says that the fallback is to do the work."""
 
 
-def _halves_as_bits(take: _Take, values: list[Any]) -> tuple[Any, ...]:
-    """As kernels declare them."""
-    return tuple(np.asarray(x).view(np.uint16)[()] if x.dtype in HALVES else x for x in take(values))
+class _Prepared(NamedTuple):
+    """A launch's kernel, what picks its arguments from the values, and the most blocks that it can use."""
+
+    kernel: Kernel
+    arguments: Callable[[list[Any]], tuple[Any, ...]]
+    most_blocks: int
+
+
+def _launches(steps: Sequence[p.Step]) -> Iterator[p.Launch]:
+    for step in steps:
+        if isinstance(step, p.Launch | p.Call):
+            yield step if isinstance(step, p.Launch) else step.fallback
+        for inner in [step.body] if isinstance(step, p.While) else step.arms if isinstance(step, p.If) else ():
+            yield from _launches(inner)
 
 
 class StagedExecutable(Executable):
-    """All that a kernel takes lies ready in `_values`: each variable, each buffer's address, each slot's address."""
+    """The kernels of a staged program, and its expressions as functions."""
 
-    def __init__(self, program: Program, code: Staged, device: CudaDevice, constants: Constants) -> None:
-        super().__init__(program, device)
-        self._code, self._cuda = code, device
-        self._kernels = (
-            dict(zip(code.kernels, device.load_kernels(code.source, code.kernels), strict=True)) if code.kernels else {}
-        )
+    device: CudaDevice
+
+    def __init__(self, program: p.Program, code: p.Staged, device: CudaDevice, constants: Sequence[Array]) -> None:
+        super().__init__(program, device, constants)
+        self.code, names = code, list(program.kernels)
+        kernels = dict(zip(names, device.load_kernels(program.source, names), strict=True)) if names else {}
+        self.launches = {x: self._prepare(x, kernels[x.kernel]) for x in _launches(code.steps)}
+        self.on_device = {k: x for k, x in enumerate(code.values) if isinstance(x, p.Variable) and x.slot is not None}
+        self.formulas: list[Formula] = []
+        self.needs: list[frozenset[int]] = []
+        """The device's variables that each expression reads."""
+        for x in code.expressions:
+            self.formulas.append(_formula(x, self.formulas))
+            own = frozenset([x.data] if x.op == "value" and x.data in self.on_device else [])
+            self.needs.append(own.union(*(self.needs[k] for k in x.args)))
+
+    def _prepare(self, launch: p.Launch, kernel: Kernel) -> _Prepared:
+        positions, given = launch.arguments, [self.code.values[k] for k in launch.arguments]
+        take: Any = operator.itemgetter(*positions) if len(positions) > 1 else lambda v: (v[positions[0]],)
+        if any(isinstance(x, p.Variable) and x.dtype in HALVES for x in given):
+            take = functools.partial(_halves_as_bits, take)
+        return _Prepared(kernel, take, max(min(kernel.resident_blocks, MOST_BLOCKS), 1))
+
+    def instantiate(self) -> Instance:
+        return StagedInstance(self)
+
+
+def _halves_as_bits(take: Callable[[list[Any]], tuple[Any, ...]], values: list[Any]) -> tuple[Any, ...]:
+    """A kernel's arguments with half-precision ones as it declares them."""
+    return tuple(np.asarray(x).view(np.uint16)[()] if x.dtype in HALVES else x for x in take(values))
+
+
+class StagedInstance(Instance):
+    """The buffers of a staged program, its state on the device, and the host's values as kernels take them."""
+
+    _device: CudaDevice
+
+    def __init__(self, executable: StagedExecutable) -> None:
+        super().__init__(executable)
+        device, code = self._device, executable.code
+        self._executable, self._code, self._formulas = executable, code, executable.formulas
         self._state = device.xp.full((code.state_size + MEETING_SLOTS,), 0, dtype=INT64)
         self._mirror = device.pinned((code.state_size,), INT64)
-        self._positions = {op: k for k, op in enumerate(program.lowered.variables())}
-        self._values: list[Any] = [np.zeros((), op.dtype)[()] for op in self._positions]
-        self._slot_address = functools.cache(lambda slot: self._add(np.uintp(device.address(self._state) + 8 * slot)))
-        self._elements: dict[Buffer, int] = {}
-        self._storage = Storage(program, device, constants, self._values)
-        self._formulas = Formulas(self._positions, self._element)
-        self._wanted = wanted_on_host(code.steps)
-        self._stale: set[Op] = set()
+        self._arena = memory.arena(device, self._program.arena_size)
+        self._values: list[Any] = [np.uintp(0)] * len(code.values)
+        self._arrays: dict[int, Array] = {}
+        self._passed: dict[int, int] = {}
+        """The inputs and the outputs among the values, with their positions among the arguments."""
+        self._growing = [k for k, x in enumerate(code.values) if isinstance(x, p.Buffer) and x.kind == "growing"]
+        self._elements = {k: x for k, x in enumerate(code.values) if isinstance(x, p.Element)}
+        for k, x in enumerate(code.values):
+            match x:
+                case p.Variable():
+                    self._values[k] = np.zeros((), x.dtype)[()]
+                case p.StateAddress():
+                    self._values[k] = np.uintp(device.address(self._state) + 8 * x.slot)
+                case p.Buffer("constant"):
+                    self._put(k, executable.constants[x.position])
+                case p.Buffer("fixed"):
+                    self._put(k, self._arena[x.position : x.position + x.size])
+                case p.Buffer("input" | "output"):
+                    self._passed[k] = x.position + (self._program.inputs.count if x.kind == "output" else 0)
+        self._stale: set[int] = set()
         """The device's variables that have changed since the host last saw them."""
-        self._is_unchecked = self._has_faulted = False
+        self._is_unchecked = self._reads_pinned = False
         self._around: Trips = ()
-        self._numbers: list[int] = []
-        self._depth = 0
-        self._steps = self._prepare(code.steps)
 
-    def _add(self, value: Any) -> int:
-        self._values.append(value)
-        return len(self._values) - 1
+    def _put(self, position: int, array: Array) -> None:
+        self._arrays[position], self._values[position] = array, np.uintp(self._device.address(array))
 
-    def _element(self, buffer: Buffer) -> int:
-        if buffer not in self._elements:
-            self._elements[buffer] = self._add(None)
-        return self._elements[buffer]
+    def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
+        if self._reads_pinned:  # The last run's kernels may have yet to read the feeds that are about to be replaced.
+            self._device.synchronize()
+        arguments, self._around = self._arguments(run, inputs, bound), around
+        self._pass(arguments)
+        self._reads_pinned = any(isinstance(self._arrays[k], np.ndarray) for k in self._passed)
+        parameters = arguments.numbers[len(arguments.inputs) + len(arguments.outputs) :]
+        for position, number in zip(self._code.parameters, parameters, strict=True):
+            self._values[position] = np.int64(number)
+        self._stale.update(self._executable.on_device)
+        self._read_elements(arguments.inputs)
+        for position in self._arrays.keys() & self._growing:
+            run.meter.charge(self._arrays[position])
+        run.meter.charge(self._arena)
+        results = yield from self._follow(self._code.steps, run, arguments, None)
+        is_large = sum(self._arrays[k].size for k in self._growing if k in self._arrays) > memory.LARGE_BYTES
+        for position in (*self._passed, *(self._growing if is_large else ())):
+            self._arrays.pop(position, None)
+        return results  # type: ignore[return-value]
 
-    def run(self, inputs: Sequence[Raw], run: Run, around: Trips = (), bound: Any = None) -> Work[list[Raw]]:
-        self._settle()
-        if self._has_faulted or self._is_unchecked:
-            self._device.helper.copy([self._device.xp.full((1,), 0, dtype=INT64)], [self._state[:1]])
-        self._is_unchecked, self._has_faulted, self._around = False, False, around
-        self._stale.update(self._code.slots)
-        arrays, outputs, arguments = operands = self._bind(inputs, run.draws, bound)
-        self._storage.start([*arrays, *outputs], arguments)
-        for op, value in zip(self.program.lowered.parameters, arguments[len(arrays) + len(outputs) :], strict=True):
-            self._values[self._positions[op]] = np.int64(value)
-        self._read_elements(arrays)
-        # Kernels read a feed of one element from pinned memory, which the next run must not change under them.
-        self._is_running = any(isinstance(arrays[x.position], np.ndarray) for x in self._storage.inputs)
-        steps = self._steps
-        if (profiler := run.profiler) is not None:
-            steps = profiler.once(self, lambda: self._timed(self._steps, self._code.steps, profiler, None))
-        yield from self._follow(steps, run.budget, operands)
-        results = self._results(operands, iter(self._numbers), run.draws)
-        self._storage.end(keep=True)
-        return results
+    def _pass(self, arguments: Arguments) -> None:
+        arrays = [*arguments.inputs, *arguments.outputs]
+        for position, k in self._passed.items():
+            self._arrays[position], self._values[position] = arrays[k], np.uintp(arguments.numbers[k])
 
-    def _timed(self, steps: list[_Step], block: s.Block, profiler: Profiler, loop: str | None) -> list[_Step]:
-        """`steps`, which were prepared from `block`, with each launch and each copy as a section."""
-
-        def timed(step: _Step, statement: s.Statement) -> _Step:
-            if isinstance(step, _Loop):
-                return step._replace(body=self._timed(step.body, statement.blocks[0], profiler, step.path or loop))
-            if isinstance(step, _Branch):
-                arms = zip(step.arms, statement.blocks, strict=True)
-                return step._replace(arms=[self._timed(*arm, profiler, loop) for arm in arms])
-            kind = statement.kind if isinstance(statement, Launch) else "copy" if type(statement) is s.Copy else None
-            if kind is None or isinstance(step, _Report):
-                return step
-            return profiler.timed(step, Section(kind, loop, statement.origins), self._around)
-
-        return list(map(timed, steps, block))
-
-    def _read_elements(self, arrays: Sequence[Array]) -> None:
-        """M, the condition and their like. Those on the device come through pinned memory, with one wait."""
-        copies = {buffer: arrays[buffer.position] for buffer in self._elements}
-        remote = [buffer for buffer, array in copies.items() if not isinstance(array, np.ndarray)]
-        for buffer in remote:
-            copies[buffer] = self._device.pinned((1,), buffer.dtype)
-            self._device.download(arrays[buffer.position], copies[buffer])
+    def _read_elements(self, inputs: Sequence[Array]) -> None:
+        """Learn M, the condition and their like. Those on the device come through pinned memory, with one wait."""
+        copies = {k: inputs[element.position] for k, element in self._elements.items()}
+        remote = {k: array for k, array in copies.items() if not isinstance(array, np.ndarray)}
+        for k, array in remote.items():
+            copies[k] = self._device.pinned((1,), array.dtype)
+            self._device.download(array, copies[k])
         if remote:
             self._device.synchronize()
-        for buffer, array in copies.items():
-            self._values[self._elements[buffer]] = array[0]
+        for k, array in copies.items():
+            self._values[k] = array[0]
 
-    def _follow(self, steps: list[_Step], budget: Budget, operands: Operands) -> Work[None]:
+    def _follow(
+        self, steps: Sequence[p.Step], run: Run, arguments: Arguments, loop: str | None
+    ) -> Work[list[Raw] | None]:
+        """Do the steps inside the loop at the path `loop`. The program's last step gives the outputs."""
         for step in steps:
-            if isinstance(step, _Loop):
-                trips, counters = 0, budget.counters
-                launches, host_syncs = counters.launches, counters.host_syncs
-                while True:
-                    goes_on = step.test()
-                    if step.path is not None and step.position is not None and not self._around:
-                        budget.reach(step.path, *step.position())
-                    if not goes_on:
-                        break
-                    budget.poll() if step.path is None else budget.spend_trip()
-                    if self._is_unchecked and step.path is not None and counters.trips % _TRIPS_PER_LOOK == 0:
-                        self._fetch()
-                    yield from self._follow(step.body, budget, operands)
-                    trips += 1
-                if step.path is not None:
-                    budget.records.add(step.path, trips, counters, launches, host_syncs)
-            elif isinstance(step, _Branch):
-                yield from self._follow(step.arms[not step.test()], budget, operands)
-            elif isinstance(step, _Report):
-                step.read()
-                sighting = self._sighting(step.statement, operands, iter(self._numbers))
-                self._storage.start([*operands.inputs, *operands.outputs], operands.arguments)
-                yield sighting
-            else:
-                step()
+            if (action := _ACTIONS.get(type(step))) is not None:
+                action(self, step) if run.profiler is None else self._timed(action, step, run, loop)
+            elif isinstance(step, p.While):
+                yield from self._loop(step, run, arguments, step.path or loop)
+            elif isinstance(step, p.If):
+                yield from self._follow(step.arms[not self._read(step.condition)], run, arguments, loop)
+            elif isinstance(step, p.Deliver):
+                if self._is_unchecked:
+                    self._fetch()
+                numbers = iter([int(self._read(k)) for k in step.numbers])
+                if not step.delivery:
+                    return self._results(run, arguments, numbers)
+                snapshot = self._snapshot(step.delivery, arguments, numbers)
+                self._pass(arguments)
+                yield snapshot
+        return None
+
+    def _loop(self, step: p.While, run: Run, arguments: Arguments, path: str | None) -> Work[None]:
+        trips, counters = 0, run.counters
+        launches, host_syncs = counters.launches, counters.host_syncs
+        while True:
+            goes_on = self._read(step.condition)
+            if step.path is not None and step.position is not None and not self._around:
+                # The condition reads both, so the host has them whenever it has tested that.
+                run.reach(step.path, *(self._formulas[k](self._values) for k in step.position))
+            if not goes_on:
+                break
+            run.poll() if step.path is None else run.start_trip()
+            if self._is_unchecked and step.path is not None and counters.trips % _TRIPS_PER_LOOK == 0:
+                self._fetch()
+            yield from self._follow(step.body, run, arguments, path)
+            trips += 1
+        if step.path is not None:
+            run.record(step.path, trips, launches, host_syncs)
+
+    def _timed(self, action: Callable[..., None], step: Any, run: Run, loop: str | None) -> None:
+        """Do a step under a profiler, for which each launch and each copy is a section."""
+        profiler, timed = run.profiler, step.fallback if isinstance(step, p.Call) else step
+        if profiler is not None and isinstance(timed, p.Launch | p.Copy):
+            section = p.Section(getattr(timed, "kind", "copy"), loop, timed.origins)
+            action = profiler.once((self._executable, id(step)), lambda: profiler.timed(action, section, self._around))
+        action(self, step)
+
+    def _read(self, expression: int) -> Any:
+        """An expression's value, after a wait if it needs news from the device."""
+        if not self._stale.isdisjoint(self._executable.needs[expression]):
+            self._fetch()
+        return self._formulas[expression](self._values)
 
     def _fetch(self) -> None:
-        code = self._code
-        self._device.download(self._state[: code.state_size], self._mirror)
+        """Wait for the device's state, and raise the first check that has failed there."""
+        code, mirror = self._code, self._mirror
+        self._device.download(self._state[: code.state_size], mirror)
         self._device.synchronize()
         self._is_unchecked = False
-        if fault := int(self._mirror[0]):
-            self._has_faulted = True
-            raise failure(code.checks[fault - 1], iter(self._mirror[1 + len(code.slots) :].tolist()), self._around)
-        for op in self._wanted & self._stale:
-            self._values[self._positions[op]] = self._mirror[code.slots[op] :][:1].view(op.dtype)[0]
+        if fault := int(mirror[0]):
+            raise failure(self._program.checks[fault - 1], mirror[code.numbers :].tolist(), self._around)
+        for position in self._stale:
+            if (variable := self._executable.on_device[position]).is_wanted:
+                self._values[position] = mirror[variable.slot :][:1].view(variable.dtype)[0]
         self._stale.clear()
 
-    def _reader(self, values: Sequence[Expr]) -> Callable[[], list[Any]]:
-        """A function that computes `values` on the host, after a wait if they need news from the device."""
-        needed, formulas = variables_in(values) - self._code.on_host, list(map(self._formulas.value, values))
+    def _assign(self, step: p.Assign) -> None:
+        for position, value in zip(step.targets, list(map(self._read, step.expressions)), strict=True):
+            self._values[position] = value
 
-        def read() -> list[Any]:
-            if needed and not needed.isdisjoint(self._stale):
-                self._fetch()
-            return [formula(self._values) for formula in formulas]
-
-        return read
-
-    def _dims(self, given: Iterable[Dim]) -> Callable[[], list[int]]:
-        read = self._reader(list(map(index, given)))
-        return lambda: list(map(int, read()))
-
-    def _prepare(self, block: s.Block) -> list[_Step]:
-        return list(map(self._step, block))
-
-    def _step(self, statement: s.Statement) -> _Step:
-        match statement:
-            case Launch():
-                launch = self._launch(statement)
-                return self._product(statement.gemm, launch) if statement.gemm else launch
-            case s.Assign():
-                return self._assign(statement.targets, statement.values)
-            case s.While():
-                return self._loop(statement)
-            case s.If():
-                return _Branch(self._test(statement.condition), list(map(self._prepare, statement.arms)))
-            case s.Swap():
-                return functools.partial(
-                    self._storage.swap, *map(self._storage.position, (statement.buffer, statement.source))
-                )
-            case s.Reserve() | s.Copy():
-                return self._room(statement)
-            case s.Guard():
-                return self._guard(statement)
-            case s.Report():
-                return _Report(statement, self._deliver(statement))
-            case s.Finish():
-                return self._deliver(statement)
-        raise AssertionError(statement)
-
-    def _test(self, condition: Expr) -> Callable[[], Any]:
-        read = self._reader([condition])
-        return lambda: read()[0]
-
-    def _loop(self, loop: s.While) -> _Loop:
-        # The condition reads both, so the host has them whenever it has tested that.
-        given = [loop.trip.as_dim(), dims.INT64_MAX if loop.limit is None else loop.limit]
-        formulas = [] if self._depth else list(map(self._formulas.dim, given))
-        self._depth += 1
-        body = self._prepare(loop.body)
-        self._depth -= 1
-        position = (lambda: [formula(self._values) for formula in formulas]) if formulas else None
-        return _Loop(self._test(loop.condition), body, loop.path, position)
-
-    def _assign(self, targets: Sequence[Op], values: Sequence[Expr]) -> Callable[[], None]:
-        read, positions = self._reader(values), [self._positions[op] for op in targets]
-
-        def assign() -> None:
-            for position, value in zip(positions, read(), strict=True):
-                self._values[position] = value
-
-        return assign
-
-    def _echo(self, assignment: s.Assign) -> Callable[[], None]:
-        """Keep track of what a kernel assigns. What the host wants and can work out itself needs no wait."""
-        pairs = zip(assignment.targets, assignment.values, strict=True)
-        known = [
-            (op, variables_in([value]), self._formulas.value(value))
-            for op, value in pairs
-            if op in self._wanted and not any(node.op == "load" for node in walk([value]))
-        ]
-
-        def echo() -> None:
-            results = [(op, formula(self._values)) for op, needed, formula in known if needed.isdisjoint(self._stale)]
-            self._stale.update(assignment.targets)
-            for op, value in results:
-                self._values[self._positions[op]] = value
-                self._stale.discard(op)
-
-        return echo
-
-    def _launch(self, launch: Launch) -> Callable[[], None]:
-        code, kernel, values = self._code, self._kernels[launch.kernel], self._values
-
-        def position(x: Buffer | Op) -> int:
-            if isinstance(x, Buffer):
-                return self._storage.position(x)
-            return self._slot_address(code.slots[x]) if x in code.slots else self._positions[x]
-
-        start = [self._slot_address(0), *([self._slot_address(code.state_size)] if launch.meets else [])]
-        positions = [*start, *map(position, launch.arguments)]
-        take: _Take = operator.itemgetter(*positions) if len(positions) > 1 else lambda v: (v[positions[0]],)
-        if any(isinstance(x, Op) and x.dtype in HALVES and x in code.on_host for x in launch.arguments):
-            take = functools.partial(_halves_as_bits, take)
-        most = max(min(kernel.resident_blocks, MOST_BLOCKS), 1)
+    def _launch(self, step: p.Launch) -> None:
+        (kernel, arguments, most), values, stale = self._executable.launches[step], self._values, self._stale
         # Every kernel strides over its points, so a size that only the device knows can do with a full grid.
-        is_known = variables_in([index(launch.threads)]) <= code.on_host
-        threads = self._formulas.dim(launch.threads if is_known else most * BLOCK_THREADS)
-        echoes = list(map(self._echo, launch.echoes))
+        blocks = most if step.threads is None else -(-self._formulas[step.threads](values) // BLOCK_THREADS)
+        kernel(max(min(blocks, most), 1), arguments(values))
+        self._is_unchecked |= step.has_checks
+        for changed, repeated in step.effects:
+            pairs, needs = zip(*repeated, strict=True), self._executable.needs
+            known = [(target, self._formulas[k](values)) for target, k in pairs if stale.isdisjoint(needs[k])]
+            stale.update(changed)
+            for target, value in known:
+                values[target] = value
+                stale.discard(target)
 
-        def run() -> None:
-            kernel(max(min(-(-threads(values) // BLOCK_THREADS), most), 1), take(values))
-            self._stale.update(launch.results)
-            self._is_unchecked |= launch.has_checks
-            for echo in echoes:
-                echo()
+    def _call(self, step: p.Call) -> None:
+        addresses, sizes = [int(self._values[k]) for k in step.buffers], list(map(self._read, step.sizes))
+        is_safe = not (step.relies_on_checks and self._is_unchecked)
+        if not (is_safe and _LIBRARIES[step.library](self._device, step.dtype, addresses, sizes)):
+            self._launch(step.fallback)
 
-        return run
+    def _reserve(self, step: p.Reserve) -> None:
+        size, old = self._read(step.size), self._arrays.get(step.buffer)
+        if size > (0 if old is None else old.size):
+            self._put(step.buffer, memory.grown(self._device, old, size, step.keeps_contents))
 
-    def _product(self, gemm: Gemm, own_kernel: Callable[[], None]) -> Callable[[], None]:
-        operands, sizes = (gemm.a, gemm.b, gemm.result), (gemm.batch, gemm.rows, gemm.columns, gemm.depth)
-        given = [gemm.is_valid, *sizes, *(dim for operand in operands for dim in operand[1:])]
-        variables = variables_in(map(index, given))
-        if not variables <= self._code.on_host:
-            return own_kernel
-        read, dtype = self._dims(given), gemm.result.buffer.dtype
-        positions = [self._storage.position(operand.buffer) for operand in operands]
-        is_at_risk = not variables.isdisjoint(self._code.checked_on_device)
-        if not variables:
-            read = functools.cache(read)
+    def _copy(self, step: p.Copy) -> None:
+        if (size := self._read(step.size)) and self._values[step.source] != self._values[step.buffer]:
+            self._device.helper.copy([self._bytes(step.source, 0, size)], [self._bytes(step.buffer, 0, size)])
 
-        def run() -> None:
-            is_valid, batch, rows, columns, depth, *layouts = read()
-            # cuBLAS would not heed a check on these sizes that has failed on the device.
-            is_safe = is_valid and not (is_at_risk and self._is_unchecked)
-            suits = batch * rows * columns * depth >= _BLAS_TERMS and depth <= _BLAS_DEPTH
-            if not (is_safe and suits and self._cuda.has_blas):
-                return own_kernel()
-            shapes, matrices = ((rows, depth), (depth, columns), (rows, columns)), []
-            for k, (position, shape) in enumerate(zip(positions, shapes, strict=True)):
-                offset, *strides = layouts[4 * k : 4 * k + 4]
-                matrices.append(
-                    Matrix(int(self._values[position]) + offset * dtype.itemsize, dtype, batch, *shape, *strides)
-                )
-            return self._cuda.matmul(*matrices)
+    def _swap(self, step: p.Swap) -> None:
+        (a, b), values = step, self._values
+        values[a], values[b] = values[b], values[a]
+        arrays = {b: self._arrays.pop(a, None), a: self._arrays.pop(b, None)}
+        self._arrays.update((position, array) for position, array in arrays.items() if array is not None)
 
-        return run
-
-    def _room(self, statement: s.Reserve | s.Copy) -> Callable[[], None]:
-        storage, buffer, shape = self._storage, statement.buffer, self._dims(statement.shape)
-        position = storage.position(buffer)
-        source = storage.position(statement.source) if isinstance(statement, s.Copy) else None
-        keep = isinstance(statement, s.Reserve) and not statement.fresh
-
-        def run() -> None:
-            size = math.prod(shape()) * buffer.dtype.itemsize
-            if buffer.size is None:
-                storage.reserve(position, size, keep)
-            if source is not None and size and self._values[source] != self._values[position]:
-                self._device.helper.copy([storage.head(source, size)], [storage.head(position, size)])
-
-        return run
-
-    def _guard(self, guard: s.Guard) -> Callable[[], None]:
-        holds, details = self._dims([guard.check.condition]), self._dims(guard.check.reported)
-
-        def run() -> None:
-            if not holds()[0]:
-                self._fetch()  # An earlier failure on the device may be the cause of this one.
-                raise failure(guard.check, iter(details()), self._around)
-
-        return run
-
-    def _deliver(self, delivery: s.Deliver) -> Callable[[], None]:
-        read = self._reader(delivery.numbers)
-
-        def run() -> None:
-            if self._is_unchecked:
-                self._fetch()
-            self._numbers = list(map(int, read()))
-
-        return run
-
-    def _head(self, buffer: Buffer, size: int) -> Array:
-        return self._storage.head(self._storage.position(buffer), size)
+    def _guard(self, step: p.Guard) -> None:
+        if not self._read(step.condition):
+            self._fetch()  # An earlier failure on the device may be the cause of this one.
+            raise failure(self._program.checks[step.check], list(map(self._read, step.numbers)), self._around)
 
     def release(self) -> None:
-        self._storage.end(keep=False)
+        self._arena = None
+        self._arrays.clear()
+
+    def _bytes(self, buffer: int, start: int, size: int) -> Array:
+        array = self._arrays[buffer]
+        itemsize = array.dtype.itemsize
+        return self._device.xp.reshape(array, (math.prod(array.shape),))[start // itemsize : (start + size) // itemsize]
+
+
+_ACTIONS: dict[type, Callable[[StagedInstance, Any], None]] = {
+    p.Assign: StagedInstance._assign,
+    p.Launch: StagedInstance._launch,
+    p.Call: StagedInstance._call,
+    p.Reserve: StagedInstance._reserve,
+    p.Copy: StagedInstance._copy,
+    p.Swap: StagedInstance._swap,
+    p.Guard: StagedInstance._guard,
+}
+"""The steps that have no steps inside them, and hand the host nothing."""

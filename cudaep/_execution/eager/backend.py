@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._devices import Array, Device, open_device
+from cudaep._devices import Array, Device, host_namespace
 from cudaep._devices.meter import ITEM_BYTES, LEAST_METERED_BYTES, item_bytes
 from cudaep._dtypes import FLOATS, INT64, UINT64, DType, HostArray
 from cudaep._errors import OperandError, RunError
+from cudaep._execution.weights import Weights
 from cudaep._primitives import eager_rules as rules
 from cudaep._primitives.backend import Backend, Foreign, Step, Tensor, Until
 from cudaep._primitives.dims import Dim, Shape
@@ -30,7 +31,7 @@ _STEPS_PER_POLL = 64
 
 
 class EagerTensor(Tensor):
-    """`array` is on the device and `host` is a copy; either may be missing.
+    """A tensor of the eager tier: an `array` on the device, a `host` copy, or both.
 
     A `derived` value comes from constants, shapes and the trip number, and small results of such values are computed
     on the host. The copy of any other, such as a feed, only saves a wait.
@@ -52,16 +53,20 @@ def tensors_of(datum: Datum) -> list[Any]:
 
 
 class EagerBackend(Backend):
-    """`place` is kept current by whoever runs the nodes."""
+    """The primitives for one run, each done at once. `poll` raises if that run is to stop."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(
+        self,
+        device: Device,
+        draws: Draws | None = None,
+        poll: Callable[[], object] = bool,
+        weights: Weights | None = None,
+    ) -> None:
+        self.device, self.draws, self._poll, self._weights = device, draws or Draws(), poll, weights or Weights(device)
         self.place = Location()
-        self.draws = Draws()
-        self.poll: Callable[[], object] = bool
-        """Raises if the run is to stop."""
-        self._unified = device.dialect == "c"
-        self._host_xp = device.xp if self._unified else open_device("cpu").xp
+        """The node that is running. Whoever runs the nodes keeps it current."""
+        self._unified = not device.is_gpu
+        self._host_xp = device.xp if self._unified else host_namespace()
         self._status: HostArray | None = None
         self._pending: list[tuple[Location, str, int, int]] = []
 
@@ -73,8 +78,7 @@ class EagerBackend(Backend):
             if x.host.size == 1:  # A kernel's argument, which needs no transfer.
                 x.array = rules.full(self.device.xp, x.shape, x.host.reshape(-1)[0], x.dtype)
             else:
-                with self.device.unmetered() if x.derived else contextlib.nullcontext():
-                    x.array = self.device.upload(x.host)
+                x.array = self._weights.on_device(x.host) if x.derived else self.device.upload(x.host)
         return x.array
 
     def contiguous(self, x: EagerTensor) -> Array:
@@ -117,13 +121,13 @@ class EagerBackend(Backend):
             raise RunError(place.explain(message.format(value, low, high)))
 
     def _run(self, rule: Callable[..., Array], inputs: Sequence[EagerTensor], dtype: DType, shape: Any) -> EagerTensor:
-        """`rule(xp, *arrays)`, on the host if its result is small and derived."""
+        """The result of `rule(xp, *arrays)`, computed on the host if it is small and derived."""
         if self._unified or self._belongs_on_host(inputs, dtype, shape):
             return self.constant(np.asarray(rule(self._host_xp, *(x.host for x in inputs))))
         return EagerTensor(rule(self.device.xp, *map(self.on_device, inputs)))
 
     def _make(self, rule: Callable[..., Array], inputs: Sequence[EagerTensor], dtype: DType, shape: Any) -> EagerTensor:
-        """`_run` for a result that is no view."""
+        """The same for a result that is no view, and so counts against the memory limit."""
         is_metered = self._make_room(dtype, shape)
         result = self._run(rule, inputs, dtype, shape)
         return self._charged(result) if is_metered else result
@@ -286,7 +290,7 @@ class EagerBackend(Backend):
         kept = []
         self.device.meter.require(int(count) * sum(map(item_bytes, state[:keep])), "keeping a value of each step")
         for index in range(count):
-            self.poll()
+            self._poll()
             state = step(index, state)
             kept.append(state[:keep])
             if until and (self._unified or (index + 1) % _STEPS_PER_POLL == 0):

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from cudaep._devices import Device
 from cudaep._dtypes import BFLOAT16, NARROW, SUPPORTED, HostArray
 from cudaep._errors import OperandError, UnsupportedError
 from cudaep._execution.eager.backend import EagerBackend, EagerTensor, tensors_of
@@ -32,8 +33,8 @@ _ABSENT = "with onnxruntime installed, those that it has would run on its CPU pr
 class Fallback:
     """One session's nodes on onnxruntime. Making it refuses a model that neither of the two can run."""
 
-    def __init__(self, model: Model, backend: EagerBackend, allowed: bool) -> None:
-        self._model, self._backend, self._allowed = model, backend, allowed
+    def __init__(self, model: Model, device: Device, allowed: bool) -> None:
+        self._model, self._is_gpu, self._allowed = model, device.is_gpu, allowed
         self._sessions: dict[tuple[Node, tuple[str | None, ...]], Any] = {}
         self._announced: set[str] = set()
         lacking = lacks(model.graph)
@@ -55,23 +56,25 @@ class Fallback:
             self._announced.update(new)
             copies = (
                 "the values are on the host already, so nothing is copied between devices"
-                if self._backend.device.dialect == "c"
+                if not self._is_gpu
                 else "each such node waits for the device, copies its inputs to the host and its outputs back"
             )
             message = f"cudaep runs {', '.join(new)} on onnxruntime's CPU provider: {copies}, and a loop that holds one"
-            warnings.warn(f"{message} runs eagerly. fallback=False forbids this", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"{message} runs eagerly. fallback=False forbids this", RuntimeWarning, stacklevel=6)
 
     @functools.cached_property
     def _constants(self) -> Mapping[Value, HostArray]:
-        """They go into onnxruntime's model, where they are copied once and weights are packed once."""
+        """The model's constants. They go into onnxruntime's model, where each is copied and packed once."""
         graph = self._model.graph
         arrays = graph.all_constants()
         held = [node for node in graph.walk() if (node.domain, node.op_type) == ("", "Constant")]
         arrays.update((value, node.attributes["value"]) for node in held for value in node.outputs if value)
         return {value: array for value, array in arrays.items() if value not in graph.inputs}
 
-    def run(self, node: Node, values: Mapping[Value, Datum], lack: UnsupportedError) -> list[Datum]:
-        """`lack` is why cudaep did not run the node."""
+    def run(
+        self, backend: EagerBackend, node: Node, values: Mapping[Value, Datum], lack: UnsupportedError
+    ) -> list[Datum]:
+        """A node's results. `lack` is why cudaep did not run it."""
         if obstacle := self._obstacle():
             raise UnsupportedError(f"{lack}; {obstacle.replace('them', 'it')}")
         if not _onnxruntime_has(node):
@@ -81,7 +84,7 @@ class Fallback:
         captured = {value for graph in node.subgraphs for value in graph.captures}
         names = {value: value.name if value in captured else f"input {k}" for k, value in enumerate(node.reads)}
         fed = {name: values[value] for value, name in names.items() if value not in self._constants}
-        self._backend.fetch([x for datum in fed.values() for x in tensors_of(datum)])
+        backend.fetch([x for datum in fed.values() for x in tensors_of(datum)])
         types = {name: _type_of(datum) for name, datum in fed.items()}
         key = node, tuple(types.values())
         # onnxruntime's exceptions have no base but Exception.
@@ -125,8 +128,8 @@ class Fallback:
         return self._tensor(result)
 
     def _tensor(self, array: HostArray) -> EagerTensor:
-        """It is uploaded when a node on the device first wants it, so a chain of these nodes copies nothing."""
-        return self._backend.wrap(array) if self._backend.device.dialect == "c" else EagerTensor(None, array)
+        """A result, to be uploaded when a node on the device wants it, so that a chain of these copies nothing."""
+        return EagerTensor(None, array) if self._is_gpu else EagerTensor(array, array, derived=True)
 
 
 def _onnxruntime() -> Any:

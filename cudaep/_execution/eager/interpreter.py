@@ -1,44 +1,85 @@
-"""The eager tier: a graph run operator by operator. It defines the semantics."""
+"""The interpreter, which runs a graph's nodes one after another."""
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudaep import _ops
-from cudaep._devices import OutOfMemoryError
+from cudaep._devices import Device, OutOfMemoryError
 from cudaep._dtypes import BOOL
 from cudaep._errors import OperandError, RunError, UnsupportedError
-from cudaep._execution import eager_loop
 from cudaep._execution.eager.backend import EagerBackend
-from cudaep._execution.eager.boundary import Boundary
+from cudaep._execution.eager.boundary import Boundary, Constants
 from cudaep._execution.eager.fallback import Fallback
 from cudaep._execution.profiler import Profiler
-from cudaep._execution.tiers import Tiers
-from cudaep._execution.values import Run, Sighting, Trips, Work, finish
-from cudaep._graph import Graph, Node, Value, Watch
+from cudaep._execution.run import Run
+from cudaep._execution.values import Raw, Snapshot, Trips, Work, finish
+from cudaep._execution.weights import Weights
+from cudaep._graph import Graph, Model, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._primitives import Datum
+from cudaep._primitives.backend import using
 from cudaep._primitives.location import Location
 
 Step = tuple[Node, Callable[[Node, Sequence[Datum]], Sequence[Datum]] | None, list[Value]]
 """A node, its operator unless it has a body, and the values that nothing reads after it."""
 
+LoopDriver = Callable[["Interpreter", Node, dict[Value, Datum], Trips], Work[Sequence[Datum]]]
+
+
+class EagerModel:
+    """What the eager runs of one model share. Making it refuses a model with operators that nothing can run."""
+
+    def __init__(self, model: Model, device: Device, weights: Weights, may_fall_back: bool) -> None:
+        self.device, self.weights = device, weights
+        self.constants = Constants(model.graph, device)
+        self.fallback, self.expansions = Fallback(model, device, may_fall_back), _ops.Expansions()
+        self._steps: weakref.WeakKeyDictionary[Graph, list[Step]] = weakref.WeakKeyDictionary()
+
+    def steps(self, graph: Graph) -> list[Step]:
+        if (steps := self._steps.get(graph)) is None:
+            last = {x: node for node in graph.nodes for x in (*node.outputs, *node.reads) if x is not None}
+            spent: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
+            for value in {x for node in graph.nodes for x in node.outputs if x is not None} - set(graph.outputs):
+                spent[last[value]].append(value)
+            steps = self._steps[graph] = [(node, _ops.resolve(node), spent[node]) for node in graph.nodes]
+        return steps
+
 
 class Interpreter:
-    def __init__(self, backend: EagerBackend, boundary: Boundary, tiers: Tiers, fallback: Fallback) -> None:
-        self._fallback, self._expansions = fallback, _ops.Expansions()
-        self._backend, self._boundary, self._tiers = backend, boundary, tiers
-        self._steps = functools.cache(_plan)
+    """The eager tier for the `current` run. It leaves each Loop and Scan to `drive_loop`."""
+
+    def __init__(self, model: EagerModel, current: Run, drive_loop: LoopDriver) -> None:
+        self._model, self.current, self._drive_loop = model, current, drive_loop
+        self.backend = EagerBackend(model.device, current.draws, current.poll, model.weights)
+        self.boundary = Boundary(self.backend, model.constants)
+
+    def run(self, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
+        """The outputs of a model's graph. Primitives go to this run's backend only while it is not suspended."""
+        work = self._outputs(graph, inputs)
+        while True:
+            with using(self.backend):
+                try:
+                    snapshot = next(work)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
+            yield snapshot
+
+    def _outputs(self, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
+        results = yield from self.graph(graph, list(map(self.boundary.fed, inputs)), dict(self._model.constants.values))
+        outputs = self.boundary.outputs(results)
+        self.backend.settle()
+        return outputs
 
     def graph(
-        self, graph: Graph, inputs: Sequence[Datum], values: dict[Value, Datum], run: Run, around: Trips = ()
+        self, graph: Graph, inputs: Sequence[Datum], values: dict[Value, Datum], around: Trips = ()
     ) -> Work[list[Datum]]:
-        """`values` holds the constants, and what the enclosing graphs have computed."""
-        backend = self._backend
+        """A graph's outputs. `values` holds the constants, and what the enclosing graphs have computed."""
+        backend, profiler = self.backend, self.current.profiler
         values.update(zip(graph.inputs, inputs, strict=True))
-        steps = self._steps(graph) if run.profiler is None else self._timed(graph, run.profiler, around)
+        steps = self._model.steps(graph) if profiler is None else self._timed(graph, profiler, around)
         for node, operator, spent in steps:
             backend.place = place = Location(node.path, node.op_type, around)
             operands = [None if value is None else values[value] for value in node.inputs]
@@ -47,20 +88,22 @@ class Interpreter:
                     try:
                         results = operator(node, operands)
                     except UnsupportedError as lack:
-                        results = self._fall_back(node, values, lack, run, around)
+                        results = self._fall_back(node, values, lack, around)
                 elif isinstance(node, Watch):
                     results = ()
                     if (trips := around[-1][1] + 1) % node.every == 0:
                         backend.settle()
-                        yield Sighting(node, trips, self._boundary.snapshot(operands))
+                        yield Snapshot(node, trips, self.boundary.watched(node, operands))
                 elif bodies.is_branch(node):
                     condition: Any = bodies.single(operands[0], BOOL, "the condition")
                     branch = node.attributes["then_branch" if backend.to_numpy(condition) else "else_branch"]
-                    results = yield from self.graph(branch, (), values, run, around)
+                    results = yield from self.graph(branch, (), values, around)
                 elif bodies.is_loop(node):
-                    results = yield from self._loop(node, operands, values, run, around)
+                    results = yield from self._drive_loop(self, node, values, around)
+                elif profiler is not None:
+                    results = self._timed_function(profiler, node, operands, values, around)
                 else:
-                    results = yield from self._function(node, operands, values, run, around)
+                    results = yield from self._function(node, operands, values, around)
             except (OperandError, OutOfMemoryError, MemoryError) as error:
                 # An earlier failure on the device may be the cause of this one.
                 backend.settle()
@@ -80,55 +123,40 @@ class Interpreter:
         return [values[value] for value in graph.outputs]
 
     def _function(
-        self, node: Node, operands: Sequence[Datum], values: dict[Value, Datum], run: Run, around: Trips
+        self, node: Node, operands: Sequence[Datum], values: dict[Value, Datum], around: Trips
     ) -> Work[Sequence[Datum]]:
-        if run.profiler is not None:  # The nodes of a function body are not the model's, so they are timed as one.
-            work = self._function(node, operands, values, run._replace(profiler=None), around)
-            return run.profiler.node("node", node, around, finish)(work)  # type: ignore[no-any-return]
+        """The results of an operator that ONNX defines by a function body."""
         try:
-            body = self._expansions.body(node, operands)
+            body = self._model.expansions.body(node, operands)
         except UnsupportedError as lack:
             try:
-                return self._fallback.run(node, values, lack)
+                return self._model.fallback.run(self.backend, node, values, lack)
             except UnsupportedError as error:
-                raise UnsupportedError(self._backend.place.explain(str(error))) from None
-        values.update(self._boundary.late_constants(body))
-        return _ops.spread(node, (yield from self.graph(body, operands, values, run, around)))
+                raise UnsupportedError(self.backend.place.explain(str(error))) from None
+        values.update(self._model.constants.of_function(body))
+        return _ops.spread(node, (yield from self.graph(body, operands, values, around)))
+
+    def _timed_function(
+        self, profiler: Profiler, node: Node, operands: Sequence[Datum], values: dict[Value, Datum], around: Trips
+    ) -> Sequence[Datum]:
+        """The same under a profiler. The body's nodes are not the model's, so they are timed as one."""
+        self.current.profiler = None
+        try:
+            timed: Callable[..., Sequence[Datum]] = profiler.node("node", node, around, finish)
+            return timed(self._function(node, operands, values, around))
+        finally:
+            self.current.profiler = profiler
 
     def _fall_back(
-        self, node: Node, values: dict[Value, Datum], lack: UnsupportedError, run: Run, around: Trips
+        self, node: Node, values: dict[Value, Datum], lack: UnsupportedError, around: Trips
     ) -> Sequence[Datum]:
-        if run.profiler is None:
-            return self._fallback.run(node, values, lack)
-        return run.profiler.node("onnxruntime", node, around, self._fallback.run)(node, values, lack)
+        run, profiler = self._model.fallback.run, self.current.profiler
+        return (run if profiler is None else profiler.node("onnxruntime", node, around, run))(
+            self.backend, node, values, lack
+        )
 
     def _timed(self, graph: Graph, profiler: Profiler, around: Trips) -> list[Step]:
-        steps = self._steps(graph)
+        steps = self._model.steps(graph)
         return profiler.once(
             graph, lambda: [(node, call and profiler.node("node", node, around, call), x) for node, call, x in steps]
         )
-
-    def _loop(
-        self, node: Node, operands: Sequence[Datum], values: dict[Value, Datum], run: Run, around: Trips
-    ) -> Work[Sequence[Datum]]:
-        if self._tiers.disabled is None:
-            # A program trusts its inputs' checks no more than its own, but the first failure is the one to report.
-            self._backend.settle()
-            raws = self._boundary.loop_inputs(node, values)
-            if (outputs := (yield from self._tiers.run(node, raws, run, around))) is not None:
-                given = iter(outputs)
-                return [None if value is None else self._boundary.computed(next(given)) for value in node.outputs]
-
-        def body(inputs: Sequence[Datum], trips: Trips) -> Work[list[Datum]]:
-            return self.graph(node.attributes["body"], inputs, values, run, trips)
-
-        loop = eager_loop.EagerLoop(self._backend, self._boundary, bodies.iteration(node, operands), around)
-        return (yield from loop.run(body, run.budget, values))
-
-
-def _plan(graph: Graph) -> list[Step]:
-    last = {value: node for node in graph.nodes for value in (*node.outputs, *node.reads) if value is not None}
-    spent: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
-    for value in {value for node in graph.nodes for value in node.outputs if value is not None} - set(graph.outputs):
-        spent[last[value]].append(value)
-    return [(node, _ops.resolve(node), spent[node]) for node in graph.nodes]

@@ -11,9 +11,9 @@ from cudaep._compiler.emit.c.reductions import SIMD
 from cudaep._compiler.emit.c.target import Sharing, Target
 from cudaep._compiler.emit.contraction import Operand, contraction, gemm
 from cudaep._compiler.emit.dialect import StageCode
-from cudaep._compiler.emit.frame import Slot
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.lower.expressions import Access
+from cudaep._compiler.program import Slot
 from cudaep._dtypes import FLOAT32
 from cudaep._primitives import dims
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,14 @@ _FINITE, _INFINITE, _NAN = range(3)
 
 
 def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
-    """Every loop shows its carried values, and those of its body's values that have one of the `names`."""
+    """A copy in which each loop shows its carried values, and those of its body's values that have these `names`."""
     seen: set[str] = set()
 
     def watch(loop: Node, values: dict[str, Value], ends_trip: bool) -> Watch:
         inputs = tuple(values.values())
-        return Watch("Watch", "", 0, loop.path, inputs, (), names=tuple(values), every=every, ends_trip=ends_trip)
+        appended = frozenset(_appended(loop) if ends_trip else ())
+        fields: Any = {"names": tuple(values), "every": every, "ends_trip": ends_trip, "appended": appended}
+        return Watch("Watch", "", 0, loop.path, inputs, (), **fields)
 
     def rewritten(inner: Graph, loop: Node | None, is_body: bool) -> Graph:
         nodes = [
@@ -50,17 +53,51 @@ def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
 
 
 def _values(graph: Graph, with_captures: bool) -> Iterator[Value]:
-    """An inner name comes after the outer one that it hides."""
+    """The values that a graph can name. An inner one comes after the outer one that it hides."""
     yield from graph.captures if with_captures else ()
     yield from (*graph.constants, *graph.inputs)
     yield from (value for node in graph.nodes for value in node.outputs if value is not None)
 
 
+def _iteration(loop: Node) -> bodies.Iteration:
+    count = len(loop.inputs) - (2 if loop.op_type == "Loop" else loop.attributes["num_scan_inputs"])
+    return bodies.Iteration(loop, [None] * count)
+
+
 def _carried(loop: Node) -> dict[str, Value]:
     """The next trip's carried values, under the names of the body's inputs."""
-    count = len(loop.inputs) - (2 if loop.op_type == "Loop" else loop.attributes["num_scan_inputs"])
-    model = bodies.Iteration(loop, [None] * count)
+    model = _iteration(loop)
     return {first.name: last for first, last in zip(model.carried_inputs, model.carried_outputs, strict=True)}
+
+
+def _appended(loop: Node) -> list[str]:
+    """The names of the carried values that a trip changes, but only by appending items, or rows along axis 0."""
+    model, prefixes = _iteration(loop), _prefixes(loop.attributes["body"], {})
+    unchanged, pairs = model.passed_through, zip(model.carried_inputs, model.carried_outputs, strict=True)
+    return [first.name for k, (first, last) in enumerate(pairs) if prefixes.get(last) is first and k not in unchanged]
+
+
+def _prefixes(graph: Graph, found: dict[Value, Value]) -> dict[Value, Value]:
+    """For the values of a graph that certainly start with all of an earlier value, the earliest such."""
+    for node in (node for node in graph.nodes if not node.domain):
+        starts: Sequence[Value | None] = ()
+        is_append = node.op_type == "SequenceInsert" and not any(node.inputs[2:])
+        if is_append or node.op_type == "Identity" or (node.op_type == "Concat" and node.attributes.get("axis") == 0):
+            starts = node.inputs[:1]
+        elif bodies.is_branch(node):
+            for arm in node.subgraphs:
+                _prefixes(arm, found)
+            arms = [[found.get(x, x) for x in arm.outputs] for arm in node.subgraphs]
+            starts = [a if a is b else None for a, b in zip(*arms, strict=True)]
+        elif node.op_type == "Loop":
+            inner = _iteration(node)
+            _prefixes(inner.body, found)
+            carried = zip(node.inputs[2:], inner.carried_inputs, inner.carried_outputs, strict=True)
+            starts = [given if found.get(last, last) is first else None for given, first, last in carried]
+        found.update(
+            (x, found.get(start, start)) for x, start in zip(node.outputs, starts, strict=False) if x and start
+        )
+    return found
 
 
 def _with_subgraphs(node: Node, change: Callable[[Graph, Node], Graph]) -> Node:
@@ -69,7 +106,7 @@ def _with_subgraphs(node: Node, change: Callable[[Graph, Node], Graph]) -> Node:
 
 
 def with_finite_checks(graph: Graph) -> Graph:
-    """Each node is followed by a check of its outputs, which bears its path."""
+    """A copy in which each node is followed by a check of its outputs, which bears its path."""
     nodes = []
     for node in graph.nodes:
         nodes.append(_with_subgraphs(node, lambda inner, _: with_finite_checks(inner)))
@@ -82,7 +119,7 @@ def with_finite_checks(graph: Graph) -> Graph:
 
 
 def _require_finite(node: Node, *data: Datum) -> Sequence[Datum]:
-    """An infinity that a node was given is passed on without complaint: masks and running minima start so."""
+    """The check. An infinity that a node was given is passed on, since masks and running minima start so."""
     names = node.attributes["names"]
     inputs = data[len(names) :]
     is_given = node.op_type == "ConstantOfShape" or any(isinstance(x, TensorSequence) for x in inputs)

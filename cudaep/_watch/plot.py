@@ -1,18 +1,126 @@
-"""Drawing series on one Axes, at a scale that keeps both a value's start and its blow-up in view."""
+"""Plotting watched values against the trips, at a scale that keeps both a value's start and its blow-up in view."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import HostArray
+from cudaep._devices import asnumpy
+from cudaep._dtypes import FLOAT64, HostArray, describe
+from cudaep._errors import Error, FeedError
 from cudaep._graph import printable
-from cudaep._watch.plot.series import Series
+from cudaep._watch.steps import Steps
 
-_FLAWS = {"NaN": ("x", 0.5, "tab:red"), "+inf": ("^", 0.97, "tab:orange"), "-inf": ("v", 0.03, "tab:purple")}
+
+def plot(steps: Steps, names: Sequence[str], ax: Any) -> list[Any]:
+    """An Axes for each name. A run that fails or is interrupted is drawn as far as it came."""
+    try:
+        from matplotlib.axes import Axes
+    except ImportError as error:
+        raise Error('plot needs matplotlib; run pip install ".[plot]" in a clone of cudaep') from error
+    if not names:
+        raise FeedError("expected the name of a value to plot, found none")
+    axes = [ax] * len(names) if ax is None or isinstance(ax, Axes) else list(np.ravel(np.array(ax, object)))
+    if ax is not None and not (len(axes) == len(names) and all(isinstance(x, Axes) for x in axes)):
+        raise FeedError(f"expected ax as one Axes, or as many as the {len(names)} names, found {ax!r}")
+    found: dict[str, dict[str, Series]] = {name: {} for name in names}
+
+    def draw() -> list[Any]:
+        chosen = axes if ax is not None else _new_axes(len(names))
+        for axis in dict.fromkeys(chosen):
+            own = list(dict.fromkeys(name for name, x in zip(names, chosen, strict=True) if x is axis))
+            _draw(axis, own, [series for name in own for series in outermost(found[name])])
+        return chosen
+
+    try:
+        with contextlib.closing(steps):
+            for step in steps:
+                for name in found.keys() & step.values.keys():
+                    if step.loop not in found[name]:
+                        found[name][step.loop] = Series(name, step.loop)
+                    found[name][step.loop].add(step.trip, step.values[name])
+    except (Error, KeyboardInterrupt):
+        if any(found.values()):
+            draw()
+        raise
+    return draw()
+
+
+def _new_axes(count: int) -> list[Any]:
+    from matplotlib import pyplot
+
+    _, axes = pyplot.subplots(count, squeeze=False, figsize=(8, 1 + 2.3 * count), layout="constrained")
+    return list(axes.flat)
+
+
+_MOST_ELEMENTS = 8
+"""Up to so many, each element has a line."""
+
+_FLAWS: dict[str, Any] = {"NaN": np.isnan, "+inf": np.isposinf, "-inf": np.isneginf}
+
+
+class Series:
+    """The lists have an item for each step."""
+
+    def __init__(self, name: str, loop: str) -> None:
+        self.name, self.loop = name, loop
+        self.trips: list[int] = []
+        self.summaries: list[tuple[float, ...]] = []
+        self.flaws: dict[str, list[bool]] = {flaw: [] for flaw in _FLAWS}
+        self.elements: list[HostArray] | None = []
+        """None once the value is seen to be large, or to change its shape."""
+        self.shape: tuple[int, ...] = ()
+        self.first_type = self.last_type = ""
+        self.earlier_trips = 0
+        """An inner loop starts again and again. Its trips are laid end to end."""
+
+    def add(self, trip: int, value: Any) -> None:
+        if self.trips and self.earlier_trips + trip <= self.trips[-1]:
+            self.earlier_trips = self.trips[-1]
+        array, self.last_type = _numbers(asnumpy(value) if value is not None else None)
+        if not self.trips:
+            self.shape, self.first_type = array.shape, self.last_type
+        flat = array.reshape(-1)
+        finite = flat[np.isfinite(flat)]
+        is_flawed = finite.size < flat.size
+        for flaw, test in _FLAWS.items():
+            self.flaws[flaw].append(is_flawed and bool(test(flat).any()))
+        self.summaries.append(_summary(finite))
+        if self.elements is not None and array.shape == self.shape and 0 < flat.size <= _MOST_ELEMENTS:
+            self.elements.append(flat)
+        else:
+            self.elements = None
+        self.trips.append(self.earlier_trips + trip)
+
+
+def _summary(finite: HostArray) -> tuple[float, ...]:
+    """The least, the mean and the greatest element, then the mean and the largest absolute value."""
+    if not finite.size:
+        return (np.nan,) * 5
+    shares = finite / finite.size  # Dividing first keeps the sum of huge values finite.
+    least, greatest = finite.min(), finite.max()
+    return least, shares.sum(), greatest, np.abs(shares).sum(), max(-least, greatest)
+
+
+def _numbers(value: Any) -> tuple[HostArray, str]:
+    if value is None:
+        return np.empty(0), "an empty optional"
+    if isinstance(value, list):
+        joined = np.concatenate([np.empty(0), *(x.reshape(-1).astype(FLOAT64) for x in value)])
+        return joined, f"a sequence of {len(value)}"
+    return value.astype(FLOAT64), describe(value.dtype, value.shape)
+
+
+def outermost(by_loop: Mapping[str, Series]) -> list[Series]:
+    """A loop also sees the values of the loops around it, which would only repeat theirs."""
+    return [x for path, x in by_loop.items() if not any(path.startswith(f"{other}/") for other in by_loop)]
+
+
+_MARKS = {"NaN": ("x", 0.5, "tab:red"), "+inf": ("^", 0.97, "tab:orange"), "-inf": ("v", 0.03, "tab:purple")}
 """Each one's marker, height in the Axes, and colour."""
 
 _WIDEST_LINEAR_RATIO = 1e3
@@ -21,7 +129,7 @@ _LARGEST, _EXTREME = 1e306, 1e100
 """Matplotlib's arithmetic overflows beyond the first, and from the second on its margins and ticks may."""
 
 
-def draw(ax: Any, names: Sequence[str], shown: Sequence[Series]) -> None:
+def _draw(ax: Any, names: Sequence[str], shown: Sequence[Series]) -> None:
     ax.set_ylabel(_plain(", ".join(names)))
     if not shown:
         ax.text(0.5, 0.5, "no watched trip had this value", ha="center", transform=ax.transAxes)
@@ -104,7 +212,7 @@ def _draw_values(ax: Any, series: Series, label: str) -> list[Any]:
 
 def _draw_flaws(ax: Any, series: Series, prefix: str) -> list[Any]:
     handles = []
-    for flaw, (marker, height, colour) in _FLAWS.items():
+    for flaw, (marker, height, colour) in _MARKS.items():
         if (steps := np.flatnonzero(series.flaws[flaw])).size:
             # One mark in each stretch of the axis that has any.
             stretches = (steps - steps[0]) // math.ceil(len(series.trips) / _MOST_MARKS)

@@ -1,4 +1,4 @@
-"""Outputs that are to be written into the caller's own arrays."""
+"""Checking the caller's own arrays, which outputs are to be written into."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from cudaep._devices import Array, Device
-from cudaep._dtypes import describe
 from cudaep._errors import Error, FeedError
-from cudaep._execution.values import Raw
 from cudaep._graph import Value
 
 
 def bind_outputs(out: Any, outputs: Sequence[Value], device: Device) -> dict[int, Array]:
-    """`out` by the outputs' indices, as arrays of the device. What can be checked before a run is checked."""
+    """The arrays of `out` by their outputs' indices, checked as far as they can be before a run."""
     if not isinstance(out, Mapping):
         raise FeedError(f"expected out as a dict from output names to arrays, found {type(out).__name__}")
     names = [value.name for value in outputs]
@@ -50,18 +48,3 @@ def _destination(given: Any, output: Value, device: Device) -> Array:
 
 def _overlap(device: Device, a: Array, b: Array) -> bool:
     return bool(device.address(a) < device.address(b) + b.nbytes and device.address(b) < device.address(a) + a.nbytes)
-
-
-def deliver(results: list[Raw], bound: Mapping[int, Array], outputs: Sequence[Value], device: Device) -> None:
-    """Copy what a tier has not written in place, all in one launch."""
-    missing = [index for index, array in bound.items() if results[index] is not array]
-    for index in missing:
-        result, array = results[index], bound[index]
-        found = "an empty optional" if result is None else "a sequence" if isinstance(result, list | dict) else None
-        if found or (result.dtype, result.shape) != (array.dtype, array.shape):
-            wanted, given = found or describe(result.dtype, result.shape), describe(array.dtype, array.shape)
-            raise FeedError(f"out[{outputs[index].name!r}]: the output is {wanted}, but the array is {given}")
-    if missing:
-        device.helper.copy([results[index] for index in missing], [bound[index] for index in missing])
-    for index in missing:
-        results[index] = bound[index]

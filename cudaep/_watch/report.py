@@ -1,15 +1,41 @@
-"""A report as text and as HTML."""
+"""The report that `explain` gives, as text and as HTML."""
 
 from __future__ import annotations
 
 import html
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cudaep._graph import printable
-from cudaep._watch.explain.outline import Entry, Report
 from cudaep._watch.tables import RULE, escaped, html_table, page, remark, text_table
 
 _COLOURS = {"compiled": "46,160,67", "eager": "230,150,20", "refused": "230,60,60", "undecided": "128,128,128"}
+
+
+Row = tuple[str, str, str, str]
+"""A loop's value: its name, its role, its type, and where it lives."""
+
+
+@dataclass
+class Entry:
+    """A loop or an If in the report. It reads "`subject`: `tier`, `why`"."""
+
+    subject: str
+    tier: str
+    why: str = ""
+    cost: str = ""
+    values: list[Row] = field(default_factory=list)
+    children: list[Entry] = field(default_factory=list)
+
+
+class Report(NamedTuple):
+    """The tree of loops, with notes. `sources` are generated code, by what it was generated for."""
+
+    title: str
+    entries: list[Entry]
+    notes: list[str]
+    sources: dict[str, str]
 
 
 def as_text(report: Report) -> str:

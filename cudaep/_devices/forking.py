@@ -1,0 +1,47 @@
+"""Starting afresh in a forked child, which has none of its parent's other threads but all the locks that they held."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+
+def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
+    """Register a function that each forked child calls first."""
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=reset)
+    return reset
+
+
+class Lock:
+    """A reentrant lock that a forked child finds free, unless the thread that forked is holding it."""
+
+    def __init__(self) -> None:
+        self.rlock = threading.RLock()
+        self.holder: int | None = None
+        """The thread that is doing something under the lock that it must not begin again, as from a signal handler."""
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self.rlock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.rlock.release()
+
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+is_child = False
+"""Whether this process was forked from one that had imported cudaep."""
+
+
+@after_fork
+def _free_locks() -> None:
+    global is_child
+    is_child = True
+    for lock in _locks:
+        if lock.rlock.acquire(blocking=False):
+            lock.rlock.release()
+        else:
+            lock.rlock, lock.holder = threading.RLock(), None

@@ -1,0 +1,182 @@
+"""`Executor`, which runs one model on one device: as a compiled program if there can be one, and eagerly if not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from cudaep._compiler import Spec
+from cudaep._devices import Array, Counters, Device, OutOfMemoryError
+from cudaep._dtypes import describe
+from cudaep._errors import DeviceError, FeedError, UncompilableError
+from cudaep._execution.compiled import BrokenAssumption
+from cudaep._execution.eager.interpreter import EagerModel, Interpreter
+from cudaep._execution.orchestrator import Orchestrator
+from cudaep._execution.program_cache import LAUNCHES, ProgramCache, Unit
+from cudaep._execution.run import LoopRecord, Run, RunLock
+from cudaep._execution.values import Raw, Trips, Work, finish
+from cudaep._execution.weights import Weights
+from cudaep._graph import Graph, Model, Node, Value
+from cudaep._primitives import Datum
+from cudaep._primitives.randomness import Draws
+
+Result = TypeVar("Result")
+
+TIERS = ("auto", "compiled", "eager")
+
+_RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
+
+
+class Executor:
+    """One model on one device, with what its runs share: the weights, the programs, and the lock.
+
+    It is in no reference cycle, so all that goes as soon as it is dropped.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        device: Device,
+        tier: str = "auto",
+        launch: str = "auto",
+        fallback: bool = True,
+        memory_limit: int | None = None,
+        draws: Draws | None = None,
+    ) -> None:
+        assert tier in TIERS and launch in ("auto", *LAUNCHES)
+        self.graph, self.device, self.tier = model.graph, device, tier
+        weights = Weights(device, model.graph.all_constants().values())
+        self.programs = ProgramCache(model, device, weights, tier, launch)
+        self._eager = EagerModel(model, device, weights, fallback)
+        self._instances: dict[Any, Any] = {}
+        self._draws = draws or Draws()
+        self.defaults = self._eager.constants.defaults
+        # Without control flow, the array library's own kernels are nearly as fast, and need no compiler.
+        is_stepwise = any(node.subgraphs or node.op_type in _RECURRENT for node in model.graph.walk())
+        self.compiles_graph = tier == "compiled" or (tier == "auto" and is_stepwise)
+        self.last_run = Counters()
+        self.records: Mapping[str, LoopRecord] | None = None
+        """Those of the latest run of the graph itself, with no watches or checks added."""
+        self.lock = RunLock(device, memory_limit)
+
+    def __del__(self) -> None:
+        # The device can give the memory back to the driver only after all that holds it has gone.
+        if hasattr(self, "lock"):
+            del self.programs, self._eager, self._instances
+            self.device.trim()
+
+    def perform(self, run: Run, action: Callable[..., Result], *arguments: Any) -> Result:
+        """`action(*arguments)` in the run's turn, after which that run is the `last_run`."""
+        return self.lock.hold(run, self._as_last_run, run, action, arguments)  # type: ignore[no-any-return]
+
+    def _as_last_run(self, run: Run, action: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+        try:
+            return action(*arguments)
+        finally:
+            self.last_run = run.counters
+
+    def outputs(
+        self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
+    ) -> list[Raw]:
+        """The outputs of the model's graph, or of a copy with checks. `bound` has the caller's arrays for some."""
+        draws, run.instances = self._draws, self._instances
+        results = finish(self.work(run, graph, inputs, bound))
+        if bound:
+            try:
+                _copy_to_bound(results, bound, graph.outputs, self.device)
+            except FeedError:
+                self._draws = draws
+                raise
+        return results
+
+    def work(
+        self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
+    ) -> Work[list[Raw]]:
+        """A run of a graph that may have watches. It must be advanced only inside `perform`."""
+        run.draws = self._draws = self._draws.next_run()
+        if graph is self.graph:
+            self.records = run.records
+        if self.compiles_graph and (outputs := (yield from self._compiled(run, graph, inputs, (), bound))) is not None:
+            return outputs
+        return (yield from Interpreter(self._eager, run, self._loop).run(graph, inputs))
+
+    def foresee(self, inputs: Sequence[Raw]) -> Sequence[Spec]:
+        """The types of the outputs that a run on these inputs is certain to have, or none."""
+        if self.programs.disabled or not self.compiles_graph:
+            return ()
+        found = self.programs.find(self.graph, inputs, is_run=False)
+        return () if isinstance(found, str) or found.program.has_assumptions else found.program.deliveries[0].specs
+
+    def _loop(
+        self, interpreter: Interpreter, node: Node, values: dict[Value, Datum], around: Trips
+    ) -> Work[Sequence[Datum]]:
+        """A loop that the eager tier has reached. It gets a program of its own if it can, else the orchestrator."""
+        if self.programs.disabled is None:
+            # A program trusts its inputs' checks no more than its own, but the first failure is the one to report.
+            interpreter.backend.settle()
+            inputs = interpreter.boundary.loop_inputs(node, values)
+            if (outputs := (yield from self._compiled(interpreter.current, node, inputs, around))) is not None:
+                given = iter(outputs)
+                return [None if value is None else interpreter.boundary.computed(next(given)) for value in node.outputs]
+        return (yield from Orchestrator(interpreter, node, values, around).run())
+
+    def _compiled(
+        self, run: Run, unit: Unit, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None = None
+    ) -> Work[list[Raw] | None]:
+        """A unit's outputs from a compiled program, or None if it is to run eagerly."""
+        programs, trips, snapshots = self.programs, run.counters.trips, run.snapshots
+        # A run changes none of its inputs, so it can start again with another program.
+        while programs.disabled is None:
+            found = programs.find(unit, inputs) if run.profiler is None else self._timed(run, unit, inputs)
+            if isinstance(found, str):
+                if self.tier == "compiled" and isinstance(unit, Node):
+                    raise UncompilableError(f"the loop '{unit.path}' cannot be compiled: {found}")
+                break
+            # Only an instance whose run has succeeded goes back, so none is ever found in an unknown state.
+            instance = run.instances.pop(found, None)
+            try:
+                try:
+                    instance = instance or found.instantiate()
+                    outputs = yield from instance.run(run, inputs, around, bound)
+                except BaseException:
+                    if instance is not None:
+                        instance.release()
+                    with self.device.failures():
+                        raise
+            except BrokenAssumption as broken:
+                programs.disprove(unit, broken.path)
+            except OutOfMemoryError as error:
+                at = None if around else run.position
+                raise OutOfMemoryError(f"trip {at.trips} of '{at.path}': {error}" if at else str(error)) from None
+            except DeviceError as error:
+                programs.give_up(unit, found.program.strategy, error)
+                if instance is not None and instance.writes_to_input:
+                    raise
+            else:
+                run.instances[found] = instance
+                return outputs
+            run.instances.clear()
+            run.counters.trips, run.snapshots = trips, snapshots
+        return None
+
+    def _timed(self, run: Run, unit: Unit, inputs: Sequence[Raw]) -> Any:
+        assert run.profiler is not None
+        with run.profiler.compiling():
+            found = self.programs.find(unit, inputs)
+            return found if isinstance(found, str) else self.programs.timed(unit, found)
+
+
+def _copy_to_bound(results: list[Raw], bound: Mapping[int, Array], outputs: Sequence[Value], device: Device) -> None:
+    """Copy what a tier has not written in place, all in one launch, or nothing if one array does not fit."""
+    missing = [index for index, array in bound.items() if results[index] is not array]
+    for index in missing:
+        result: Any = results[index]
+        array = bound[index]
+        found = "an empty optional" if result is None else "a sequence" if isinstance(result, list | dict) else None
+        if found or (result.dtype, result.shape) != (array.dtype, array.shape):
+            wanted, given = found or describe(result.dtype, result.shape), describe(array.dtype, array.shape)
+            raise FeedError(f"out[{outputs[index].name!r}]: the output is {wanted}, but the array is {given}")
+    if missing:
+        device.helper.copy([results[index] for index in missing], [bound[index] for index in missing])
+    for index in missing:
+        results[index] = bound[index]

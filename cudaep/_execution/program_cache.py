@@ -1,0 +1,284 @@
+"""`ProgramCache`, which finds a loaded program for a graph or a loop and its inputs, and compiles one if it must."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cudaep._compiler import Machine, Program, Request, SequenceSpec, Spec, TensorSpec
+from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError
+from cudaep._devices.meter import GPU_LIMIT
+from cudaep._errors import DeviceError, FeedError, UncompilableError
+from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
+from cudaep._execution.program_files import ProgramFiles
+from cudaep._execution.values import Raw, RawSequence, spec_of
+from cudaep._execution.weights import Weights
+from cudaep._graph import Graph, Model, Node
+from cudaep._primitives import dims
+
+LAUNCHES = ("block", "grid", "staged")
+
+Unit: TypeAlias = Graph | Node
+"""A unit of compilation: the whole graph or, where that cannot be compiled, one loop with all that is in it."""
+
+Decision: TypeAlias = Program | str
+"""A unit's program, or why it has none."""
+
+_MOST_PROGRAMS = 12
+"""For one unit, under "auto". Compiling more would cost more than it saves."""
+
+_MOST_REMEMBERED = 1024
+_MOST_DISPROVED = 4
+"""After so many nodes' assumptions have failed, none is made, which bounds the recompilations."""
+
+_MOST_LISTED_ITEMS = 8
+"""A longer sequence has a run-time length from the start, since each item would be an input of its own."""
+
+
+@dataclass
+class _Variants:
+    """A unit's programs. Inputs are compiled in as first seen, and what is seen to change becomes a variable."""
+
+    allowance: float
+    """How many more may be compiled."""
+    by_inputs: dict[Hashable, Executable | str] = field(default_factory=dict)
+    by_specs: dict[tuple[Spec, ...], Executable | str] = field(default_factory=dict)
+    requests: dict[Executable, Request] = field(default_factory=dict)
+    timed: dict[Executable, Executable] = field(default_factory=dict)
+    first_seen: dict[Hashable, int] = field(default_factory=dict)
+    changing: set[Hashable] = field(default_factory=set)
+    disproved: frozenset[str] = frozenset()
+    decision: Decision | None = None
+    """That of the latest run that reached the unit."""
+
+    def has_changed(self, what: Hashable, size: int) -> bool:
+        if self.first_seen.setdefault(what, size) != size:
+            self.changing.add(what)
+        return what in self.changing
+
+    def generalised(self, exact: Sequence[Spec], graph: Graph) -> tuple[tuple[Spec, ...], dict[str, int]]:
+        """The inputs' types with names for the sizes that have changed, and the larger value that each has had."""
+        names: dict[Hashable, str] = {}
+        sizes: dict[str, int] = {}
+
+        def named(identity: Hashable, what: Hashable, size: int) -> str:
+            name = names.setdefault(identity, str(len(names)))
+            sizes[name] = max(size, self.first_seen[what])
+            return name
+
+        def tensor(where: Hashable, spec: TensorSpec, declared: Sequence[Any] = ()) -> TensorSpec:
+            shape = list(spec.shape)
+            for axis, size in enumerate(map(int, spec.shape)):
+                if self.has_changed(what := (where, len(shape), axis), size) and size <= dims.MAX_EXTENT:
+                    # Dimensions that the model gives one name are one variable, as long as they do agree.
+                    is_named = len(declared) == len(shape) and isinstance(declared[axis], str)
+                    shape[axis] = named((declared[axis], size) if is_named else what, what, size)
+            return TensorSpec(spec.dtype, tuple(shape))
+
+        def sequence(where: int, spec: SequenceSpec) -> SequenceSpec:
+            length = len(spec.items)
+            if (self.has_changed(where, length) or length > _MOST_LISTED_ITEMS) and len(set(spec.items)) == 1:
+                shape = (named(where, where, length), *tensor((where, None), spec.items[0]).shape)
+                return SequenceSpec(spec.dtype, (TensorSpec(spec.dtype, shape),), stacked=True)
+            return SequenceSpec(spec.dtype, tuple(tensor((where, k), x) for k, x in enumerate(spec.items)))
+
+        specs = []
+        for position, (spec, value) in enumerate(zip(exact, graph.inputs, strict=True)):
+            if isinstance(spec, SequenceSpec):
+                spec = sequence(position, spec)
+            elif isinstance(spec, TensorSpec):
+                spec = tensor(position, spec, (value.type and value.type.shape) or ())
+            specs.append(spec)
+        return tuple(specs), sizes
+
+    def clear(self) -> None:
+        self.allowance += len(self.by_specs)
+        self.by_inputs, self.by_specs, self.requests, self.timed = {}, {}, {}, {}
+
+
+class ProgramCache:
+    """A session's programs, in memory and on disk, under the best launch strategy that works on its device."""
+
+    def __init__(self, model: Model, device: Device, weights: Weights, tier: str, launch: str) -> None:
+        self._model, self._device, self._weights = model, device, weights
+        self._files = ProgramFiles(model, weights)
+        self._strategies = _strategies_of(device, launch)
+        self._may_fall_back = tier == launch == "auto"
+        self._most_programs = _MOST_PROGRAMS if tier == "auto" else math.inf
+        # The programs of a watched copy of the graph go with that copy.
+        self._units: weakref.WeakKeyDictionary[Unit, _Variants] = weakref.WeakKeyDictionary()
+        self.limits = LaunchLimits()
+        self.disabled = "the session was made with tier='eager'" if tier == "eager" else None
+        """Why nothing is compiled, if that is so."""
+
+    def find(self, unit: Unit, inputs: Sequence[Raw], is_run: bool = True) -> Executable | str:
+        """The program for these inputs, or why there is none."""
+        variants = self._units.get(unit) or self._units.setdefault(unit, _Variants(self._most_programs))
+        try:
+            # A plain tuple equals a `TensorSpec`, and is made in a third of the time.
+            key = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else _key(x) for x in inputs])
+            found = variants.by_inputs.get(key) or self._add(unit, variants, key, list(map(spec_of, inputs)))
+        except UncompilableError as error:
+            found = str(error)
+        if is_run:
+            variants.decision = found if isinstance(found, str) else found.program
+        return found
+
+    def decisions(self) -> dict[Unit, Decision]:
+        """What each unit of the model's own graph got in the latest run that reached it."""
+        units: list[Unit] = [self._model.graph, *(node for node in self._model.graph.walk() if node.subgraphs)]
+        return {unit: x.decision for unit in units if (x := self._units.get(unit)) and x.decision is not None}
+
+    def preview(self, graph: Graph, specs: Sequence[Spec], sizes: Mapping[str, int]) -> Decision:
+        """What inputs of these types would get. `sizes` are typical of the dimensions that are only named."""
+        # No run would use a program with such dimensions, so it is not kept.
+        variants = _Variants(1) if sizes else self._units.setdefault(graph, _Variants(self._most_programs))
+        found = self._variant(graph, variants, tuple(specs), sizes)
+        return found if isinstance(found, str) else found.program
+
+    def timed(self, unit: Unit, executable: Executable) -> Executable:
+        """What runs in a program's place under a profiler. A staged one stays as it is, since the host times it."""
+        variants = self._units[unit]
+        if executable.program.strategy != "staged" and executable not in variants.timed:
+            with _compiling(), self._device.failures():
+                program = self._files.program(_as_graph(unit), variants.requests[executable]._replace(is_timed=True))
+                variants.timed[executable] = self._load(unit, program)
+        return variants.timed.get(executable, executable)
+
+    def disprove(self, unit: Unit, path: str) -> None:
+        """Drop a unit's programs, since an assumption of the node at `path` has failed."""
+        self._units[unit].disproved |= {path}
+        self._units[unit].clear()
+
+    def give_up(self, unit: Unit, strategy: str, error: DeviceError) -> None:
+        """Drop a unit's programs, since a launch has failed. It raises the error, unless something else may work."""
+        self._units[unit].clear()
+        try:
+            self._abandon(strategy, error)
+        except DeviceError as last:
+            self._fall_back(last, everywhere=True)
+
+    def _add(self, unit: Unit, variants: _Variants, key: Hashable, exact: Sequence[Spec]) -> Executable | str:
+        found = self._variant(unit, variants, *variants.generalised(exact, _as_graph(unit)))
+        if isinstance(found, str):
+            # Some graphs branch on a dimension in a way that only a constant can settle.
+            found = self._variant(unit, variants, tuple(exact), {})
+        if len(variants.by_inputs) == _MOST_REMEMBERED:
+            variants.by_inputs.clear()
+        variants.by_inputs[key] = found
+        return found
+
+    def _variant(
+        self, unit: Unit, variants: _Variants, specs: tuple[Spec, ...], sizes: Mapping[str, int]
+    ) -> Executable | str:
+        if specs not in variants.by_specs:
+            if variants.allowance <= 0:
+                return "its inputs keep changing in ways that each need a program of their own"
+            try:
+                with _compiling():
+                    variants.by_specs[specs] = self._compile(unit, variants, specs, sizes)
+            except UncompilableError as error:
+                variants.by_specs[specs] = str(error)
+            except RecursionError:
+                variants.by_specs[specs] = "its expressions are nested too deeply"
+            except DeviceError as error:
+                self._fall_back(error, everywhere=isinstance(error, NoCompilerError))
+                variants.by_specs[specs] = str(error)
+            variants.allowance -= 1
+        return variants.by_specs[specs]
+
+    def _compile(
+        self, unit: Unit, variants: _Variants, specs: tuple[Spec, ...], sizes: Mapping[str, int]
+    ) -> Executable:
+        """A loaded program under the first strategy that works, or a `DeviceError`."""
+        device = self._device
+        multiprocessors = device.properties.multiprocessors if isinstance(device, CudaDevice) else 1
+        disproved = variants.disproved if len(variants.disproved) < _MOST_DISPROVED else None
+        while True:
+            machine = Machine(self._strategies, multiprocessors, int(min(device.meter.limit, GPU_LIMIT)))
+            request = Request(specs, machine, tuple(sizes.items()), disproved)
+            program = self._files.program(_as_graph(unit), request)
+            try:
+                with device.failures():
+                    if isinstance(device, CudaDevice):
+                        self_test.require_pass(device, program.strategy)
+                    executable = self._load(unit, program)
+            except DeviceError as error:
+                self._abandon(program.strategy, error)
+            else:
+                variants.requests[executable] = request
+                return executable
+
+    def _load(self, unit: Unit, program: Program) -> Executable:
+        graph, inside = self._model.graph, {node.path for node in _as_graph(unit).walk()}
+        arrays = graph.all_constants()
+        outside = (value for node in graph.walk() if node.path not in inside for value in node.inputs)
+        read_elsewhere = {id(arrays[value]) for value in outside if value in arrays}
+        constants = [self._weights.laid_out(constant, read_elsewhere) for constant in program.constants]
+        return load(program, self._device, constants, self.limits)
+
+    def _abandon(self, strategy: str, error: DeviceError) -> None:
+        """Leave a strategy that has failed to the others, or raise if there are none or they would fare no better."""
+        if isinstance(error, OutOfMemoryError | NoCompilerError) or strategy == "c":
+            raise error
+        if self._strategies == (strategy,):
+            raise DeviceError(f"launch strategy '{strategy}' cannot be used: {error}") from error
+        if strategy in self._strategies:
+            self._strategies = tuple(other for other in self._strategies if other != strategy)
+            _warn_once(f"cudaep will not use the launch strategy '{strategy}', and tries the next: {error}")
+
+    def _fall_back(self, error: DeviceError, everywhere: bool) -> None:
+        """Leave the work to the eager tier, or raise if the caller has asked for something else."""
+        if not self._may_fall_back or isinstance(error, OutOfMemoryError):
+            raise error
+        if everywhere:
+            self.disabled = str(error)
+        _warn_once(f"cudaep runs loops eagerly, which is much slower: {error}")
+
+
+def _strategies_of(device: Device, launch: str) -> tuple[str, ...]:
+    if not isinstance(device, CudaDevice):
+        if launch != "auto":
+            raise FeedError(f"launch={launch!r} chooses among CUDA's strategies, but the device is {device.name}")
+        return ("c",)
+    usable = tuple(x for x in LAUNCHES if x != "grid" or device.properties.supports_cooperative)
+    if launch not in ("auto", *usable):
+        raise DeviceError(f"launch='grid' needs cooperative launches, which {device.properties.model} lacks")
+    return usable if launch == "auto" else (launch,)
+
+
+def _key(raw: Raw) -> Hashable:
+    if isinstance(raw, RawSequence) and len(shapes := {x.shape for x in raw}) == 1:
+        return raw.dtype, len(raw), *shapes
+    return spec_of(raw)
+
+
+def _as_graph(unit: Unit) -> Graph:
+    if isinstance(unit, Graph):
+        return unit
+    return Graph(tuple(unit.reads), tuple(value for value in unit.outputs if value is not None), (unit,))
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("cudaep was compiling the model")
+        raise
+
+
+_warned: set[str] = set()
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

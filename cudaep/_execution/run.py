@@ -1,0 +1,200 @@
+"""`Run`, which holds all the state of one run, and `RunLock`, which lets one run at a time use a device."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from cudaep._devices import Counters, Device, Meter, cancellation, forking
+from cudaep._devices.meter import default_limit
+from cudaep._dtypes import DType
+from cudaep._errors import Error, StoppedError
+from cudaep._execution.profiler import Profiler
+from cudaep._primitives.randomness import Draws
+
+Result = TypeVar("Result")
+
+_UNLIMITED = 2**62
+
+
+class Position(NamedTuple):
+    """How many trips an outermost loop has made, and the most that it may make."""
+
+    path: str
+    trips: int
+    limit: float
+
+
+class ValueInfo(NamedTuple):
+    """A value of the eager tier, without its memory. `shape` is None for a sequence."""
+
+    dtype: DType
+    shape: tuple[int, ...] | None
+    is_on_host: bool
+
+
+class EagerState(NamedTuple):
+    """The values of an eager loop, from a run's first time through it."""
+
+    first: Sequence[ValueInfo | None]
+    last: Sequence[ValueInfo | None]
+    rows: Sequence[ValueInfo | None]
+    condition: ValueInfo | None
+
+
+@dataclass(slots=True)
+class LoopRecord:
+    """What a loop that the host drives has cost in one run, the loops inside it included."""
+
+    trips: int = 0
+    launches: int = 0
+    host_syncs: int = 0
+    state: EagerState | None = None
+
+
+class Run:
+    """One run of a model: its limits, what it has cost, its memory, its random draws and its observers.
+
+    The tiers come back to `poll` many times a second, and that is where a run is stopped. Its time starts now.
+    """
+
+    draws: Draws
+    profiler: Profiler | None = None
+    on_progress: Callable[[Position], None] | None = None
+    instances: dict[Any, Any]
+    """The idle instances of programs, by their executables. A run takes one out for as long as it uses it."""
+    snapshots = 0
+    """How many trips its watches have shown. A program that starts again takes its own back."""
+    _position: tuple[str, int, float] | None = None
+    _interrupts: _DeferredInterrupts | None = None
+
+    def __init__(self, lock: RunLock, max_trips: int | None = None, timeout: float | None = None) -> None:
+        self.counters, self.meter = Counters(), Meter(lock.memory_limit, lock.minds_host)
+        self.records: dict[str, LoopRecord] = {}
+        self.max_trips = _UNLIMITED if max_trips is None else max_trips
+        self._lock, self._epoch, self._timeout = lock, lock.epoch, timeout
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+    @property
+    def position(self) -> Position | None:
+        return self._position and Position(*self._position)
+
+    def reach(self, path: str, trips: int, limit: float) -> None:
+        """Note how far an outermost loop has come."""
+        self._position = path, trips, limit
+        if self.on_progress is not None:
+            self.on_progress(Position(path, trips, limit))
+
+    def record(self, path: str, trips: int, launches: int, host_syncs: int) -> LoopRecord:
+        """Note one time through a loop. `launches` and `host_syncs` are what the counters had before it."""
+        record = self.records.get(path) or self.records.setdefault(path, LoopRecord())
+        record.trips += trips
+        record.launches += self.counters.launches - launches
+        record.host_syncs += self.counters.host_syncs - host_syncs
+        return record
+
+    def poll(self, wants_trip: bool = False, is_compiling: bool = False) -> None:
+        """Raise `StoppedError`, or a deferred `KeyboardInterrupt`, if the run is not to go on."""
+        if self._interrupts is not None and self._interrupts.is_pending:
+            self.allow_interrupts()
+        if wants_trip and self.counters.trips >= self.max_trips:
+            why = f"it needs more than max_trips={self.max_trips} trips"
+        elif self._timeout is not None and time.monotonic() > self._deadline:
+            why = f"it took longer than timeout={self._timeout:g} s"
+        elif self._lock.epoch is not self._epoch:
+            why = "it was cancelled"
+        else:
+            return
+        where = "" if (at := self.position) is None else f" at trip {at.trips} of '{at.path}'"
+        raise StoppedError(f"the run was stopped{' while compiling' * is_compiling}{where}, because {why}")
+
+    def start_trip(self) -> None:
+        """Count a trip that the host drives, unless the run is to stop."""
+        if self._interrupts is None:
+            self._interrupts = _DeferredInterrupts()
+        self.poll(wants_trip=True)
+        self.counters.trips += 1
+
+    def allow_interrupts(self) -> None:
+        """Stop deferring Ctrl-C, and raise one that was deferred."""
+        if (deferred := self._interrupts) is not None:
+            self._interrupts = None
+            deferred.release()
+
+
+class _DeferredInterrupts:
+    """Ctrl-C, put off until a trip ends. A second one is not, and a handler that the program has set is left alone.
+
+    A trip that the host drives frees memory all the time, and Python drops an exception that lands in a finaliser.
+    """
+
+    def __init__(self) -> None:
+        self.is_pending = False
+        self._is_installed = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if self._is_installed:
+            signal.signal(signal.SIGINT, self._defer)
+
+    def _defer(self, *_: object) -> None:
+        self.is_pending = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def release(self) -> None:
+        if self._is_installed:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.is_pending:
+            raise KeyboardInterrupt
+
+
+class RunLock:
+    """A device that runs use one at a time. Threads wait for their turn, and a run inside a run is refused."""
+
+    def __init__(self, device: Device, memory_limit: int | None = None) -> None:
+        is_on_host = device.name in ("cpu", "sim")
+        self.device = device
+        self.memory_limit = default_limit(is_on_host) if memory_limit is None else memory_limit
+        self.minds_host = is_on_host and memory_limit is None
+        self.epoch = object()
+        """A run that began in another epoch has been cancelled."""
+        self.mutex = forking.Lock()
+
+    def cancel(self) -> None:
+        """Stop every run that has begun, from any thread."""
+        self.epoch = object()
+
+    def hold(self, run: Run, action: Callable[..., Result], *arguments: Any) -> Result:
+        """`action(*arguments)` in the run's turn, with the device active and charging its work to that run."""
+        thread, mutex, device = threading.get_ident(), self.mutex, self.device
+        if mutex.holder == thread:
+            raise Error(
+                "the session is in the middle of a run on this thread, so a signal handler, a kernel or a callback "
+                "cannot start another; use a second session"
+            )
+        try:
+            while not mutex.rlock.acquire(True, cancellation.SECONDS_PER_POLL):
+                run.poll()
+            token = cancellation.current_run.set(run)
+            try:
+                mutex.holder = thread
+                if device.host_waits:
+                    device.do_host_waits(run.poll)
+                device.charge_to(run.counters, run.meter)
+                with device.activate():
+                    return action(*arguments)
+            finally:
+                mutex.holder = None
+                cancellation.current_run.reset(token)
+                run.allow_interrupts()
+        finally:
+            # Ctrl-C can come between any two lines, so only the lock knows whether this thread has it.
+            try:  # noqa: SIM105
+                mutex.rlock.release()
+            except RuntimeError:
+                pass
