@@ -15,7 +15,8 @@ Arm = Callable[[], Sequence[Datum] | None]
 
 
 def trace_branch(builder: Builder, condition: Op, arms: tuple[Arm, Arm]) -> list[Datum] | None:
-    regions = Region(builder.region), Region(builder.region)
+    holds = condition.as_dim()
+    regions = Region(builder.region, None, (holds,)), Region(builder.region, None, (dims.negate(holds),))
     results = []
     for region, arm in zip(regions, arms, strict=True):
         with builder.inside(region):
@@ -70,7 +71,7 @@ class _Joiner:
 
     def _join_tensor(self, options: Sequence[Op]) -> Callable[[], Op]:
         first = options[0]
-        if first is options[-1] and first.region.is_open:
+        if first is options[-1] and self._builder.is_usable(first):
             return lambda: first
         shape = tuple(map(self._join_dim, zip(*(x.shape for x in options), strict=True)))
         is_small = first.count <= 4 or (first.count <= views.PACK_LIMIT and any(x.kind == "pack" for x in options))

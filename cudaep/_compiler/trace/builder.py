@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from cudaep._compiler.trace.ir import Check, Op, Region, sources
+from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Op, Region, sources
 from cudaep._dtypes import BOOL, INT64, DType, HostArray
 from cudaep._primitives import Dim, Shape, Sym, dims
 
@@ -28,14 +28,27 @@ class Builder:
         self._made: dict[Any, Op] = {}
         self._checked: dict[Dim, Region] = {}
         self._abbreviations: dict[Sym, Sym] = {}
+        self._conditions: dict[Dim, None] = {}
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
-        outer, self.region = self.region, region
+        """Record into `region`. What is recorded before a loop on behalf of its body keeps the body's conditions."""
+        outer = self.region, self._conditions
+        self.region, self._conditions = region, self._conditions | dict.fromkeys(_undecided(region))
         try:
             yield
         finally:
-            self.region = outer
+            self.region, self._conditions = outer
+
+    @property
+    def may_be_skipped(self) -> bool:
+        """Whether the current region is in an If's arm, or in a loop that is known to make no trips."""
+        return False in self._conditions or any(x.parent and not x.loop for x in self.region.outwards())
+
+    def is_usable(self, op: Op) -> bool:
+        """Whether `op` is sure to have been computed when control reaches the current region."""
+        in_scope = op.region.is_open and op.region.depth <= self.region.depth
+        return in_scope and all(condition in self._conditions for condition in op.predicate)
 
     def is_visible(self, dim: Dim) -> bool:
         return all(op.region.is_open for op in sources([dim]))
@@ -87,21 +100,38 @@ class Builder:
         """Record a pure operation. `used` lists the dimensions in `detail`."""
         key = (kind, tuple(args), detail, dtype, shape)
         op = self._made.get(key)
-        if op is None or not op.region.is_open or op.region.depth > self.region.depth:
-            op = self._made[key] = Op(kind, args, detail, dtype, shape, used)
-            self._record(op, self._home(op))
+        if op is None or not self.is_usable(op):
+            op = Op(kind, args, detail, dtype, shape, used)
+            home = self._home(op)
+            if kind == "dense" and home.loop_depth == self.region.loop_depth:
+                return args[0]  # A better layout does not repay a copy on every trip.
+            op.predicate = self._predicate(op, home)
+            self._made[key] = self._record(op, home)
         return op
 
     def _home(self, op: Op) -> Region:
+        """The outermost region that has `op`'s operands and, unless it is as cheap as a scalar, its predicate."""
         depth = max((need.region.depth for need in op.needs), default=0)
+        is_cheap = _is_cheap(op)
         relies_on_checks = _has_computed_addresses(op) or any(arg.dims for arg in op.args)
-        op.region = self.region
+        home = self.region
+        if not is_cheap:
+            depth = max(depth, _depth(self._conditions.keys() - _known_in(home)))
         for region in self.region.outwards():
             if region.parent is None or region.depth <= depth or (relies_on_checks and region.pinned):
                 break
             if region.loop is not None:
-                op.region = region.parent
-        return op.region
+                home = region.parent
+            if not is_cheap:
+                depth = max(depth, _depth(region.conditions))
+        return home
+
+    def _predicate(self, op: Op, home: Region) -> tuple[Dim, ...]:
+        if not self._conditions or op.kind in ("dim", "pack", "empty"):
+            return ()
+        wanted = {c for need in op.needs for c in need.predicate} if _is_cheap(op) else self._conditions
+        known = _known_in(home)
+        return tuple(condition for condition in self._conditions if condition in wanted and condition not in known)
 
     def check(self, check: Check) -> None:
         condition = check.condition
@@ -112,6 +142,25 @@ class Builder:
         self.append(Op("check", (), check, BOOL, (), [condition, *check.reported]))
         for part in _conjuncts(condition):
             self.region.pinned |= all(op.region is not self.region for op in sources([part]))
+
+
+def _undecided(region: Region) -> list[Dim]:
+    return [condition for condition in region.conditions if isinstance(condition, Sym) or not condition]
+
+
+def _known_in(region: Region) -> set[Dim]:
+    return {condition for outer in region.outwards() for condition in outer.conditions}
+
+
+def _depth(conditions: Iterable[Dim]) -> int:
+    return max((source.region.depth for source in sources(conditions)), default=0)
+
+
+def _is_cheap(op: Op) -> bool:
+    """Whether `op` is no more than a little scalar work, which may be done though nothing comes to read it."""
+    if op.kind in ("view", "dim", "pack", "empty") or (op.kind == "reshape" and op.args[0].kind == "input"):
+        return True
+    return all(x.count <= PACK_LIMIT for x in (op, *(op.args[1:] if op.kind == "gather" else op.args)))
 
 
 def _has_computed_addresses(op: Op) -> bool:

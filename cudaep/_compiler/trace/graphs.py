@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from cudaep import _ops
 from cudaep import _primitives as p
-from cudaep._compiler.trace import branches, forms, loops
+from cudaep._compiler.trace import branches, forms, hoisting, loops
 from cudaep._compiler.trace.ir import Loop, Op, traced
 from cudaep._compiler.trace.tracer import Tracer
 from cudaep._dtypes import BOOL
@@ -27,8 +27,16 @@ class GraphTracer:
         self._expansions = _ops.Expansions()
         self.values: dict[Value, Datum] = {}
 
-    def graph(self, graph: Graph, inputs: Sequence[Datum] = ()) -> list[Datum] | None:
-        """The outputs, or None if the graph always faults. The fault is recorded, to be raised if it is reached."""
+    def graph(self, graph: Graph, inputs: Sequence[Datum]) -> list[Datum] | None:
+        """Trace a whole program, and give its outputs.
+
+        None means that it always faults. The fault is recorded, to be raised if it is reached.
+        """
+        results = self._graph(graph, inputs)
+        hoisting.apply_predicates(self._tracer.builder, [x for result in results or () for x in forms.leaves(result)])
+        return results
+
+    def _graph(self, graph: Graph, inputs: Sequence[Datum] = ()) -> list[Datum] | None:
         outer = self._tracer.builder.node
         self.values.update((value, self._tracer.constant(array)) for value, array in graph.constants.items())
         self.values.update(zip(graph.inputs, inputs, strict=True))
@@ -78,7 +86,7 @@ class GraphTracer:
         builder = self._tracer.builder
         outer, builder.expanding = builder.expanding, builder.expanding or node.path
         try:
-            results = self.graph(self._expansions.body(node, inputs), inputs)
+            results = self._graph(self._expansions.body(node, inputs), inputs)
         finally:
             builder.expanding = outer
         return None if results is None else _ops.spread(node, results)
@@ -122,13 +130,13 @@ class GraphTracer:
         condition = traced(bodies.single(operand, BOOL, "the condition"))
         then, otherwise = node.attributes["then_branch"], node.attributes["else_branch"]
         if condition.value is not None:
-            return self.graph(then if condition.value else otherwise)
-        arms = (lambda: self.graph(then)), (lambda: self.graph(otherwise))
+            return self._graph(then if condition.value else otherwise)
+        arms = (lambda: self._graph(then)), (lambda: self._graph(otherwise))
         return branches.trace_branch(self._tracer.builder, condition, arms)
 
     def trip(self, model: bodies.Iteration, number: Dim, state: list[Datum]) -> loops.Trip:
         try:
-            if (results := self.graph(model.body, model.body_inputs(number, state))) is not None:
+            if (results := self._graph(model.body, model.body_inputs(number, state))) is not None:
                 return loops.Trip(*model.split(results))
         except OperandError as error:
             self._fault(error)

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from cudaep._dtypes import INT64, DType, HostArray, extremes
 from cudaep._primitives import Datum, Dim, Shape, Sym, Tensor, dims
 
+PACK_LIMIT = 16
+"""The most elements that are kept as scalars."""
+
 
 class Op(Tensor):
     """An operation, and the tensor that it gives.
@@ -39,7 +42,7 @@ class Op(Tensor):
     loop        a `Loop`; if: a `Branch`; `carried` and `result` are their values, with a `Carry` or `Merge`
     """
 
-    __slots__ = ("args", "detail", "dims", "kind", "origin", "region", "symbol")
+    __slots__ = ("args", "detail", "dims", "kind", "origin", "predicate", "region", "symbol")
 
     def __init__(
         self, kind: str, args: Sequence[Op], detail: Any, dtype: DType, shape: Shape, used: Sequence[Dim] = ()
@@ -49,12 +52,24 @@ class Op(Tensor):
         self.symbol: Sym | None = None
         self.origin: str | None = None
         """The path of the model's node that it was recorded for."""
+        self.predicate: tuple[Dim, ...] = ()
+        """While tracing: the conditions of the regions that it was hoisted from. Unless all hold, nothing reads it."""
         self.region: Region
 
     @property
     def needs(self) -> list[Op]:
         """The operands, and the scalars that its dimensions are made of."""
         return [*self.args, *sources(self.dims)]
+
+    @property
+    def base(self) -> Op:
+        """The tensor that this one is a view of, or else itself."""
+        return self.args[0] if self.kind == "view" else self
+
+    @property
+    def regions(self) -> Sequence[Region]:
+        """A loop's body, or an If's arms."""
+        return [self.detail.body] if self.kind == "loop" else self.detail.regions if self.kind == "if" else ()
 
     @property
     def count(self) -> float:
@@ -87,6 +102,33 @@ def sources(given: Iterable[Dim]) -> list[Op]:
     return [atom.source for dim in given for atom in dims.symbols(dim) if atom.source is not None]
 
 
+def flatten(region: Region) -> Iterator[Op]:
+    """The operations in program order, each loop or If after its contents."""
+    for op in region.ops:
+        for inner in op.regions:
+            yield from flatten(inner)
+        yield op
+
+
+def live_ops(root: Region, outputs: Sequence[Op]) -> set[Op]:
+    """The operations that the outputs, the control flow and the effects depend on."""
+    live: set[Op] = set()
+    pending = [*outputs, *(op for op in flatten(root) if op.kind in ("check", "report", "loop", "if"))]
+    while pending:
+        if (op := pending.pop()) in live:
+            continue
+        live.add(op)
+        pending += op.needs + sources(op.predicate)
+        link = op.detail
+        if isinstance(link, Loop):
+            pending += [link.enter, link.proceed]
+        elif isinstance(link, Carry):
+            pending += [link.inner, link.first, link.next]
+        elif isinstance(link, Merge):
+            pending += link.values.values()
+    return live
+
+
 class InputDim(NamedTuple):
     """Which input tensor has a run-time dimension on which axis, and a size that it was seen to have."""
 
@@ -116,11 +158,13 @@ class View(NamedTuple):
 class Region:
     """A body, a branch or the whole program.
 
-    A region is `pinned` once it holds a check on values from outside, which what follows may rely on.
+    Control enters it from its parent if its `conditions` all hold. It is `pinned` once it holds a check on values
+    from outside, which what follows may rely on.
     """
 
     parent: Region | None = None
     loop: Loop | None = None
+    conditions: tuple[Dim, ...] = ()
     ops: list[Op] = field(default_factory=list)
     is_open: bool = True
     pinned: bool = False

@@ -100,7 +100,8 @@ class _Pass:
         self._start = start
         self._builder, self._loop, self._guesses = builder, loop, guesses
         self._outer = builder.region
-        loop.body, loop.carries = Region(builder.region, loop), []
+        conditions = loop.enter.as_dim(), loop.limit is None or loop.limit > 0
+        loop.body, loop.carries = Region(builder.region, loop, conditions), []
         most = _MOST_TRIPS if loop.limit is None else min(max(dims.bounds(loop.limit)[1], 1), _MOST_TRIPS)
         loop.trip = builder.declare(Op("carried", (), None, INT64, ()), loop.body)
         loop.trips = builder.declare(Op("result", (), None, INT64, ()), self._outer)

@@ -13,9 +13,8 @@ from cudaep import _primitives as p
 from cudaep._compiler.trace import composites, loops, overflow, products, scalars, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_repetitive
-from cudaep._compiler.trace.ir import Check, Loop, Op, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, traced
 from cudaep._compiler.trace.lattice import affine_steps, lattice_shape
-from cudaep._compiler.trace.views import PACK_LIMIT
 from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
 from cudaep._primitives import Dim, Shape, Tensor, dims
@@ -28,6 +27,9 @@ _ALWAYS_SCALARS = 4
 """Up to this many elements, a vector's set-up costs more than it saves."""
 
 _MOST_DIMS_READ, _MOST_ITEMS = 64, 10_000
+
+_MOST_TERMS_FOLDED_IN_VAIN = 1 << 24
+"""A longer product of constants waits until its branch is taken. All other folding is linear in the constants."""
 
 
 class Tracer(Backend):
@@ -254,7 +256,11 @@ class Tracer(Backend):
         return composites.argsort(self.builder, x, count, descending)
 
     def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
-        return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape)
+        terms = dims.product((*shape, *b.shape[batch : batch + contracted]))
+        is_spared = self.builder.may_be_skipped and isinstance(terms, int) and terms > _MOST_TERMS_FOLDED_IN_VAIN
+        # A folder with no room folds only results as short as shapes.
+        folder = Folder(self.builder, 0) if is_spared else self._folder
+        return products.dot(self.builder, folder, a, b, batch, contracted, dtype, shape)
 
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]:
         def body(trip: Dim, current: list[Any]) -> loops.Trip:

@@ -12,12 +12,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import is_repetitive
+from cudaep._compiler.trace.ir import PACK_LIMIT as PACK_LIMIT
 from cudaep._compiler.trace.ir import Op, View
 from cudaep._dtypes import DType, HostArray
 from cudaep._primitives import Dim, Shape, dims
-
-PACK_LIMIT = 16
-"""The most elements that are kept as scalars."""
 
 Axes = Sequence[tuple[int, Dim] | None]
 
