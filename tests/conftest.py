@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from cudaep._devices import cache
 from cudaep._devices.sim import SimRuntime
+from cudaep._execution import program_files
 from tests.devices.ptxas import assert_fits
 
 DEVICES = os.environ.get("CUDAEP_TEST_DEVICES", "cpu,sim").split(",")
@@ -29,7 +29,7 @@ def own_programs():
     """A test finds no program that another has stored, since either may have changed the compiler on purpose."""
     fresh = uuid.uuid4().hex
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache, "build_id", lambda: fresh)
+        patch.setattr(program_files, "build_id", lambda: fresh)
         yield
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from cudaep._compiler import Known, Program, Request, translate
 from cudaep._compiler.emit.c.target import host_target
 from cudaep._devices import cache, cancellation
+from cudaep._devices.cache import build_id
 from cudaep._dtypes import UINT8
 from cudaep._errors import UncompilableError, UnsupportedError
 from cudaep._execution.weights import Weights
@@ -71,7 +72,7 @@ class ProgramFiles:
 
     def _key(self, graph: Graph, request: Request) -> Iterator[str]:
         specs, machine, sizes, disproved, is_timed = request
-        yield from (cache.build_id(), str(self._digest), repr(host_target()), repr(sorted(custom.registered)))
+        yield from (build_id(), str(self._digest), repr(host_target()), repr(sorted(custom.registered)))
         yield repr((machine, sizes, disproved if disproved is None else sorted(disproved), is_timed))
         for spec in specs:
             if not isinstance(spec, Known):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -76,10 +76,7 @@ class CudaDevice(Device):
         return self.runtime.activate()
 
     def trim(self) -> None:
-        with suppress(RuntimeError, DeviceError):  # A failed context frees nothing.
-            self.runtime.synchronize()
-            self._pinned.release()
-            self.runtime.quarantine.hurry(trim=True)
+        self.runtime.quarantine.hurry(trim=True)
 
     def failures(self) -> AbstractContextManager[None]:
         return self.runtime.failures()
