@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -169,6 +169,10 @@ class Backend(ABC):
 
     def expect_items(self, count: int) -> None:  # noqa: B027
         """Only the tiers have limits."""
+
+    def cached(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """`make()`, or what an earlier call with this key gave, if that may be used here."""
+        return make()
 
     def foreign(self, reason: str, function: Foreign, inputs: Sequence[Any]) -> list[Tensor]:
         raise UncompilableError(reason)

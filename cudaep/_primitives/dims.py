@@ -212,6 +212,14 @@ def is_static(shape: Iterable[Dim]) -> bool:
     return not any(isinstance(dim, Sym) for dim in shape)
 
 
+def total(addends: Iterable[Dim]) -> Dim:
+    """The sum. The built-in would make a polynomial of every partial sum."""
+    result: dict[Monomial, int] = {}
+    for monomial, factor in (term for dim in addends for term in terms(dim).items()):
+        result[monomial] = result.get(monomial, 0) + factor
+    return from_terms(result)
+
+
 def product(shape: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in shape:

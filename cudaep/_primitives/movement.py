@@ -187,9 +187,11 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     for part in parts[1:]:
         require(part.rank == first.rank and part.dtype == first.dtype, message, first, part, axis)
         shape = [
-            a + b if k == axis else same_dim(a, b, message, first, part, axis)
+            a if k == axis else same_dim(a, b, message, first, part, axis)
             for k, (a, b) in enumerate(zip(shape, part.shape, strict=True))
         ]
+    lengths = [part.shape[axis] for part in parts]
+    shape[axis] = sum(lengths) if dims.is_static(lengths) else dims.total(lengths)
     kept = [part for part in parts if part.shape[axis] != 0] or [first]
     kept = [refine(part, [*shape[:axis], part.shape[axis], *shape[axis + 1 :]]) for part in kept]
     return kept[0] if len(kept) == 1 else current().concat(kept, axis, tuple(shape))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from cudaep._dtypes import DType
 from cudaep._errors import OperandError, UncompilableError
 from cudaep._primitives import dims
-from cudaep._primitives.backend import Tensor
+from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim, Sym
 from cudaep._primitives.guards import assume, normalize_axis, refine, require
 from cudaep._primitives.host import HostValue
@@ -81,8 +81,12 @@ class ListSequence(TensorSequence):
         return self._shared[: self._length]
 
     def stacked(self) -> StackedSequence:
+        """The same items as the rows of one tensor, which a position known only at run time can index."""
+        return StackedSequence(current().cached(self, self._rows))
+
+    def _rows(self) -> Tensor:
         first, *rest = self.items()
-        return StackedSequence(stack([first, *(_as_element(item, first.shape) for item in rest)], 0))
+        return stack([first, *(_as_element(item, first.shape) for item in rest)], 0)
 
     def at(self, position: Dim) -> Tensor:
         if isinstance(position, Sym) and self._length:
@@ -103,9 +107,10 @@ class ListSequence(TensorSequence):
     def erase(self, position: Dim = -1) -> TensorSequence:
         if isinstance(position, Sym) and self._length:
             return self.stacked().erase(position)
-        items = self.items()
-        del items[self._index(position, self._length - 1)]
-        return ListSequence(self.dtype, items)
+        result = ListSequence(self.dtype)
+        result._shared, result._length = self.items(), self._length - 1
+        del result._shared[self._index(position, self._length - 1)]
+        return result
 
     def concat(self, axis: int, new_axis: bool) -> Tensor:
         require(self._length > 0, _EMPTY)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Op, Region, sources
+from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Kind, Op, Region, sources
 from cudaep._dtypes import BOOL, INT64, DType, HostArray
 from cudaep._primitives import Dim, Shape, Sym, dims
 
@@ -25,6 +25,8 @@ class Builder:
         """The path and the operator of the node that is being traced. Whoever traces keeps it current."""
         self.expanding: str | None = None
         """The path of the model's node whose function body is being traced."""
+        self.part_starts: dict[Op, list[int]] = {}
+        """Where a concatenation's parts begin, and the last one ends. Empty if that is known only at run time."""
         self._made: dict[Any, Op] = {}
         self._checked: dict[Dim, Region] = {}
         self._abbreviations: dict[Sym, Sym] = {}
@@ -95,7 +97,7 @@ class Builder:
         return op
 
     def add(
-        self, kind: str, args: Sequence[Op], detail: Any, dtype: DType, shape: Shape, used: Sequence[Dim] = ()
+        self, kind: Kind, args: Sequence[Op], detail: Any, dtype: DType, shape: Shape, used: Sequence[Dim] = ()
     ) -> Op:
         """Record a pure operation. `used` lists the dimensions in `detail`."""
         key = (kind, tuple(args), detail, dtype, shape)

@@ -73,7 +73,8 @@ class GraphTracer:
 
     def _within_limit(self, results: Sequence[Datum], inputs: Sequence[Datum]) -> Sequence[Datum]:
         given = {dim for x in inputs if isinstance(x, Op) for dim in x.shape}
-        for x in (x for x in results if isinstance(x, Op) and x not in inputs):
+        operands = {x for x in inputs if isinstance(x, Op)}
+        for x in (x for x in results if isinstance(x, Op) and x not in operands):
             new = [dim for dim in x.dims if dim in x.shape and dim not in given]
             for dim in new:
                 if dim.wraps:

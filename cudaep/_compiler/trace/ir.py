@@ -5,10 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cudaep._dtypes import INT64, DType, HostArray, extremes
 from cudaep._primitives import Datum, Dim, Shape, Sym, Tensor, dims
+
+Kind = Literal[
+    "constant", "input", "input_dim", "dim", "pack", "empty", "iota", "map", "view", "reshape", "dense", "concat",
+    "gather", "scatter", "reduce", "cumulative", "argsort", "dot", "draw", "check", "report", "loop", "if", "carried",
+    "result",
+]  # fmt: skip
 
 PACK_LIMIT = 16
 """The most elements that are kept as scalars."""
@@ -39,15 +45,19 @@ class Op(Tensor):
     draw                                 (the node's path, its seed)
     check                                a `Check`
     report      the values' tensors      (the `Watch`, the values, the trips made)
-    loop        a `Loop`; if: a `Branch`; `carried` and `result` are their values, with a `Carry` or `Merge`
+    loop                                 a `Loop`
+    if          the condition            a `Branch`
+    carried                              a `Carry`, or None for the trip number; a value that a body is given
+    result                               a `Carry` or a `Merge`, or None for the trips made; what a loop or an If gives
     """
 
     __slots__ = ("args", "detail", "dims", "kind", "origin", "predicate", "region", "symbol")
 
     def __init__(
-        self, kind: str, args: Sequence[Op], detail: Any, dtype: DType, shape: Shape, used: Sequence[Dim] = ()
+        self, kind: Kind, args: Sequence[Op], detail: Any, dtype: DType, shape: Shape, used: Sequence[Dim] = ()
     ) -> None:
-        self.kind, self.args, self.detail, self.dtype, self.shape = kind, tuple(args), detail, dtype, shape
+        self.kind: Kind = kind
+        self.args, self.detail, self.dtype, self.shape = tuple(args), detail, dtype, shape
         self.dims = [dim for dim in (*shape, *used) if isinstance(dim, Sym)]
         self.symbol: Sym | None = None
         self.origin: str | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from cudaep._primitives import Datum, Dim, Shape, Tensor, dims
 _MOST_TRIPS = 2**48
 """Days of running. The bound keeps index arithmetic on the trip number provably free of overflow."""
 
-_MOST_PASSES, _MOST_PASSES_IN_ALL = 12, 1000
+_MOST_PASSES, _MOST_PASSES_IN_A_NEST = 12, 1000
 """Each pass over a loop traces the loops in it anew, so their passes multiply."""
 
 _MOST_BYTES_AHEAD = 1 << 26
@@ -69,8 +70,10 @@ def trace_loop(
     ]
     first_rows: Sequence[Tensor] | None = None
     start = dims.newest(dims.symbol(0, 0))
+    if not builder.region.loop_depth:
+        builder.passes = itertools.count()
     for number in range(_MOST_PASSES):
-        if next(builder.passes) > _MOST_PASSES_IN_ALL:
+        if next(builder.passes) > _MOST_PASSES_IN_A_NEST:
             raise UncompilableError("its loops are nested too deeply for their carried values to settle")
         attempt = _Pass(builder, loop, guesses, start)
         with builder.inside(loop.body):
@@ -199,8 +202,9 @@ class _Pass:
         builder, loop = self._builder, self._loop
         loop.proceed = builder.scalar(1, BOOL) if trip.proceed is None else traced(trip.proceed)
         sizes = {carry.inner.as_dim(): carry for carry in self._groups.values()}
+        leaves = list(map(forms.leaves, following))
         for (k, leaf), carries in self._carries.items():
-            new = forms.leaves(following[k])[leaf]
+            new = leaves[k][leaf]
             if carries[0].inner.shape:
                 carries[0].next = new
                 for inner, dim in zip(carries[0].inner.shape, new.shape, strict=True):
@@ -220,9 +224,9 @@ class _Pass:
             else:
                 self._collect(row, counted, is_exact)
             loop.collected.append(Held(row, None, loop.carries[-1:]))
-        for k, (value, guess) in enumerate(zip(self.state, self._guesses, strict=True)):
-            carries = [carry for (owner, _), group in self._carries.items() if owner == k for carry in group]
-            loop.state.append(Held(value, guess.step, carries))
+        loop.state = [Held(value, guess.step, []) for value, guess in zip(self.state, self._guesses, strict=True)]
+        for (k, _), carries in self._carries.items():
+            loop.state[k].carries.extend(carries)
         if counted and isinstance(loop.limit, int):
             self._trips = max(loop.limit, 0)
 

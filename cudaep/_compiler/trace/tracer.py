@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from cudaep import _primitives as p
 from cudaep._compiler.trace import composites, loops, overflow, products, scalars, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_repetitive
-from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
 from cudaep._compiler.trace.lattice import affine_steps, lattice_shape
 from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
@@ -42,6 +42,7 @@ class Tracer(Backend):
         self._folder = Folder(self.builder, memory_limit)
         self._fold = self._folder.fold
         self._exactness = overflow.Exactness()
+        self._cached: dict[Hashable, tuple[Region, Tensor]] = {}
 
     def require_room(self, dtype: DType, shape: Shape) -> None:
         """Even a tensor that is never stored must fit, or its size could overflow and its loops would never end."""
@@ -74,6 +75,13 @@ class Tracer(Backend):
     def expect_items(self, count: int) -> None:
         if count > _MOST_ITEMS:
             raise UncompilableError(f"it works through a list of {count} items, and compiled code allows {_MOST_ITEMS}")
+
+    def cached(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        # It holds only within the region that it was made for, since it may rely on checks there.
+        region, value = self._cached.get(key, (None, None))
+        if value is None or not any(region is outer for outer in self.builder.region.outwards()):
+            region, value = self._cached[key] = self.builder.region, make()
+        return value
 
     def known(self, x: Op) -> HostArray | None:
         return x.value

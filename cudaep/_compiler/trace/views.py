@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -53,23 +54,24 @@ def _simplify(builder: Builder, x: Op, shape: Any, mapping: View, is_fixed: bool
         if chosen.size <= PACK_LIMIT and (len(x.args) > 1 or chosen.size == 1 or x.dtype.kind in "ib"):
             return pack(builder, [x.args[k] for k in chosen.flat], shape)
         return view(builder, x.args[0], shape, [None] * len(shape)) if len(x.args) == 1 else None
-    if x.kind == "concat" and dims.is_static(part.shape[x.detail] for part in x.args):
-        return _view_of_part(builder, x, shape, mapping)
-    return None
+    return _view_of_part(builder, x, shape, mapping) if x.kind == "concat" else None
 
 
 def _view_of_part(builder: Builder, x: Op, shape: Any, mapping: Any) -> Op | None:
     """The view taken from one part of a concatenation, if it stays inside that part."""
+    if x not in builder.part_starts:
+        lengths = [part.shape[x.detail] for part in x.args]
+        builder.part_starts[x] = [0, *itertools.accumulate(map(int, lengths))] if dims.is_static(lengths) else []
     reaches = [
         axis[1] * (dim - 1) for dim, axis in zip(shape, mapping.axes, strict=True) if axis and axis[0] == x.detail
     ]
-    offsets = list(mapping.offsets)
-    for part in x.args:
-        low, high = (offsets[x.detail] + sum(side(reach, 0) for reach in reaches) for side in (min, max))
-        if low >= 0 and high < part.shape[x.detail]:
-            return view(builder, part, shape, mapping.axes, offsets)
-        offsets[x.detail] -= part.shape[x.detail]
-    return None
+    starts, offsets = builder.part_starts[x], list(mapping.offsets)
+    low, high = (offsets[x.detail] + sum(side(reach, 0) for reach in reaches) for side in (min, max))
+    following = bisect.bisect_right(starts, low)
+    if not (0 < following < len(starts) and high < starts[following]):
+        return None
+    offsets[x.detail] -= starts[following - 1]
+    return view(builder, x.args[following - 1], shape, mapping.axes, offsets)
 
 
 def _strided(array: HostArray, shape: Any, mapping: Any) -> HostArray:
