@@ -27,7 +27,7 @@ from cudaep._execution.values import Trips, Work
 from cudaep._graph import Node, Value
 from cudaep._ops import bodies
 from cudaep._primitives import Datum, HostValue, TensorSequence
-from cudaep._primitives.location import Location
+from cudaep._primitives.guards import Location
 
 _TRIPS_PER_COUNT = 64
 """What a loop has collected is held against the memory limit so often."""

@@ -32,7 +32,7 @@ _REPEATING = {
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     """`ratio` is the scale as a numerator and a denominator. `region` is the part to crop, as fractions."""
 
     index: int
@@ -105,12 +105,12 @@ def _read_scales(scales: Tensor) -> list[float]:
     return [float(scale) for scale in p.to_numpy(scales).flat]
 
 
-def _by_scales(x: Tensor, chosen: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
+def _by_scales(x: Tensor, chosen: Sequence[int], scales: Sequence[float]) -> list[_ResizedAxis]:
     expect_count(scales, len(chosen), "scales")
     if not all(0 < scale < dims.MAX_EXTENT for scale in scales):
         raise OperandError(f"expected positive, finite scales, found {list(scales)}")
     pairs = zip(chosen, scales, strict=True)
-    return [_Axis(axis, x.shape[axis], _scaled(x.shape[axis], scale), (scale, 1)) for axis, scale in pairs]
+    return [_ResizedAxis(axis, x.shape[axis], _scaled(x.shape[axis], scale), (scale, 1)) for axis, scale in pairs]
 
 
 def _scaled(length: Dim, scale: float) -> Dim:
@@ -123,7 +123,7 @@ def _scaled(length: Dim, scale: float) -> Dim:
     return dims.maximum(p.to_dims(p.cast(_real(length) * scale, INT64))[0], 0)
 
 
-def _by_sizes(node: Node, x: Tensor, chosen: Sequence[int], sizes: Sequence[Dim]) -> list[_Axis]:
+def _by_sizes(node: Node, x: Tensor, chosen: Sequence[int], sizes: Sequence[Dim]) -> list[_ResizedAxis]:
     expect_count(sizes, len(chosen), "sizes")
     expect_sizes(sizes, "sizes")
     ratios = [(size, x.shape[axis]) for axis, size in zip(chosen, sizes, strict=True)]
@@ -131,28 +131,30 @@ def _by_sizes(node: Node, x: Tensor, chosen: Sequence[int], sizes: Sequence[Dim]
         p.require(dims.any_of(length > 0, dims.equal(size, 0)), "cannot resize an empty axis to {}", size)
     policy = choice(node, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
     if policy == "stretch":
-        return [_Axis(axis, ratio[1], ratio[0], ratio) for axis, ratio in zip(chosen, ratios, strict=True)]
+        return [_ResizedAxis(axis, ratio[1], ratio[0], ratio) for axis, ratio in zip(chosen, ratios, strict=True)]
     top, bottom = ratios[0]
     for size, length in ratios[1:]:
         better = size * bottom < top * length if policy == "not_larger" else size * bottom > top * length
         top, bottom = dims.select(better, size, top), dims.select(better, length, bottom)
     bottom = dims.maximum(bottom, 1)
-    return [_Axis(k, x.shape[k], (2 * x.shape[k] * top + bottom) // (2 * bottom), (top, bottom)) for k in chosen]
+    return [_ResizedAxis(k, x.shape[k], (2 * x.shape[k] * top + bottom) // (2 * bottom), (top, bottom)) for k in chosen]
 
 
-def _cropped(axes: list[_Axis], roi: Tensor | None) -> list[_Axis]:
+def _cropped(axes: list[_ResizedAxis], roi: Tensor | None) -> list[_ResizedAxis]:
     if roi is None:
         raise OperandError(f"expected a roi for {_CROP}, found none")
     bounds = p.cast(p.conform(roi, [2 * len(axes)], "roi"), FLOAT32)
     regions = [(p.pick(bounds, 0, k), p.pick(bounds, 0, k + len(axes))) for k in range(len(axes))]
-    return [_Axis(a.index, a.length, a.resized, a.ratio, region) for a, region in zip(axes, regions, strict=True)]
+    return [
+        _ResizedAxis(a.index, a.length, a.resized, a.ratio, region) for a, region in zip(axes, regions, strict=True)
+    ]
 
 
-def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
+def _changed(axes: Sequence[_ResizedAxis]) -> list[_ResizedAxis]:
     return [axis for axis in axes if axis.region or (axis.resized != axis.length or axis.whole_factor != 1)]
 
 
-def _coordinates(axis: _Axis, transform: str) -> Tensor:
+def _coordinates(axis: _ResizedAxis, transform: str) -> Tensor:
     """Where in the input each output position lies."""
     position, scale = p.cast(p.iota(axis.resized), FLOAT32), axis.scale
     last, gaps = _real(axis.length - 1), _real(dims.maximum(axis.resized - 1, 1))
@@ -175,12 +177,12 @@ def _coordinates(axis: _Axis, transform: str) -> Tensor:
     return centred
 
 
-def _read(x: Tensor, axis: _Axis, positions: Tensor) -> Tensor:
+def _read(x: Tensor, axis: _ResizedAxis, positions: Tensor) -> Tensor:
     """The elements at whole float positions, with the edges repeated."""
     return p.gather(x, [p.maximum(p.minimum(p.cast(positions, INT64), axis.length - 1), 0)], axis.index)
 
 
-def _nearest(x: Tensor, axes: Sequence[_Axis], transform: str, rounding: str) -> Tensor:
+def _nearest(x: Tensor, axes: Sequence[_ResizedAxis], transform: str, rounding: str) -> Tensor:
     repeats = [1] * x.rank
     for axis in _changed(axes):
         if (transform, rounding) in _REPEATING and axis.whole_factor:
@@ -196,7 +198,7 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], transform: str, rounding: str) ->
     return replicate(x, repeats, each=True)
 
 
-def _interpolate(node: Node, x: Tensor, axes: Sequence[_Axis], transform: str) -> Tensor:
+def _interpolate(node: Node, x: Tensor, axes: Sequence[_ResizedAxis], transform: str) -> Tensor:
     y = widen(x) if x.dtype in FLOATS else p.cast(x, FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
     for axis in _changed(axes):
         positions, weights = _taps(node, axis, _coordinates(axis, transform))
@@ -213,7 +215,7 @@ def _interpolate(node: Node, x: Tensor, axes: Sequence[_Axis], transform: str) -
     return saturating_cast(y if x.dtype in FLOATS else p.apply("rint", y), x.dtype)
 
 
-def _taps(node: Node, axis: _Axis, source: Tensor) -> tuple[Tensor, Tensor]:
+def _taps(node: Node, axis: _ResizedAxis, source: Tensor) -> tuple[Tensor, Tensor]:
     """The positions that each output reads, and their weights, both [taps, outputs]."""
     cubic, antialias = node.attributes["mode"] == "cubic", node.attributes.get("antialias")
     radius = _widened_radius(axis, 1 + cubic) if antialias else 1 + cubic
@@ -229,7 +231,7 @@ def _taps(node: Node, axis: _Axis, source: Tensor) -> tuple[Tensor, Tensor]:
     return positions, weights
 
 
-def _widened_radius(axis: _Axis, radius: int) -> Dim:
+def _widened_radius(axis: _ResizedAxis, radius: int) -> Dim:
     """Antialiasing stretches the filter by as much as the axis shrinks."""
     numerator, denominator = axis.ratio
     if isinstance(numerator, float):

@@ -5,7 +5,6 @@ from cudaep._primitives.backend import Operand, Tensor
 from cudaep._primitives.creation import constant, draw, from_dims, iota, known, read_dims, scalar, to_dims, to_numpy
 from cudaep._primitives.dims import Dim, Shape, Sym
 from cudaep._primitives.elementwise import apply, bit_cast, cast, equal, is_nan, maximum, minimum, where
-from cudaep._primitives.foreign import foreign, stay_eager
 from cudaep._primitives.guards import (
     assume,
     check_range,
@@ -17,9 +16,8 @@ from cudaep._primitives.guards import (
     require_rank,
     same_dim,
 )
-from cudaep._primitives.host import HostValue
+from cudaep._primitives.higher_order import foreign, repeat, stay_eager
 from cudaep._primitives.indexing import check_indices, gather, nonzero, scatter, take
-from cudaep._primitives.iteration import repeat
 from cudaep._primitives.movement import (
     broadcast_shapes,
     broadcast_to,
@@ -41,7 +39,7 @@ from cudaep._primitives.movement import (
     windows,
 )
 from cudaep._primitives.reduction import argreduce, argsort, cumulative, dot, matmul, reduce
-from cudaep._primitives.sequences import Datum, HostSequence, ListSequence, StackedSequence, TensorSequence
+from cudaep._primitives.sequences import Datum, HostSequence, HostValue, ListSequence, StackedSequence, TensorSequence
 
 __all__ = [
     "Datum",

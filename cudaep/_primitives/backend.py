@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from cudaep._devices import Array, Device
 from cudaep._dtypes import DType, HostArray, describe
@@ -22,6 +22,8 @@ class Tensor:
 
     dtype: DType
     shape: Shape
+    elementwise: ClassVar[staticmethod[..., Tensor]]
+    """The primitive behind the operators. It is written in tensors, so `elementwise.py` defines it and sets it."""
 
     @property
     def rank(self) -> int:
@@ -38,67 +40,61 @@ class Tensor:
         raise TypeError("a tensor has no truth value")
 
     def __add__(self, other: Operand) -> Tensor:
-        return _apply("add", self, other)
+        return self.elementwise("add", self, other)
 
     def __radd__(self, other: Operand) -> Tensor:
-        return _apply("add", other, self)
+        return self.elementwise("add", other, self)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return _apply("subtract", self, other)
+        return self.elementwise("subtract", self, other)
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return _apply("subtract", other, self)
+        return self.elementwise("subtract", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return _apply("multiply", self, other)
+        return self.elementwise("multiply", self, other)
 
     def __rmul__(self, other: Operand) -> Tensor:
-        return _apply("multiply", other, self)
+        return self.elementwise("multiply", other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return _apply("divide", self, other)
+        return self.elementwise("divide", self, other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return _apply("divide", other, self)
+        return self.elementwise("divide", other, self)
 
     def __neg__(self) -> Tensor:
-        return _apply("negative", self)
+        return self.elementwise("negative", self)
 
     def __invert__(self) -> Tensor:
-        return _apply("invert", self)
+        return self.elementwise("invert", self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return _apply("bitwise_and", self, other)
+        return self.elementwise("bitwise_and", self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return _apply("bitwise_or", self, other)
+        return self.elementwise("bitwise_or", self, other)
 
     def __xor__(self, other: Operand) -> Tensor:
-        return _apply("bitwise_xor", self, other)
+        return self.elementwise("bitwise_xor", self, other)
 
     def __lt__(self, other: Operand) -> Tensor:
-        return _apply("less", self, other)
+        return self.elementwise("less", self, other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return _apply("less_equal", self, other)
+        return self.elementwise("less_equal", self, other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return _apply("less", other, self)
+        return self.elementwise("less", other, self)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return _apply("less_equal", other, self)
+        return self.elementwise("less_equal", other, self)
 
 
 Operand: TypeAlias = Tensor | Dim | float
 Step: TypeAlias = Callable[[Dim, list[Tensor]], list[Tensor]]
 Until: TypeAlias = Callable[[list[Tensor]], Tensor]
 Foreign: TypeAlias = Callable[[Device, list[Array | None]], Sequence[Array]]
-
-
-def _apply(op: str, *operands: Operand) -> Tensor:
-    from cudaep._primitives import elementwise  # It is written on this module.
-
-    return elementwise.apply(op, *operands)
 
 
 class Backend(ABC):

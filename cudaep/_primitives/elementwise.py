@@ -43,6 +43,9 @@ def apply(op: str, *operands: Operand) -> Tensor:
     return current().apply(op, tensors, BOOL if op in COMPARISONS else dtype, shape)
 
 
+Tensor.elementwise = staticmethod(apply)
+
+
 def _promote(op: str, operands: tuple[Operand, ...]) -> list[Tensor]:
     types = [x.dtype for x in operands if isinstance(x, Tensor)]
     dtype = types[0]

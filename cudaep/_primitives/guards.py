@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudaep._devices.meter import too_large
 from cudaep._dtypes import MAX_RANK, DType, describe
@@ -12,6 +12,18 @@ from cudaep._errors import OperandError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim, Shape, Sym
+
+
+class Location(NamedTuple):
+    """A node, and the trip of each loop around it, outermost first and counted from 0."""
+
+    path: str = ""
+    op_type: str = ""
+    trips: tuple[tuple[str, int], ...] = ()
+
+    def explain(self, problem: str) -> str:
+        trips = "".join(f", trip {trip} of '{loop}'" for loop, trip in self.trips)
+        return f"node '{self.path}' ({self.op_type}){trips}: {problem}"
 
 
 def require(condition: Dim, message: str, *details: Any) -> None:

@@ -1,18 +1,23 @@
-"""ONNX's sequences. They never change: each operation gives a new one. An empty optional is None."""
+"""ONNX's values other than tensors on a device: sequences, and what only the host can hold.
+
+They never change: each operation gives a new one. An empty optional is None.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from cudaep._dtypes import DType
+import numpy as np
+
+from cudaep._dtypes import OBJECT, DType
 from cudaep._errors import OperandError, UncompilableError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim, Sym
 from cudaep._primitives.guards import assume, normalize_axis, refine, require
-from cudaep._primitives.host import HostValue
 from cudaep._primitives.indexing import OUT_OF_RANGE
 from cudaep._primitives.movement import (
     concat,
@@ -26,6 +31,33 @@ from cudaep._primitives.movement import (
 )
 
 _EMPTY = "cannot concatenate an empty sequence"
+
+
+@dataclass(frozen=True, eq=False)
+class HostValue:
+    """Strings, maps, or numbers of a narrow type, in the form that onnxruntime gives them. Nothing writes to `value`.
+
+    `type` is spelled like `seq(tensor(string))`. Only the eager tier has these.
+    """
+
+    value: Any
+    type: str
+
+    @property
+    def dtype(self) -> DType:
+        return getattr(self.value, "dtype", OBJECT)
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of a tensor."""
+        return tuple(self.value.shape)
+
+    def __repr__(self) -> str:
+        return self.type
 
 
 class TensorSequence(ABC):

@@ -21,7 +21,7 @@ from cudaep._errors import DeviceError, OperandError, RunError, UnsupportedError
 from cudaep._execution.eager.backend import EagerBackend, EagerTensor
 from cudaep._graph import load
 from cudaep._primitives.backend import using
-from cudaep._primitives.location import Location
+from cudaep._primitives.guards import Location
 from cudaep.ort._abi import (
     CODES,
     CPU_INPUT,

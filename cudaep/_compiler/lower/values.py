@@ -17,7 +17,7 @@ from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.statements import Block, Reserve, Stage, Statement, Store
 from cudaep._compiler.trace.folding import compact
 from cudaep._compiler.trace.ir import Op
-from cudaep._compiler.trace.lattice import affine_steps
+from cudaep._compiler.trace.views import affine_steps
 from cudaep._dtypes import INT64, DType
 from cudaep._primitives import Dim, Shape
 

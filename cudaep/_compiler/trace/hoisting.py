@@ -25,20 +25,20 @@ def apply_predicates(builder: Builder, outputs: Sequence[Op]) -> None:
     free = _free_ops(live)
     for region in {op.region for op in live if op.predicate}:
         ops, region.ops = [op for op in region.ops if op in live], []
-        run: _Run | None = None
+        group: _Group | None = None
         for op in ops:
-            if run is not None and run.ends_before(op, op in free):
-                run.close()
-                run = None
+            if group is not None and group.ends_before(op, op in free):
+                group.close()
+                group = None
             if op.predicate and op not in free:
-                run = run or _Run(builder, region, op.predicate)
-                run.add(op)
-            elif run is not None and run.feeds(op):
-                run.share(op)
+                group = group or _Group(builder, region, op.predicate)
+                group.add(op)
+            elif group is not None and group.feeds(op):
+                group.share(op)
             else:
                 region.ops.append(op)
-        if run is not None:
-            run.close()
+        if group is not None:
+            group.close()
     for op in live:
         op.predicate = ()
 
@@ -60,7 +60,7 @@ def _free_ops(live: set[Op]) -> set[Op]:
     return views | {op for op in live if op.kind == "iota" and op not in addressed}
 
 
-class _Run:
+class _Group:
     """Consecutive operations under one predicate, and the If that they are moving into."""
 
     def __init__(self, builder: Builder, region: Region, predicate: tuple[Dim, ...]) -> None:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from cudaep import _primitives as p
-from cudaep._compiler.trace import composites, loops, overflow, products, scalars, views
+from cudaep._compiler.trace import loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
-from cudaep._compiler.trace.lattice import affine_steps, lattice_shape
 from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
 from cudaep._primitives import Dim, Shape, Tensor, dims
@@ -152,9 +151,9 @@ class Tracer(Backend):
             return views.empty(self.builder, dtype, shape)
         if (folded := self._fold((op, dtype), operands, shape, rule)) is not None:
             return folded
-        if (same := scalars.unchanged_operand(op, operands)) is not None:
+        if (same := rewrites.unchanged_operand(op, operands)) is not None:
             return _stretch(same, shape)
-        if not shape and (dim := scalars.as_dimension(op, operands, dtype)) is not None:
+        if not shape and (dim := rewrites.as_dimension(op, operands, dtype)) is not None:
             return self.builder.scalar(dim, dtype)
         args = [_stretch(x, shape) for x in operands]
         if repeated := set.intersection(*map(views.repeated_axes, args)):
@@ -209,7 +208,7 @@ class Tracer(Backend):
     def gather(self, x: Op, indices: Sequence[Op], axis: int, shape: Shape) -> Op:
         indices = self._from_front(indices, x.shape[axis:])
         after = axis + len(indices)
-        if len(indices) == 1 and indices[0].value is not None and (affine := affine_steps(indices[0].value)):
+        if len(indices) == 1 and indices[0].value is not None and (affine := views.affine_steps(indices[0].value)):
             starts, middle = [affine[0]], [(axis, step) for step in affine[1]]
         elif indices[0].count == 1:
             starts, middle = [p.to_dims(index)[0] for index in indices], [(axis, 0)] * indices[0].rank  # type: ignore[misc]
@@ -228,14 +227,14 @@ class Tracer(Backend):
         folded = self._fold(reduction, args, x.shape, lambda xp, a, u, *i: rules.scatter(xp, a, i, u, reduction))
         if folded is not None:
             return folded
-        if all(i.value is not None for i in indices) and (lattice := lattice_shape([i.detail for i in indices])):
+        if all(i.value is not None for i in indices) and (lattice := views.lattice_shape([i.detail for i in indices])):
             args[1:] = [self.reshape(updates, lattice + x.shape[len(indices) :])]
             args += [self.reshape(index, lattice) for index in indices]
         return self.builder.add("scatter", args, reduction, x.dtype, x.shape)
 
     def nonzero(self, x: Op) -> Tensor:
         if x.value is None or is_repetitive(x.value):
-            return composites.nonzero(self.builder, x)
+            return rewrites.nonzero(self.builder, x)
         return self.constant(np.flatnonzero(x.value))
 
     def reduce(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op:
@@ -252,7 +251,7 @@ class Tracer(Backend):
         return self.builder.add("reduce", [x], (op, axes), x.dtype, shape)
 
     def argreduce(self, op: str, x: Op, axis: int, shape: Shape) -> Tensor:
-        return composites.argreduce(op, x, axis)
+        return rewrites.argreduce(op, x, axis)
 
     def cumulative(self, op: str, x: Op, axis: int) -> Op:
         folded = self._fold(("running", op, axis), [x], x.shape, lambda xp, a: rules.cumulative(xp, op, a, axis))
@@ -261,7 +260,7 @@ class Tracer(Backend):
         return self.builder.add("cumulative", [x], (op, axis), x.dtype, x.shape)
 
     def argsort(self, x: Op, count: Dim, descending: bool) -> Tensor:
-        return composites.argsort(self.builder, x, count, descending)
+        return rewrites.argsort(self.builder, x, count, descending)
 
     def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
         terms = dims.product((*shape, *b.shape[batch : batch + contracted]))

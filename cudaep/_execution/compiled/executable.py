@@ -18,7 +18,7 @@ from cudaep._errors import RunError
 from cudaep._execution.run import Run
 from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Trips, Work
 from cudaep._primitives import eager_rules
-from cudaep._primitives.location import Location
+from cudaep._primitives.guards import Location
 
 _STEPS_PER_BATCH = 32
 _MOST_BATCHED_ELEMENTS = 1024

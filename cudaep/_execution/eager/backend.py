@@ -17,8 +17,7 @@ from cudaep._execution.weights import Weights
 from cudaep._primitives import eager_rules as rules
 from cudaep._primitives.backend import Backend, Foreign, Step, Tensor, Until
 from cudaep._primitives.dims import Dim, Shape
-from cudaep._primitives.guards import require_within
-from cudaep._primitives.location import Location
+from cudaep._primitives.guards import Location, require_within
 from cudaep._primitives.movement import stack
 from cudaep._primitives.randomness import Draws
 from cudaep._primitives.sequences import Datum, TensorSequence

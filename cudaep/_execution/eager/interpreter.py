@@ -21,7 +21,7 @@ from cudaep._graph import Graph, Model, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._primitives import Datum
 from cudaep._primitives.backend import using
-from cudaep._primitives.location import Location
+from cudaep._primitives.guards import Location
 
 Step = tuple[Node, Callable[[Node, Sequence[Datum]], Sequence[Datum]] | None, list[Value]]
 """A node, its operator unless it has a body, and the values that nothing reads after it."""

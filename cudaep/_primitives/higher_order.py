@@ -1,10 +1,10 @@
-"""The loop inside an operator, such as LSTM's over time. It is not a trip of the model's."""
+"""Primitives that take a function: a loop inside an operator, and work that is not written in primitives."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cudaep._primitives.backend import Step, Tensor, Until, current
+from cudaep._primitives.backend import Foreign, Step, Tensor, Until, current
 from cudaep._primitives.dims import Dim
 from cudaep._primitives.movement import full, stack
 
@@ -24,3 +24,16 @@ def repeat(count: Dim, step: Step, state: Sequence[Tensor], keep: int = 0, until
         state = step(0, state)
         return state + [stack([x], 0) for x in state[:keep]]
     return current().repeat(count, step, state, keep, until)
+
+
+def foreign(reason: str, function: Foreign, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """`function(device, arrays)` on C-contiguous device arrays, which it must not change.
+
+    `reason` completes "cannot be compiled because ...".
+    """
+    return current().foreign(reason, function, inputs)
+
+
+def stay_eager(made: str) -> None:
+    """To be called before making a value of the type `made`, which no device holds."""
+    foreign(f"it makes a {made}, which only the host can hold", lambda device, arrays: [], [])
