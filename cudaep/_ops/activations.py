@@ -104,7 +104,7 @@ def gated_linear_unit(node: Node, gate: Tensor, value: Tensor) -> Tensor:
 
 
 def _softmax_axes(node: Node, x: Tensor) -> Sequence[int]:
-    """Before opset 13, the input counts as a matrix whose rows are all the axes from `axis` on."""
+    """The axes to normalise over: `axis`, and before opset 13 all that follow it too."""
     axis = p.normalize_axis(node.attributes["axis"], x.rank)
     return [axis] if node.opset >= 13 else range(axis, x.rank)
 

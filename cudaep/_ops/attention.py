@@ -19,7 +19,7 @@ from cudaep._primitives import Dim, Tensor, dims
 
 
 def _split_heads(node: Node, x: Tensor, attribute: str, what: str) -> Tensor:
-    """[batch, heads, sequence, head size], from that or from [batch, sequence, hidden size]."""
+    """The operand as [batch, heads, sequence, head size], from that or from [batch, sequence, hidden size]."""
     if x.rank == 4:
         return x
     if x.rank != 3 or attribute not in node.attributes:
@@ -83,7 +83,10 @@ def _per_head(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _masked(node: Node, scores: Tensor, mask: Tensor | None, offset: Dim | Tensor, valid_keys: Tensor | None) -> Tensor:
-    """`offset` is the number of keys that come before the first query."""
+    """The scores with the mask, causality, the window and the key lengths applied.
+
+    `offset` is the number of keys that come before the first query.
+    """
     key, query = p.positions(scores.shape, 3), p.positions(scores.shape, 2) + offset
     allowed = [] if valid_keys is None else [key < valid_keys]
     left, right = node.attributes.get("left_window_size", -1), node.attributes.get("right_window_size", -1)
@@ -106,7 +109,7 @@ def _masked(node: Node, scores: Tensor, mask: Tensor | None, offset: Dim | Tenso
 
 
 def _softmax(node: Node, scores: Tensor) -> Tensor:
-    """A query that may attend to no key gets weights of 0."""
+    """The attention weights. A query that may attend to no key gets weights of 0."""
     scores = p.cast(scores, widened(type_attribute(node, "softmax_precision", scores.dtype)))
     expect_floats(scores)
     weights = p.apply("exp", scores - finite_maximum(scores, [3]))

@@ -1,4 +1,4 @@
-"""What Loop, Scan and If mean by their operands and their bodies' values. Both tiers drive bodies through this."""
+"""The meaning of the operands and the bodies of Loop, Scan and If. Both tiers drive bodies through this."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ from cudaep._primitives import HostValue, Tensor
 
 @operator("Constant")
 def host_constant(node: Node) -> HostValue:
-    """Every other constant is part of its graph."""
+    """A Constant of a type that no device holds. Every other constant is part of its graph."""
     array = node.attributes["value"]
     p.stay_eager(tensor_name(array.dtype))
     return HostValue(array, tensor_name(array.dtype))
@@ -58,7 +58,7 @@ def convert(node: Node, x: Tensor, dtype: DType) -> Tensor | HostValue:
 
 
 def _powers_of_two(wide: HostArray, rounding: str, saturate: bool) -> HostArray:
-    """float8e8m0 is an exponent with a bias of 127, and 255 is NaN."""
+    """The values as float8e8m0, which is an exponent with a bias of 127, and 255 for NaN."""
     inside = np.clip(np.abs(wide), 2.0**-127, 2.0**127)
     fraction, exponent = np.frexp(inside)
     upward = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[rounding]

@@ -36,7 +36,10 @@ def conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> 
 @operator("ConvTranspose")
 @on_floats
 def conv_transpose(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Every `stride`th output reads every `stride`th weight, so each such phase is a filter of a plain convolution."""
+    """ConvTranspose, as plain convolutions.
+
+    Every `stride`th output reads every `stride`th weight, so each such phase is a filter of a plain convolution.
+    """
     window, groups = kernel_window(node, x, weights), node.attributes["group"]
     rank, strides = window.rank, window.strides
     p.require(
@@ -76,7 +79,10 @@ class _Phases(NamedTuple):
 
 
 def _phases(size: Dim, stride: int, dilation: int) -> list[_Phases]:
-    """Zeros would give all phases one shape, but would turn an infinite input into NaNs that it never reaches."""
+    """The phases of one axis, grouped by the inputs that they read.
+
+    Zeros would give all phases one shape, but would turn an infinite input into NaNs that it never reaches.
+    """
     if stride == 1:
         return [_Phases(1, size, spacing=dilation)]
     common = math.gcd(stride, dilation)
@@ -167,7 +173,7 @@ def _trimmed(node: Node, window: Window, lengths: Sequence[Dim]) -> Widths:
 
 @operator("Col2Im")
 def col2im(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
-    """Each element is added where the same windows, slid over the image's positions, find it."""
+    """Col2Im, as a scatter: each element is added where the windows, slid over the image's positions, find it."""
     expect_rank(x, 3, "the input")
     lengths, block = p.read_dims(image_shape, block_shape)
     expect_count(block, len(lengths), "block_shape")

@@ -1,4 +1,4 @@
-"""What cudaep runs by itself: by an operator, by ONNX's function body, or as control flow."""
+"""The nodes that cudaep runs by itself: by an operator, by ONNX's function body, or as control flow."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _LACKING = Operator(_lacking, tensors_only=False)
 
 
 def resolve(node: Node) -> Operator | None:
-    """None for a node that the tier runs itself. By `UnsupportedError`, the operator asks for the fallback."""
+    """A node's operator.
+
+    None for a node that the tier runs itself. By `UnsupportedError`, the operator asks for the fallback.
+    """
     return find(node) or (None if _is_own(node) else _LACKING)
 
 

@@ -54,7 +54,7 @@ def range_(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 def _float_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    """In float64, as onnxruntime and ONNX's reference count the steps."""
+    """A Range of floats, counted in float64, as onnxruntime and ONNX's reference count the steps."""
     steps = p.apply("ceil", (limit - start) / delta)
     countable = p.apply("absolute", steps) < 2.0**62
     (count,) = p.to_dims(p.cast(p.where(countable, p.maximum(steps, 0), -1), INT64))

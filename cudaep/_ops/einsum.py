@@ -21,6 +21,8 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Term(NamedTuple):
+    """An operand or a partial product, with a label for each axis."""
+
     tensor: Tensor
     labels: Labels
 
@@ -106,7 +108,7 @@ def _multiply(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
 
 
 def _stretched(term: _Term, other: _Term) -> _Term:
-    """`term`, broadcast on the axes that it shares with `other`."""
+    """The term, broadcast on the axes that it shares with `other`."""
     sizes = dict(zip(other.labels, other.tensor.shape, strict=True))
     shape = p.broadcast_shapes(term.tensor.shape, [sizes.get(label, 1) for label in term.labels])
     return _Term(p.broadcast_to(term.tensor, shape), term.labels)

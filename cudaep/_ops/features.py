@@ -58,7 +58,7 @@ def _trie(pool: tuple[int, ...], starts: tuple[int, ...], columns: tuple[int, ..
 
 
 def _position_in(table: HostArray, x: Tensor) -> Tensor:
-    """By bisection in a sorted table, with -1 for what it lacks."""
+    """Each element's position in a sorted table, by bisection, or -1 if the table lacks it."""
     entries, low = p.constant(table), p.full(x.shape, 0, INT64)
     for bit in reversed(range((table.size - 1).bit_length())):
         probe = p.minimum(low + 2**bit, table.size - 1)

@@ -27,7 +27,7 @@ class Expansions:
 
 
 def spread(node: Node, results: Sequence[Datum]) -> list[Datum]:
-    """A body gives only the outputs that the node names."""
+    """A function body's results, with None for each output that the node omits."""
     given = iter(results)
     return [None if value is None else next(given) for value in node.outputs]
 

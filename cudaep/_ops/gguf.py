@@ -36,7 +36,10 @@ class _Blocks:
         return p.cast(p.bit_cast(bits, dtype), FLOAT32)
 
     def codes(self, start: int, count: int, bits: int, run: int) -> Tensor:
-        """Of each `run` bytes, the lowest `bits` of all come first, then the next `bits` of all, and so on."""
+        """The fields of `bits` bits in `count` bytes.
+
+        Of each `run` bytes, the lowest `bits` of all come first, then the next `bits` of all, and so on.
+        """
         blocks, planes = self._rows.shape[0], 8 // bits
         runs = p.reshape(self.unsigned(start, count), [blocks, count // run, 1, run])
         shifted = p.apply("right_shift", runs, p.cast(p.positions([planes, 1], 0), INT32) * bits)
@@ -44,7 +47,10 @@ class _Blocks:
 
 
 def _scaled(codes: Tensor, factor: Tensor, scales: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-    """A block has one `factor`, and equal parts that each have one of the `scales` and the `offsets`."""
+    """The numbers that the codes stand for.
+
+    A block has one `factor`, and equal parts that each have one of the `scales` and the `offsets`.
+    """
     factors = factor if scales is None else factor * p.cast(scales, FLOAT32)
     parts = p.reshape(p.cast(codes, FLOAT32), [*factors.shape, codes.shape[1] // factors.shape[1]])
     values = parts * p.unsqueeze(factors, [2])
@@ -70,7 +76,10 @@ def _q3_k(b: _Blocks) -> Tensor:
 
 
 def _with_six_bit_scales(b: _Blocks, codes: Tensor) -> Tensor:
-    """The last four scales and minima borrow the two high bits of the bytes that hold the first four."""
+    """The numbers of a format whose blocks have eight scales and eight minima of six bits.
+
+    The last four scales and minima borrow the two high bits of the bytes that hold the first four.
+    """
     scales, minima = (
         p.concat([first & 63, first / 64 * 16 + low], 1)
         for first, low in ((b.unsigned(4, 4), b.unsigned(12, 4) & 15), (b.unsigned(8, 4), b.unsigned(12, 4) / 16))

@@ -96,7 +96,7 @@ def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
 
 
 def replicate(x: Tensor, counts: Sequence[Dim], each: bool) -> Tensor:
-    """So many copies along every axis: of the whole axis, or of `each` element in turn."""
+    """The tensor repeated so many times along every axis: the whole axis, or `each` element in turn."""
     new: list[int] = []
     stretched: list[Dim] = []
     for length, count in zip(x.shape, counts, strict=True):

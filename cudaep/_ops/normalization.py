@@ -32,7 +32,7 @@ def _centre(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, `x` less the mean, and the variance. Two passes, because E[x^2] - E[x]^2 cancels."""
+    """The mean, the deviations from it, and the variance. Two passes, because E[x^2] - E[x]^2 cancels."""
     centre = _centre(x, axes)
     deviation = x - centre
     return centre, deviation, mean(deviation * deviation, axes)

@@ -21,7 +21,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def on_floats(function: Function) -> Function:
-    """For an operator on floats that takes several steps: do half precision in float32, and round once at the end."""
+    """Decorate an operator of several steps so that it does half precision in float32, and rounds once."""
 
     @functools.wraps(function)
     def wrapper(node: Node, x: Tensor, *others: Tensor | None) -> Any:
@@ -76,7 +76,7 @@ def read_single(x: Tensor, what: str) -> Dim:
 
 
 def read_optional(*tensors: Tensor | None) -> list[list[Dim] | None]:
-    """`read_dims`, with None for an omitted input."""
+    """The elements of small integer inputs as dimensions, with None for an omitted input."""
     values = iter(p.read_dims(*(x for x in tensors if x is not None)))
     return [None if x is None else next(values) for x in tensors]
 
@@ -95,7 +95,7 @@ def choice(node: Node, name: str, options: Collection[str], default: str | None 
 
 
 def type_attribute(node: Node, name: str, default: DType | None = None, others: Collection[DType] = ()) -> DType:
-    """Several operators spell "not given" as 0."""
+    """An attribute that names an element type. Several operators spell "not given" as 0."""
     if default is not None and not node.attributes.get(name):
         return default
     return element_type(node.attributes[name], f"{node.path}: attribute '{name}'", others)
@@ -107,7 +107,7 @@ def wants(node: Node, position: int) -> bool:
 
 
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
-    """`x` with its first axis at `axis`, and 1s after its last, so that it broadcasts against a tensor of `rank`."""
+    """The tensor with its first axis at `axis` and 1s after its last, to broadcast against one of `rank`."""
     return p.unsqueeze(x, range(x.rank, rank - axis))
 
 

@@ -43,7 +43,7 @@ def _pad(node: Node, x: Tensor, pads: Sequence[Dim], axes: Sequence[int], fill: 
 
 
 def pad_or_crop(x: Tensor, widths: Sequence[tuple[Dim, Dim]], fill: Tensor | float = 0) -> Tensor:
-    """`p.pad`, where a negative width removes elements."""
+    """The tensor with constant padding, where a negative width removes elements."""
     parts = [(_added_and_cut(before), _added_and_cut(after)) for before, after in widths]
     x = p.pad(x, [(before[0], after[0]) for before, after in parts], fill)
     for axis, (before, after) in enumerate(parts):

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Pooling operators, as reductions over a view of the input's windows."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, 
 
 @dataclass(frozen=True)
 class _Direction:
-    """What a cell is made from. `recurrence` is R transposed, and the biases are Wb and Rb."""
+    """The weights and functions of one direction. `recurrence` is R transposed, and the biases are Wb and Rb."""
 
     index: int
     recurrence: Tensor

@@ -17,7 +17,7 @@ _SAFE_FACTORS = 6
 
 
 def mean(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
-    """The mean of nothing is 0, as in onnxruntime. One of integers is exact, and truncated."""
+    """The mean over `axes`. That of nothing is 0, as in onnxruntime, and that of integers is exact and truncated."""
     count = dims.maximum(dims.product(x.shape[axis] for axis in axes), 1)
     if x.dtype in FLOATS:
         return p.reduce("add", x, axes, keepdims) / count
@@ -31,7 +31,7 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
 
 
 def finite_maximum(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """What to subtract before `exp`: the maximum, or 0 where subtracting that would turn an infinity into NaN."""
+    """The shift before `exp`: the maximum, or 0 where subtracting that would turn an infinity into NaN."""
     largest = p.reduce("maximum", x, axes, keepdims=True)
     return p.where(p.apply("absolute", largest) < math.inf, largest, 0)
 
@@ -48,7 +48,10 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 def _product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    """Lanes and threads each take a part, which may overflow though the whole does not. Logarithms then give it."""
+    """The product over `axes`.
+
+    Lanes and threads each take a part, which may overflow though the whole does not. Logarithms then give it.
+    """
     if x.dtype not in FLOATS:
         return p.reduce("multiply", x, axes, keepdims)
     wide = p.cast(x, FLOAT64)

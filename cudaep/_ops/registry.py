@@ -1,4 +1,4 @@
-"""Which function implements an operator at an opset."""
+"""The table of which function implements an operator at an opset."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def operator(
 
 
 def registered() -> dict[tuple[str, str], str]:
-    """By domain and name, the module that holds each operator."""
+    """The module that holds each operator, by domain and name."""
     return {key: versions[max(versions)].module for key, versions in _versions.items()}
 
 

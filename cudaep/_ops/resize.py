@@ -33,7 +33,10 @@ _REPEATING = {
 
 @dataclass(frozen=True)
 class _ResizedAxis:
-    """`ratio` is the scale as a numerator and a denominator. `region` is the part to crop, as fractions."""
+    """One axis of a Resize, with its length before and after.
+
+    `ratio` is the scale as a numerator and a denominator. `region` is the part to crop, as fractions.
+    """
 
     index: int
     length: Dim
@@ -114,7 +117,7 @@ def _by_scales(x: Tensor, chosen: Sequence[int], scales: Sequence[float]) -> lis
 
 
 def _scaled(length: Dim, scale: float) -> Dim:
-    """The product is rounded to float32 first, as in onnxruntime, so that 0.7 of 10 is 7."""
+    """A length times a scale, rounded to float32 first, as in onnxruntime, so that 0.7 of 10 is 7."""
     numerator, denominator = scale.as_integer_ratio()
     if denominator <= 16:
         return length * numerator // denominator
@@ -155,7 +158,7 @@ def _changed(axes: Sequence[_ResizedAxis]) -> list[_ResizedAxis]:
 
 
 def _coordinates(axis: _ResizedAxis, transform: str) -> Tensor:
-    """Where in the input each output position lies."""
+    """The place in the input of each output position."""
     position, scale = p.cast(p.iota(axis.resized), FLOAT32), axis.scale
     last, gaps = _real(axis.length - 1), _real(dims.maximum(axis.resized - 1, 1))
     if axis.region:
@@ -232,7 +235,7 @@ def _taps(node: Node, axis: _ResizedAxis, source: Tensor) -> tuple[Tensor, Tenso
 
 
 def _widened_radius(axis: _ResizedAxis, radius: int) -> Dim:
-    """Antialiasing stretches the filter by as much as the axis shrinks."""
+    """The filter's radius under antialiasing, which stretches it by as much as the axis shrinks."""
     numerator, denominator = axis.ratio
     if isinstance(numerator, float):
         return math.ceil(radius / min(numerator, 1)) if axis.resized != 0 else radius

@@ -27,7 +27,7 @@ def _mix(z: Tensor) -> Tensor:
 
 
 def _key(node: Node) -> Tensor:
-    """Successive draws are neighbours. Mixing them first keeps their streams from overlapping."""
+    """The key of this draw's stream. Successive draws are neighbours, so mixing keeps their streams apart."""
     return _mix(p.draw(node.attributes.get("seed")))
 
 

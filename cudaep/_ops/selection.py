@@ -78,7 +78,7 @@ def unique(node: Node, x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _lexicographic_order(rows: Tensor) -> Tensor:
-    """Stable sorts by each column, from the last to the first."""
+    """The order that sorts the rows, by stable sorts on each column from the last to the first."""
     count, width = rows.shape
 
     def step(index: Dim, state: list[Tensor]) -> list[Tensor]:

@@ -44,7 +44,7 @@ def reshape(node: Node, x: Tensor, target: Tensor) -> Tensor:
 
 
 def _copy_zero(x: Tensor, axis: int, dim: Dim) -> Dim:
-    """An entry of 0 stands for the input's dimension on that axis."""
+    """One entry of a Reshape's shape, in which 0 stands for the input's dimension on that axis."""
     if axis >= x.rank:
         p.require(dims.negate(dims.equal(dim, 0)), "entry {} of the shape is 0, but {} has no such axis", axis, x)
         return dim

@@ -20,6 +20,8 @@ _LONGEST_BY_MATRIX = 64
 
 
 class _Complex(NamedTuple):
+    """A complex tensor, as two real ones."""
+
     real: Tensor
     imaginary: Tensor
 
@@ -34,7 +36,7 @@ class _Complex(NamedTuple):
         return _Complex(self.real, -self.imaginary)
 
     def fitted(self, length: Dim) -> _Complex:
-        """Cut, or filled with zeros, at the end of the last axis."""
+        """The tensor cut, or filled with zeros, to `length` on its last axis."""
         return self.each(lambda x: pad_or_crop(x, [*[(0, 0)] * (x.rank - 1), (0, length - x.shape[-1])]))
 
 
@@ -67,7 +69,10 @@ def _transform(x: _Complex) -> _Complex:
 
 
 def _transform_prime(x: _Complex, n: int) -> _Complex:
-    """Bluestein's way: a convolution with a chirp, by transforms whose length is a power of two."""
+    """The forward transform of a last axis of prime length.
+
+    Bluestein's way: a convolution with a chirp, by transforms whose length is a power of two.
+    """
     size = 1 << (2 * n - 2).bit_length()
     position, distance = p.iota(n), p.minimum(p.iota(size), size - p.iota(size))
     chirp, kernel = _roots(position * position, 2 * n), _roots(distance * distance, 2 * n).conjugate()
@@ -134,7 +139,7 @@ _COSINE_WEIGHTS = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46)
 
 @operator(*_COSINE_WEIGHTS)
 def cosine_window(node: Node, size: Tensor) -> Tensor:
-    """ONNX's function bodies compute in float32, whatever type is asked for."""
+    """A window that is a sum of cosines. ONNX's function bodies compute in float32, whatever type is asked for."""
     length, given = read_single(size, "size"), node.attributes
     expect_sizes([length], "size")
     weights = (given["alpha"], given["beta"]) if "alpha" in given else _COSINE_WEIGHTS[node.op_type]

@@ -79,7 +79,7 @@ def _geometry(boxes: Tensor, node: Node) -> list[Tensor]:
 
 
 def _intersection_over_union(a: list[Tensor], b: list[Tensor]) -> Tensor:
-    """Two boxes without area give NaN, which exceeds no threshold."""
+    """The overlap of boxes. Two without area give NaN, which exceeds no threshold."""
     height, width = (p.maximum(p.minimum(a[k + 2], b[k + 2]) - p.maximum(a[k], b[k]), 0) for k in (0, 1))
     shared = height * width
     return shared / (a[4] + b[4] - shared)

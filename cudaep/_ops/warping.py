@@ -106,7 +106,10 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
 @operator("AffineGrid")
 @on_floats
 def affine_grid(node: Node, theta: Tensor, size: Tensor) -> Tensor:
-    """ONNX's function body fails on a batch of one, and counts positions in the type of `theta`."""
+    """AffineGrid, in primitives.
+
+    ONNX's function body fails on a batch of one, and counts positions in the type of `theta`.
+    """
     sizes = p.to_dims(size)
     p.require(len(sizes) in (4, 5), "expected size to have length 4 or 5, found {}", len(sizes))
     expect_sizes(sizes, "dimension")
@@ -154,7 +157,10 @@ def deform_conv(
 @operator("RoiAlign")
 @on_floats
 def roi_align(node: Node, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Tensor:
-    """Regions differ in their number of samples, so each step takes one sample of every bin that has one left."""
+    """RoiAlign, as a loop over the samples of a bin.
+
+    Regions differ in their number of samples, so each step takes one sample of every bin that has one left.
+    """
     expect_rank(x, 4, "X")
     expect_one_type(x, rois)
     image = along(p.check_indices(p.reshape(batch_indices, [batch_indices.size]), x.shape[0]), 0, 3)

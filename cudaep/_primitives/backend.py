@@ -164,10 +164,10 @@ class Backend(ABC):
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]: ...
 
     def expect_items(self, count: int) -> None:  # noqa: B027
-        """Only the tiers have limits."""
+        """Fail if a Python list of so many tensors is too long for this tier. By default none is."""
 
     def cached(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """`make()`, or what an earlier call with this key gave, if that may be used here."""
+        """The tensor that `make` gives, or that of an earlier call with this key if it may be used here."""
         return make()
 
     def foreign(self, reason: str, function: Foreign, inputs: Sequence[Any]) -> list[Tensor]:

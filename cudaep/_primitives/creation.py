@@ -61,7 +61,7 @@ def known(x: Tensor) -> HostArray | None:
 
 
 def iota(count: Dim) -> Tensor:
-    """0, 1, ..., count - 1 as int64. `count` is not negative."""
+    """The int64 numbers 0, 1, ..., count - 1. `count` is not negative."""
     return current().iota(count)
 
 

@@ -177,6 +177,7 @@ def abbreviating(abbreviate: Callable[[Sym], Sym]) -> Iterator[None]:
 
 
 def terms(dim: Dim) -> Mapping[Monomial, int]:
+    """The factor of each monomial. A constant is the factor of the empty one."""
     return dim.terms if isinstance(dim, Sym) else {(): int(dim)} if dim else {}
 
 
@@ -195,16 +196,17 @@ def unknowns(dim: Dim) -> frozenset[Atom]:
 
 
 def newest(dim: Dim) -> int:
-    """When the last unknown in `dim` was made, as a number that only orders."""
+    """The serial number of the last unknown in `dim` to have been made. It serves only to order."""
     return max((atom.key[1] for atom in unknowns(dim)), default=-1)
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
+    """The least and the greatest value that a dimension can have."""
     return (dim.low, dim.high) if isinstance(dim, Sym) else (dim, dim)
 
 
 def wrapped(value: int) -> int:
-    """`value` as int64 arithmetic would leave it."""
+    """The value as int64 arithmetic would leave it."""
     return (value - INT64_MIN) % 2**64 + INT64_MIN
 
 
@@ -273,7 +275,7 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
 
 
 def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
-    """`dim` with symbols replaced."""
+    """The dimension with some of its symbols replaced."""
     if not isinstance(dim, Sym) or dim.symbols.isdisjoint(values):
         return dim
 
@@ -286,7 +288,7 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
 
 
 def coefficient(dim: Dim, atom: Atom) -> Dim:
-    """What `atom` is multiplied by in `dim`, which must be linear in it."""
+    """The factor of `atom` in `dim`, which must be linear in it."""
     return from_terms({tuple(a for a in key if a != atom): c for key, c in terms(dim).items() if atom in key})
 
 

@@ -32,7 +32,10 @@ DIVISIONS = frozenset({"divide", "remainder", "fmod"})
 
 
 def apply(op: str, *operands: Operand) -> Tensor:
-    """One of `ACCEPTS`, broadcasting. The operands share one type, and at least one is a tensor."""
+    """The elementwise primitive `op`, one of `ACCEPTS`, with broadcasting.
+
+    The operands share one type, and at least one is a tensor.
+    """
     tensors = _promote(op, operands)
     dtype = tensors[0].dtype
     shape = broadcast_shapes(*(x.shape for x in tensors))
@@ -64,7 +67,7 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """As C converts. Where C leaves the value open, it is what x86-64 gives: see `_truncate`."""
+    """The tensor in another type, as C converts. Where C leaves the value open, see `_truncate`."""
     if x.dtype == dtype:
         return x
     check_supported(dtype)

@@ -1,4 +1,4 @@
-"""Checks that the eager tier makes at once, and the compiled tier when the code is reached."""
+"""Checks that the eager tier makes at once and the compiled tier when they are reached, and their messages."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def same_dim(a: Dim, b: Dim, message: str, *details: Any) -> Dim:
 
 
 def simpler(a: Dim, b: Dim) -> Dim:
-    """Of two equal dimensions, the constant, else the one that is known earlier and so varies less."""
+    """The better known of two equal dimensions: the constant, else the earlier one, which varies less."""
     return min(a, b, key=dims.newest)
 
 
@@ -70,7 +70,7 @@ def conform(x: Tensor, shape: Sequence[Dim], what: str) -> Tensor:
 
 
 def refine(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """`x` under a shape that a check has already shown to equal its own."""
+    """The tensor under a shape that a check has already shown to equal its own."""
     for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
         if old != new:
             x = current().narrow(x, axis, 0, new, 1)
@@ -99,7 +99,7 @@ def require_rank(rank: int) -> None:
 
 
 def expect_items(count: int) -> None:
-    """To be called before making a Python list of so many tensors."""
+    """Fail if a Python list of so many tensors is too long for the tier. Call it before making one."""
     current().expect_items(count)
 
 

@@ -10,9 +10,10 @@ from cudaep._primitives.movement import full, stack
 
 
 def repeat(count: Dim, step: Step, state: Sequence[Tensor], keep: int = 0, until: Until | None = None) -> list[Tensor]:
-    """Run `state = step(index, state)` `count` times. Types and shapes stay as they are.
+    """Run `state = step(index, state)` `count` times, as LSTM does over time. These are no trips of the model's.
 
-    The result is the last state, then each of the first `keep` state values stacked over the steps.
+    Types and shapes stay as they are. The result is the last state, then each of the first `keep` state values stacked
+    over the steps.
 
     `until(state)` gives a boolean scalar that says that further steps would change nothing. A tier may stop on it or
     not, so it does not go with `keep`.
@@ -27,13 +28,14 @@ def repeat(count: Dim, step: Step, state: Sequence[Tensor], keep: int = 0, until
 
 
 def foreign(reason: str, function: Foreign, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    """`function(device, arrays)` on C-contiguous device arrays, which it must not change.
+    """Call `function(device, arrays)` on C-contiguous device arrays, which it must not change.
 
-    `reason` completes "cannot be compiled because ...".
+    The compiler cannot see into it, so a loop that holds it runs eagerly. `reason` completes "cannot be compiled
+    because ...".
     """
     return current().foreign(reason, function, inputs)
 
 
 def stay_eager(made: str) -> None:
-    """To be called before making a value of the type `made`, which no device holds."""
+    """Decline to be compiled, before making a value of the type `made`, which no device holds."""
     foreign(f"it makes a {made}, which only the host can hold", lambda device, arrays: [], [])

@@ -69,7 +69,7 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    """NumPy's rule. A run-time dimension is assumed not to be a 1 that stretches."""
+    """The common shape, by NumPy's rule. A run-time dimension is assumed not to be a 1 that stretches."""
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, b in enumerate(shape, len(result) - len(shape)):
@@ -90,7 +90,7 @@ def _broadcast_dims(a: Dim, b: Dim, shapes: Sequence[Sequence[Dim]]) -> Dim:
 
 
 def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """`x` stretched to exactly `shape`."""
+    """The tensor stretched to exactly `shape`."""
     wanted = tuple(shape)
     if x.shape == wanted:
         return x
@@ -118,7 +118,7 @@ def positions(shape: Sequence[Dim], axis: int) -> Tensor:
 
 
 def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tensor:
-    """`count` elements along `axis`. Nothing is checked: the caller has made sure that they exist."""
+    """A view of `count` elements along `axis`. Nothing is checked: the caller has made sure that they exist."""
     axis = normalize_axis(axis, x.rank)
     if count == 1:
         step = 1
@@ -126,7 +126,7 @@ def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tenso
 
 
 def pick(x: Tensor, axis: int, index: Dim) -> Tensor:
-    """Position `index` of `axis`, which goes. Unchecked, as `narrow` is."""
+    """The slice at position `index` of `axis`, without that axis. Unchecked, as `narrow` is."""
     return squeeze(narrow(x, axis, index, 1), [axis])
 
 
@@ -198,7 +198,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def concat_skipping_empty(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """As `concat`, but a part with no elements may have another shape, and more axes, if that leaves no gap.
+    """A concatenation in which a part with no elements may have another shape, and more axes, if that leaves no gap.
 
     The first part that has elements, or else the first of all, gives the other dimensions.
     """
@@ -231,7 +231,7 @@ def concat_skipping_empty(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _laid_out(part: Tensor, shape: Shape, axis: int) -> Tensor:
-    """`part` under a shape that is its own unless both are empty.
+    """The part under a shape that is its own unless both are empty.
 
     A view would keep the strides of the old shape. A reshape has dense ones, so a loop can still append in place.
     """

@@ -53,7 +53,7 @@ class HostValue:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of a tensor."""
+        """The shape, if this is a tensor."""
         return tuple(self.value.shape)
 
     def __repr__(self) -> str:
@@ -61,7 +61,7 @@ class HostValue:
 
 
 class TensorSequence(ABC):
-    """Positions are as the model gives them: they may be negative, and are checked here."""
+    """A sequence of tensors of one type. Positions are the model's: they may be negative, and are checked here."""
 
     dtype: DType
 
@@ -95,7 +95,7 @@ Datum: TypeAlias = Tensor | TensorSequence | HostValue | None
 
 
 class ListSequence(TensorSequence):
-    """Tensors of any shapes, their number known."""
+    """A sequence of known length, whose tensors may have any shapes."""
 
     def __init__(self, dtype: DType, items: Iterable[Tensor] = ()) -> None:
         self.dtype = dtype
@@ -150,7 +150,7 @@ class ListSequence(TensorSequence):
 
 
 class StackedSequence(TensorSequence):
-    """Tensors of one shape as the rows of one tensor. It is how compiled code holds a sequence that grows."""
+    """A sequence held as the rows of one tensor. It is how compiled code holds one whose length changes."""
 
     def __init__(self, rows: Tensor) -> None:
         self.dtype, self.rows = rows.dtype, rows

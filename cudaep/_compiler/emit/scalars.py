@@ -1,4 +1,4 @@
-"""Spelling types, dimensions and scalar expressions. The dialects differ here only in their float functions."""
+"""The C text of types, dimensions and scalar expressions. The dialects differ here only in their float functions."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def literal(value: object, dtype: DType) -> str:
 
 
 def operation(op: str, dtype: DType, args: list[str], own_functions: frozenset[str] = frozenset()) -> str:
-    """`dtype` is the operands' type. Each of `args` is a name or a literal, so it may be repeated."""
+    """The text of an elementwise primitive.
+
+    `dtype` is the operands' type. Each of `args` is a name or a literal, so it may be repeated.
+    """
     a, b = args[0], args[-1]
     if op == "where":
         return f"{a} ? {args[1]} : {b}"
@@ -92,7 +95,7 @@ def _on_floats(op: str, dtype: DType, args: list[str], own_functions: frozenset[
 
 
 def _on_integers(op: str, dtype: DType, a: str, b: str) -> str:
-    """Arithmetic is done unsigned, where overflow wraps in every compiler."""
+    """The text of an integer primitive. Arithmetic is done unsigned, where overflow wraps in every compiler."""
     wrapping, signed = "(unsigned long long)" if dtype.itemsize == 8 else "(unsigned)", dtype.kind == "i"
     count = f"({b} & {8 * dtype.itemsize - 1})"
     match op:

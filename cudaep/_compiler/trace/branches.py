@@ -15,6 +15,7 @@ Arm = Callable[[], Sequence[Datum] | None]
 
 
 def trace_branch(builder: Builder, condition: Op, arms: tuple[Arm, Arm]) -> list[Datum] | None:
+    """Record an If on a run-time condition, and give its results, or None if both arms always fault."""
     holds = condition.as_dim()
     regions = Region(builder.region, None, (holds,)), Region(builder.region, None, (dims.negate(holds),))
     results = []
@@ -32,7 +33,7 @@ def trace_branch(builder: Builder, condition: Op, arms: tuple[Arm, Arm]) -> list
 
 
 class _Joiner:
-    """`sides` are the branches that can return. Values are given for those alone."""
+    """The maker of an If's results from its arms' values. Values are given only for the `sides` that can return."""
 
     def __init__(self, builder: Builder, branch: Branch, sides: list[int]) -> None:
         self._builder, self.branch, self._sides = builder, branch, sides
@@ -63,7 +64,7 @@ class _Joiner:
         return self._dims[options]
 
     def join(self, index: int, values: Sequence[Datum]) -> Callable[[], Datum]:
-        """The result is built by a later call, once the If itself has been recorded."""
+        """Merge one output. Call the answer for the result, once the If itself has been recorded."""
         what = f"output {index}"
         values = self._each(lambda k: forms.match(self._builder, values[k], values[-1 - k], what))
         parts = [self._join_tensor(pair[: len(values)]) for pair in forms.paired(values[0], values[-1], what)]

@@ -1,4 +1,4 @@
-"""Where a new operation goes: merged with its twin, or as far outside the loops as is safe."""
+"""The recording of operations, with common subexpressions merged and invariants hoisted."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _COMPARED_BY_CONTENT = 512
 
 
 class Builder:
+    """The trace so far, and the region that it is being recorded into."""
+
     def __init__(self) -> None:
         self.root = self.region = Region()
         self.passes = itertools.count()
@@ -53,9 +55,11 @@ class Builder:
         return in_scope and all(condition in self._conditions for condition in op.predicate)
 
     def is_visible(self, dim: Dim) -> bool:
+        """Whether every symbol in `dim` is in scope."""
         return all(op.region.is_open for op in sources([dim]))
 
     def constant(self, value: HostArray) -> Op:
+        """The one operation that stands for this array."""
         small = value.size <= _COMPARED_BY_CONTENT
         key = (value.dtype, value.shape, value.tobytes() if small else (value.ctypes.data, value.strides))
         if key not in self._made:
@@ -63,6 +67,7 @@ class Builder:
         return self._made[key]
 
     def scalar(self, dim: Dim, dtype: DType) -> Op:
+        """A dimension as a rank-0 tensor."""
         if not isinstance(dim, Sym):
             return self.constant(np.array(int(dim) % 2**64, np.uint64).astype(dtype))
         atom = dim.atom
@@ -129,6 +134,7 @@ class Builder:
         return home
 
     def _predicate(self, op: Op, home: Region) -> tuple[Dim, ...]:
+        """The conditions that hold here but not in `home`. Cheap work takes on only those of what it reads."""
         if not self._conditions or op.kind in ("dim", "pack", "empty"):
             return ()
         wanted = {c for need in op.needs for c in need.predicate} if _is_cheap(op) else self._conditions
@@ -136,6 +142,7 @@ class Builder:
         return tuple(condition for condition in self._conditions if condition in wanted and condition not in known)
 
     def check(self, check: Check) -> None:
+        """Record a check, unless one on the same condition has been passed on the way here."""
         condition = check.condition
         earlier = self._checked.get(condition)
         if isinstance(condition, Sym) and any(region is earlier for region in self.region.outwards()):

@@ -1,4 +1,4 @@
-"""A value as the tensors that it is made of, and how two values come to be made of the same ones."""
+"""Values as lists of tensors, and the common form of two values that a loop or an If must join."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from cudaep._primitives import Datum, ListSequence, Shape, StackedSequence, Tens
 
 
 def leaves(datum: Datum) -> list[Op]:
+    """The tensors that a value is made of."""
     if isinstance(datum, StackedSequence):
         return [traced(datum.rows)]
     if isinstance(datum, TensorSequence):
@@ -20,6 +21,7 @@ def leaves(datum: Datum) -> list[Op]:
 
 
 def rebuild(like: Datum, tensors: Sequence[Op]) -> Datum:
+    """A value of the same form as `like`, made of other tensors."""
     if isinstance(like, StackedSequence):
         return StackedSequence(tensors[0])
     if isinstance(like, TensorSequence):
@@ -32,7 +34,7 @@ def same(a: Datum, b: Datum) -> bool:
 
 
 def match(builder: Builder, datum: Datum, other: Datum, what: str) -> Datum:
-    """`datum` in the form that can hold `other` too: sequences of different lengths are stacked."""
+    """The value in a form that can hold `other` too: sequences of different lengths are stacked."""
     if isinstance(datum, TensorSequence) and isinstance(other, TensorSequence) and datum.dtype == other.dtype:
         if isinstance(datum, ListSequence) and not (isinstance(other, ListSequence) and other.length == datum.length):
             if datum.length:

@@ -22,6 +22,8 @@ class Declined(UncompilableError):
 
 
 class GraphTracer:
+    """The walk over a graph's nodes, which calls each operator on traced values and records the control flow."""
+
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._expansions = _ops.Expansions()
@@ -136,6 +138,7 @@ class GraphTracer:
         return branches.trace_branch(self._tracer.builder, condition, arms)
 
     def trip(self, model: bodies.Iteration, number: Dim, state: list[Datum]) -> loops.Trip:
+        """Trace one trip of a loop's body."""
         try:
             if (results := self._graph(model.body, model.body_inputs(number, state))) is not None:
                 return loops.Trip(*model.split(results))

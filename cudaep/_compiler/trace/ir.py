@@ -109,6 +109,7 @@ def traced(x: object) -> Op:
 
 
 def sources(given: Iterable[Dim]) -> list[Op]:
+    """The scalars that these dimensions are made of."""
     return [atom.source for dim in given for atom in dims.symbols(dim) if atom.source is not None]
 
 
@@ -140,7 +141,7 @@ def live_ops(root: Region, outputs: Sequence[Op]) -> set[Op]:
 
 
 class InputDim(NamedTuple):
-    """Which input tensor has a run-time dimension on which axis, and a size that it was seen to have."""
+    """A run-time dimension of an input: the tensor, the axis, and a size that it was seen to have."""
 
     position: int
     axis: int
@@ -148,7 +149,9 @@ class InputDim(NamedTuple):
 
 
 class View(NamedTuple):
-    """Source index `k` is `offsets[k]` plus `step * i` for each of the view's axes that is `(k, step)` in `axes`.
+    """A strided mapping from a view's indices to its source's.
+
+    Source index `k` is `offsets[k]` plus `step * i` for each of the view's axes that is `(k, step)` in `axes`.
 
     An axis that is None repeats its element, or has only one.
     """
@@ -210,7 +213,11 @@ class Held(NamedTuple):
 
 @dataclass(eq=False)
 class Loop:
-    """`path` is None for a loop inside an operator. After the loop, `trip` holds the number of trips made."""
+    """A Loop, a Scan, or the loop inside an operator, whose `path` is None.
+
+    It runs while `trip` is below `limit` and the condition holds: `enter` at first, then `proceed`. Afterwards `trips`
+    is the number of trips made.
+    """
 
     path: str | None
     limit: Dim | None
@@ -235,6 +242,8 @@ class Merge:
 
 @dataclass(eq=False)
 class Branch:
+    """An If: its two arms, `then` first, and its results."""
+
     regions: tuple[Region, Region]
     merges: list[Merge]
 

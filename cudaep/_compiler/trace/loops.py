@@ -27,7 +27,7 @@ _MOST_BYTES_AHEAD = 1 << 26
 
 
 class Trip(NamedTuple):
-    """What a body gives. `rows` is None if it always faults."""
+    """The results of one trip of a body. `rows` is None if it always faults."""
 
     proceed: Tensor | None
     state: list[Datum]
@@ -39,7 +39,7 @@ Body = Callable[[Dim, list[Datum]], Trip]
 
 @dataclass
 class _Guess:
-    """What is assumed of one carried value. Each pass can only weaken it, so the passes end.
+    """The assumptions about one carried value. Each pass can only weaken them, so the passes end.
 
     With a `step` it is no variable: it moves by so much on each trip, and 0 means that it never changes.
     """
@@ -62,7 +62,15 @@ def trace_loop(
     model: Iteration | None = None,
     invariant: Collection[int] = (),
 ) -> list[Datum]:
-    """The final state, then the scan outputs. `is_exact` says that the limit is the length of some tensor."""
+    """Record a loop, and give its final state followed by its scan outputs.
+
+    The body is first traced as if every carried value kept its shape. If the next state shows that one changes its
+    shape, or only counts, or never changes, the body is traced again on that assumption, until a pass confirms what it
+    assumed.
+
+    `is_exact` says that the limit is the length of some tensor, so that the scan outputs may be sized from it. `model`
+    is None for a loop inside an operator. `invariant` lists the carried values that are known never to change.
+    """
     names = [value.name for value in model.carried_inputs] if model else [""] * len(state)
     guesses = [
         _Guess(f"the carried value '{name}'", first, 0 if k in invariant else None)
@@ -199,6 +207,7 @@ class _Pass:
     def close(
         self, following: list[Datum], trip: Trip, is_exact: bool, model: Iteration | None, first_rows: Any
     ) -> None:
+        """Complete the loop from a pass that has held: the next values, the condition and the scan outputs."""
         builder, loop = self._builder, self._loop
         loop.proceed = builder.scalar(1, BOOL) if trip.proceed is None else traced(trip.proceed)
         sizes = {carry.inner.as_dim(): carry for carry in self._groups.values()}
@@ -249,7 +258,7 @@ class _Pass:
             self._outputs.append(_deferred(carry.result))
 
     def _collect_checked(self, row: Op, model: Iteration, index: int, first_rows: Any) -> None:
-        """A row whose shape the body computes. It must turn out the same on every trip."""
+        """Collect a row whose shape the body computes, with a check that it is the same on every trip."""
         trip = self._loop.trip.as_dim()
         inferred = first_rows[index] if first_rows and first_rows[index].rank == row.rank else row
         pairs = zip(inferred.shape, model.row_after_no_trips(index, inferred)[1], strict=True)
@@ -273,6 +282,7 @@ class _Pass:
             return views.empty(self._builder, dtype, shape)
 
     def results(self) -> list[Datum]:
+        """Record the completed loop, and give its final state and its scan outputs."""
         self._builder.append(
             Op("loop", (), self._loop, BOOL, (), [] if self._loop.limit is None else [self._loop.limit])
         )

@@ -58,7 +58,10 @@ def _steps(dim: Dim, seen: set[Sym]) -> Iterator[Sym]:
 
 
 def _small_terms(polynomial: Sym) -> Iterator[Dim]:
-    """Each factor must fit in the room that those before it leave. Dividing cannot wrap, as multiplying would."""
+    """Conditions under which a polynomial cannot wrap.
+
+    Each factor must fit in the room that those before it leave. Dividing cannot wrap, as multiplying would.
+    """
     for monomial, coefficient in polynomial.terms.items():
         room: Dim = (dims.INT64_MAX - 1) // len(polynomial.terms) // abs(coefficient)
         if not monomial:

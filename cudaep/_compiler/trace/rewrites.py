@@ -99,7 +99,7 @@ def unchanged_operand(op: str, args: Sequence[Op]) -> Op | None:
 
 
 def _first_position(matches: Tensor, axis: int) -> Tensor:
-    """Where the first match is, keeping the axis. There is one."""
+    """The position of the first match along `axis`, which is kept. There must be a match."""
     length = matches.shape[axis]
     # Positions as narrow as floats fill a vector as well.
     narrow = INT32 if dims.bounds(length)[1] < 2**31 or p.assume(length < 2**31) else INT64
@@ -108,12 +108,14 @@ def _first_position(matches: Tensor, axis: int) -> Tensor:
 
 
 def argreduce(op: str, x: Op, axis: int) -> Tensor:
+    """The position of an extreme, as two reductions: one for its value, and one for its first occurrence."""
     best = p.unsqueeze(p.reduce(op, x, [axis]), [axis])
     matches = p.equal(x, best) | p.is_nan(x) if x.dtype in FLOATS else p.equal(x, best)
     return p.squeeze(_first_position(matches, axis), [axis])
 
 
 def argsort(builder: Builder, x: Op, count: Dim, descending: bool) -> Tensor:
+    """The positions of the first `count` in order: by reductions if they are few, else by a sort of integer keys."""
     keys: Tensor = x
     if x.dtype in FLOATS:
         keys = builder.add("map", [x], "order_key", np.dtype(f"i{x.dtype.itemsize}"), x.shape)
@@ -130,7 +132,10 @@ def argsort(builder: Builder, x: Op, count: Dim, descending: bool) -> Tensor:
 
 
 def nonzero(builder: Builder, mask: Op) -> Tensor:
-    """Each position is stored at its rank among the set ones. The others all go to one spare place at the end."""
+    """The positions that are set in a mask, by a running sum and a scatter.
+
+    Each position is stored at its rank among the set ones. The others all go to one spare place at the end.
+    """
     (length,) = mask.shape
     ones = p.cast(mask, INT64)
     places = p.where(mask, p.cumulative("add", ones, 0) - 1, length)

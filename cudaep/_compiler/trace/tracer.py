@@ -32,7 +32,10 @@ _MOST_TERMS_FOLDED_IN_VAIN = 1 << 24
 
 
 class Tracer(Backend):
-    """`may_assume(path)` says whether a node's assumptions are still trusted."""
+    """The backend that simplifies each primitive and records what is left of it.
+
+    `may_assume(path)` says whether a node's assumptions are still trusted.
+    """
 
     def __init__(self, may_assume: Callable[[str], bool], memory_limit: int) -> None:
         self.builder = Builder()
@@ -44,7 +47,10 @@ class Tracer(Backend):
         self._cached: dict[Hashable, tuple[Region, Tensor]] = {}
 
     def require_room(self, dtype: DType, shape: Shape) -> None:
-        """Even a tensor that is never stored must fit, or its size could overflow and its loops would never end."""
+        """Check that a tensor fits within the memory limit.
+
+        Even a tensor that is never stored must fit, or its size could overflow and its loops would never end.
+        """
         fixed, limit = [max(dim, 1) for dim in shape if isinstance(dim, int)], self._memory_limit
         if dims.is_static(shape):
             require_within(limit, dtype, shape)
@@ -105,6 +111,7 @@ class Tracer(Backend):
         self._check(condition, message, details)
 
     def require_exact(self, dim: Dim) -> None:
+        """Check that no step in computing `dim` wraps."""
         if isinstance(exact := self._exactness.of(dim), dims.Sym) or not exact:
             self._check(exact, overflow.MESSAGE, ())
 

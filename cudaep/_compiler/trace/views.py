@@ -25,6 +25,7 @@ Axes = Sequence[tuple[int, Dim] | None]
 
 
 def view(builder: Builder, x: Op, shape: Sequence[Dim], axes: Axes, offsets: Sequence[Dim] | None = None) -> Op:
+    """A strided view of `x`, composed with any view that `x` is. See `View` for `axes` and `offsets`."""
     shape = tuple(shape)
     axes = tuple(
         None if dim == 1 or axis is None or axis[1] == 0 else axis for dim, axis in zip(shape, axes, strict=True)
@@ -107,6 +108,7 @@ def empty(builder: Builder, dtype: DType, shape: Shape) -> Op:
 
 
 def pack(builder: Builder, scalars: Sequence[Op], shape: Shape) -> Op:
+    """A small tensor made of scalars, in row-major order."""
     if not shape:
         return scalars[0]
     if all(x.kind == "constant" for x in scalars):
@@ -122,13 +124,14 @@ def elements(builder: Builder, x: Op) -> list[Op]:
 
 
 def grid(builder: Builder, x: Op) -> HostArray:
-    """`elements` in an array of `x`'s shape."""
+    """The scalars of `x`, in an array of its shape."""
     result = np.empty(int(x.count), object)
     result[:] = elements(builder, x)
     return result.reshape(x.shape)
 
 
 def reshape(builder: Builder, x: Op, shape: Shape) -> Op:
+    """The elements of `x` under another shape: a view wherever one can do."""
     if x.shape == shape:
         return x
     if 0 in shape or 0 in x.shape:
@@ -147,7 +150,7 @@ def reshape(builder: Builder, x: Op, shape: Shape) -> Op:
 
 
 def _split_axes(old: Shape, new: Shape) -> Axes | None:
-    """A reshape that merges no axes is a view, whatever the source's strides."""
+    """The axes of a view that does this reshape. There are some, whatever the strides, if it merges no axes."""
     axes: list[tuple[int, Dim] | None] = [None] * len(new)
     pending = [k for k, dim in enumerate(new) if dim != 1]
     for axis in reversed(range(len(old))):
