@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Dialect, StageCode
 from cudaep._compiler.emit.nest import Lines, Nest, braced
-from cudaep._compiler.emit.scalars import Speller, stored_name, type_name
+from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name, type_name
 from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.statements import Sort, Stage
 from cudaep._compiler.program import Slot
@@ -21,7 +21,7 @@ class Parameters:
         self.buffers: dict[Buffer, str] = {}
         self.scalars: dict[Op, str] = {}
         self._restrict = dialect.restrict
-        self.speller = Speller(self.variable, self.pointer, dialect.own_functions)
+        self.speller = ExpressionWriter(self.variable, self.pointer, dialect.own_functions)
 
     def variable(self, op: Op) -> str:
         return self.scalars.setdefault(op, f"s{len(self.scalars)}")
@@ -73,7 +73,7 @@ class Functions:
         head = f"{linkage} {'void' if result is None else type_name(result.dtype)}"
         return Call(self.define(lambda name: braced(f"{head} {name}({listed})", body), "stage"), used, code, result)
 
-    def sort(self, sort: Sort, speller: Speller, pointer: Callable[[Buffer], str]) -> Lines:
+    def sort(self, sort: Sort, speller: ExpressionWriter, pointer: Callable[[Buffer], str]) -> Lines:
         name = self.define(lambda name: [f"DEFINE_SORT({name}, {type_name(sort.source.dtype)})"], "sort")
         length, count = speller.dim(sort.length), speller.dim(sort.count)
         rows = f"{pointer(sort.buffer)} + row * {count}, {pointer(sort.source)} + row * {length}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cudaep._compiler.emit.scalars import Speller, literal, operation, type_name
+from cudaep._compiler.emit.scalars import ExpressionWriter, literal, operation, type_name
 from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, stride, walk
 from cudaep._compiler.lower.statements import Stage
 from cudaep._dtypes import FLOATS
@@ -39,7 +39,7 @@ def counting(name: str, end: str, start: str = "0", step: object = 1) -> str:
 class Nest:
     """`kept` and `reduced` run from the outermost axis in memory to the innermost. Contiguous axes are one."""
 
-    def __init__(self, stage: Stage, speller: Speller) -> None:
+    def __init__(self, stage: Stage, speller: ExpressionWriter) -> None:
         self.stage, self.speller = stage, speller
         self.accesses = [*stage.targets, *stage.loads]
         reduced = stage.reduction.axes if stage.reduction else ()
@@ -84,7 +84,7 @@ class Nest:
             body = braced(counting(axis.name, self.extent(axis)), body)
         return body
 
-    def at(self, positions: Mapping[int, str] | None = None) -> Speller:
+    def at(self, positions: Mapping[int, str] | None = None) -> ExpressionWriter:
         return self.speller.at({axis.number: axis.name for axis in self.axes} | dict(positions or {}))
 
     def point(self, accumulate: str = "", factors: Sequence[Expr] = (), atomic: bool = False) -> Lines:

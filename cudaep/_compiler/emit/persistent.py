@@ -10,7 +10,7 @@ from cudaep._compiler.emit.dialect import Barrier, Dialect, included
 from cudaep._compiler.emit.frame import Layout
 from cudaep._compiler.emit.functions import Call, Functions
 from cudaep._compiler.emit.nest import Lines, braced
-from cudaep._compiler.emit.scalars import Speller, from_slot, stored_name, to_slot, type_name
+from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.liveness import Liveness
@@ -139,9 +139,9 @@ class _Emitter:
             address = f"frame[{moving[buffer]}]" if buffer in moving else self._address(buffer)
         return f"(({stored_name(buffer.dtype)} *){address})"
 
-    def _speller(self) -> Speller:
+    def _speller(self) -> ExpressionWriter:
         # On one value, the library's shortcuts beat the functions that are written for vectors.
-        return Speller(self._variables.__getitem__, self._pointer, self._dialect.own_functions & {"tanh"})
+        return ExpressionWriter(self._variables.__getitem__, self._pointer, self._dialect.own_functions & {"tanh"})
 
     def _stop(self, why: Stop, point: int, values: Sequence[str]) -> Lines:
         self._scratch_size = max(self._scratch_size, len(values))
@@ -248,7 +248,7 @@ class _Emitter:
         condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size})"
         return self._pause(condition, Stop.OUT_OF_ROOM, self._liveness.before(statement))
 
-    def _while(self, loop: s.While, speller: Speller) -> Lines:
+    def _while(self, loop: s.While, speller: ExpressionWriter) -> Lines:
         condition = speller.value(loop.condition)
         test = braced("", [*speller.lines, f"if (!{condition}) break;"])
         if loop.path is not None and not self._around:

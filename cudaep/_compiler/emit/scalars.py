@@ -130,8 +130,8 @@ def _cast(source: DType, target: DType, a: str) -> str:
     return f"({type_name(target)}){a}"
 
 
-class Speller:
-    """Spells expressions as a run of constant declarations. An axis that `axes` lacks stands at 0."""
+class ExpressionWriter:
+    """A writer of expressions as a run of constant declarations. An axis that `axes` lacks stands at 0."""
 
     def __init__(
         self,
@@ -147,11 +147,11 @@ class Speller:
         self.held: Mapping[Access, str] = {}
         """Elements that have been loaded already."""
 
-    def at(self, axes: Mapping[int, str]) -> Speller:
-        return Speller(self._variable, self._pointer, self._own_functions, axes)
+    def at(self, axes: Mapping[int, str]) -> ExpressionWriter:
+        return ExpressionWriter(self._variable, self._pointer, self._own_functions, axes)
 
-    def with_variables(self, variable: Callable[[Op], str]) -> Speller:
-        return Speller(variable, self._pointer, self._own_functions)
+    def with_variables(self, variable: Callable[[Op], str]) -> ExpressionWriter:
+        return ExpressionWriter(variable, self._pointer, self._own_functions)
 
     def assignment(self, targets: Sequence[Op], values: Sequence[Expr]) -> str:
         """One statement, in which all the values are computed before any variable changes."""

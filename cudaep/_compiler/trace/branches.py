@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cudaep._compiler.trace import forms, views
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.ir import Branch, Merge, Op, Region
+from cudaep._compiler.trace.ir import PACK_LIMIT, Branch, Merge, Op, Region
 from cudaep._dtypes import BOOL, INT64
 from cudaep._primitives import Datum, Dim, Shape, dims
 
@@ -75,7 +75,7 @@ class _Joiner:
         if first is options[-1] and self._builder.is_usable(first):
             return lambda: first
         shape = tuple(map(self._join_dim, zip(*(x.shape for x in options), strict=True)))
-        is_small = first.count <= 4 or (first.count <= views.PACK_LIMIT and any(x.kind == "pack" for x in options))
+        is_small = first.count <= 4 or (first.count <= PACK_LIMIT and any(x.kind == "pack" for x in options))
         if first.count and is_small and dims.is_static(shape):
             columns = zip(*self._each(lambda k: views.elements(self._builder, options[k])), strict=True)
             scalars = [self._merge(column) for column in columns]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cudaep import _primitives as p
 from cudaep._compiler.trace import forms, views
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.ir import Carry, Held, Loop, Op, Region, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Carry, Held, Loop, Op, Region, traced
 from cudaep._dtypes import BOOL, INT32, INT64, DType
 from cudaep._errors import UncompilableError
 from cudaep._ops.bodies import Iteration
@@ -150,7 +150,7 @@ class _Pass:
                     if group not in self._groups:
                         self._groups[group] = self._carry_dim(dim)
                     inner[axis], result[axis] = self._groups[group].inner.as_dim(), self._groups[group].result.as_dim()
-            if dims.is_static(inner) and 0 < first.count <= views.PACK_LIMIT and leaf not in guess.in_memory:
+            if dims.is_static(inner) and 0 < first.count <= PACK_LIMIT and leaf not in guess.in_memory:
                 with self._builder.inside(self._outer):
                     carries = [self._carry(x) for x in views.elements(self._builder, first)]
                 tensors.append(views.pack(self._builder, [carry.inner for carry in carries], first.shape))
