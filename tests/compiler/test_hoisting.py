@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._compiler import statements
-from tests.compiler.support import assert_agrees, in_loops, noise, translated
+from cudaep._compiler.lower import statements
+from tests.compiler.support import assert_agrees, in_loops, noise, planned
 from tests.session.support import parse
 
 # Each gives the scalar `work`, by way of a tensor with the square of `column`'s elements.
@@ -76,7 +76,7 @@ def _fixed(place):
 def test_invariant_work_is_done_once_where_its_conditions_are_invariant_too(place):
     feeds = {"n": 3, "m": 2, "go": True, "w": noise(40, 40), "x": np.float32(1)}
     assert_agrees(cudaep.InferenceSession(_fixed(place), device="cpu", tier="compiled"), _fixed(place), feeds)
-    assert bool(in_loops(translated(_fixed(place), feeds), statements.Stage)) == place.startswith("varying")
+    assert bool(in_loops(planned(_fixed(place), feeds), statements.Stage)) == place.startswith("varying")
 
 
 def test_work_is_not_shared_with_a_loop_that_made_no_trips(compiled):
@@ -131,7 +131,7 @@ def test_a_long_product_of_constants_in_a_branch_is_left_until_it_is_taken():
         )
         feeds = {"n": 2, "go": True, "x": np.float32(1)}
         assert_agrees(cudaep.InferenceSession(model, device="cpu", tier="compiled"), model, feeds)
-        block = translated(model, feeds).lowered.block
+        block = planned(model, feeds).lowered.block
         return sum(isinstance(x, statements.Stage) and len(x.extents) == 3 for x in statements.every(block))
 
     assert (products(40), products(300)) == (0, 1)

@@ -10,7 +10,7 @@ from cudaep import _primitives as p
 from cudaep._compiler.trace import views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder
-from cudaep._compiler.trace.ir import Op, View, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View, traced
 from cudaep._dtypes import FLOATS, DType
 from cudaep._primitives import Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
@@ -52,9 +52,9 @@ def dot(
 
 
 def _is_tiny(a: Op, b: Op, count: dims.Dim, depth: dims.Dim) -> bool:
-    if not (isinstance(count, int) and isinstance(depth, int)) or count > views.PACK_LIMIT:
+    if not (isinstance(count, int) and isinstance(depth, int)) or count > PACK_LIMIT:
         return False
-    return count * depth <= (_MOST_SCALAR_TERMS if "pack" in (a.kind, b.kind) else views.PACK_LIMIT)
+    return count * depth <= (_MOST_SCALAR_TERMS if "pack" in (a.kind, b.kind) else PACK_LIMIT)
 
 
 def _sum_of_products(builder: Builder, row: list[Op], column: list[Op]) -> Op:

@@ -16,8 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import is_repetitive
-from cudaep._compiler.trace.ir import PACK_LIMIT as PACK_LIMIT
-from cudaep._compiler.trace.ir import Op, View
+from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View
 from cudaep._dtypes import DType, HostArray
 from cudaep._primitives import Dim, Shape, dims
 
