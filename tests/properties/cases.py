@@ -96,21 +96,22 @@ def build(plan):
 
 def try_seed(seed, test):
     """Call `test` with the simplest case and with the seed's. An error is that of the smallest case that fails."""
-    errors = {}
+    failures = {}
 
     @hypothesis.seed(seed)
     @_SETTINGS
     @hypothesis.given(plans.models())
     def on_plan(plan):
         # Many plans build the same case, and a test of one may compile for seconds.
-        if (key := pickle.dumps(case := build(plan))) not in errors:
+        if (key := pickle.dumps(case := build(plan))) not in failures:
             try:
                 test(case)
-                errors[key] = None
+                failures[key] = None
             except Exception as error:
-                errors[key] = error
-        if errors[key]:
-            raise errors[key]
+                failures[key] = error, error.__traceback__
+        if failures[key]:
+            error, traceback = failures[key]
+            raise error.with_traceback(traceback)
 
     on_plan()
 
