@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudaep import _primitives as p
-from cudaep._dtypes import BOOL, widened
+from cudaep._dtypes import BOOL, DType, widened
 from cudaep._graph import Node
 from cudaep._ops.operands import (
     along,
@@ -28,9 +28,14 @@ from cudaep._primitives import Dim, Tensor, dims
 @operator("Conv")
 @on_floats
 def conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return biased(convolve(node, x, weights), bias)
+
+
+def convolve(node: Node, x: Tensor, weights: Tensor, accumulator: DType | None = None) -> Tensor:
+    """A convolution under the node's attributes, on numbers of any type. `accumulator` is that of `dot`."""
     window = kernel_window(node, x, weights)
     x = pad_last(x, window.padding(x.shape[2:]))
-    return biased(_correlate(x, weights, node.attributes["group"], window.strides, window.dilations), bias)
+    return _correlate(x, weights, node.attributes["group"], window.strides, window.dilations, accumulator)
 
 
 @operator("ConvTranspose")
@@ -132,7 +137,14 @@ def kernel_window(node: Node, x: Tensor, weights: Tensor) -> Window:
     return Window(node, weights.shape[2:])
 
 
-def _correlate(x: Tensor, weights: Tensor, groups: int, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
+def _correlate(
+    x: Tensor,
+    weights: Tensor,
+    groups: int,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    accumulator: DType | None = None,
+) -> Tensor:
     filters, channels, *kernel = weights.shape
     per_group = exact_division(filters, groups, "the number of filters")
     fits = dims.equal(x.shape[1], channels * groups)
@@ -145,7 +157,7 @@ def _correlate(x: Tensor, weights: Tensor, groups: int, strides: Sequence[int], 
     # [batch, group, channel, positions..., kernel...] becomes [group, channel, kernel..., batch, positions...].
     patches, first = p.windows(x, kernel, strides, dilations), 2 + grouped
     patches = p.transpose(patches, [*range(1, first), *range(x.rank, patches.rank), 0, *range(first, x.rank)])
-    result = p.move_axis(p.dot(weights, patches, grouped, 1 + len(kernel)), 1 + grouped, 0)
+    result = p.move_axis(p.dot(weights, patches, grouped, 1 + len(kernel), accumulator), 1 + grouped, 0)
     return p.reshape(result, [x.shape[0], filters, *result.shape[first:]])
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT64, INTEGERS
+from cudaep._dtypes import FLOAT64, INTEGERS, widened
 from cudaep._graph import Node
-from cudaep._ops.operands import expect_one_type, expect_rank, on_floats, widen
+from cudaep._ops.operands import expect_one_type, expect_rank, on_floats
 from cudaep._ops.registry import operator
 from cudaep._primitives import Dim, Tensor
 
@@ -25,7 +25,7 @@ def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if node.attributes["transB"]:
         b = p.transpose(b, [1, 0])
     alpha, beta = node.attributes["alpha"], node.attributes["beta"]
-    result = p.matmul(widen(a), widen(b))
+    result = p.matmul(a, b, widened(dtype))
     # Integers stay exact unless a factor has to be applied.
     working = FLOAT64 if dtype in INTEGERS and (alpha != 1 or beta not in (0, 1)) else result.dtype
     result = _scaled(p.cast(result, working), alpha)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ml_dtypes
+import numpy as np
 
 from cudaep import _primitives as p
 from cudaep._dtypes import (
@@ -10,7 +11,6 @@ from cudaep._dtypes import (
     FLOAT64,
     FLOATS,
     INT32,
-    INT64,
     INTEGERS,
     NARROW,
     NARROW_INTEGERS,
@@ -21,12 +21,14 @@ from cudaep._dtypes import (
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.casts import computable, convert
-from cudaep._ops.convolution import conv
+from cudaep._ops.convolution import biased, convolve
 from cudaep._ops.operands import along, expect_floats, expect_rank, replaced, single, type_attribute, widen
 from cudaep._ops.registry import operator
-from cudaep._primitives import HostValue, Tensor, dims
+from cudaep._primitives import HostValue, Shape, Tensor, dims
 
 Stored = Tensor | HostValue
+
+_INT16 = np.dtype(np.int16)
 
 
 def _spread(node: Node, parameter: Tensor, x: Tensor, what: str) -> Tensor:
@@ -82,13 +84,18 @@ def dequantize(node: Node, x: Stored, x_scale: Stored, x_zero_point: Stored | No
 
 
 def _centred(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
-    """`x` less its zero point, in float64: the libraries multiply that quickly, and every sum stays exact."""
+    """An 8-bit tensor less its zero point, in int16."""
     if x.dtype not in INTEGERS or x.dtype.itemsize != 1:
         raise OperandError(f"expected a tensor of int8 or uint8, found {x}")
-    wide = p.cast(x, FLOAT64)
+    wide = p.cast(x, _INT16)
     if zero_point is None:
         return wide
-    return wide - p.broadcast_to(_per_line(p.cast(zero_point, FLOAT64), x, axis), x.shape)
+    return wide - p.broadcast_to(_per_line(p.cast(zero_point, _INT16), x, axis), x.shape)
+
+
+def _exact_type(terms: Shape) -> DType:
+    """An accumulator that cannot overflow on so many products of centred values."""
+    return INT32 if dims.bounds(dims.product(terms))[1] * 255**2 < 2**31 else FLOAT64
 
 
 def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -98,15 +105,11 @@ def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     return along(parameter, axis % max(x.rank, 1), x.rank) if parameter.rank == 1 else parameter
 
 
-def _accumulated(total: Tensor) -> Tensor:
-    return p.cast(p.cast(total, INT64), INT32)
-
-
 def _requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor, y_zero_point: Tensor) -> Tensor:
     if y_zero_point.dtype not in INTEGERS:
         raise OperandError(f"expected an integer y_zero_point, found {y_zero_point}")
     factor = p.cast(a_scale, FLOAT32) * p.cast(b_scale, FLOAT32) / single(p.cast(y_scale, FLOAT32), "y_scale")
-    y = p.apply("rint", total * p.broadcast_to(p.cast(factor, FLOAT64), total.shape))
+    y = p.apply("rint", p.cast(total, FLOAT64) * p.broadcast_to(p.cast(factor, FLOAT64), total.shape))
     y = y + single(p.cast(y_zero_point, FLOAT64), "y_zero_point")
     return p.cast(_saturated(y, y_zero_point.dtype), y_zero_point.dtype)
 
@@ -115,7 +118,7 @@ def _requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tenso
 def matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _accumulated(p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1)))
+    return p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), INT32)
 
 
 @operator("QLinearMatMul")
@@ -130,7 +133,7 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    total = p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    total = p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), _exact_type(a.shape[-1:]))
     return _requantized(total, _per_line(a_scale, a, -2), _per_line(b_scale, b, -1), y_scale, y_zero)
 
 
@@ -138,7 +141,7 @@ def qlinear_matmul(
 def conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    return _accumulated(conv(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0)))
+    return convolve(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), INT32)
 
 
 @operator("QLinearConv")
@@ -154,5 +157,6 @@ def qlinear_conv(
     y_zero: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    total = conv(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), None if bias is None else p.cast(bias, FLOAT64))
+    total = convolve(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), _exact_type(w.shape[1:]))
+    total = biased(p.cast(total, FLOAT64), None if bias is None else p.cast(bias, FLOAT64))
     return _requantized(total, single(x_scale, "x_scale"), _per_line(w_scale, total, 1), y_scale, y_zero)

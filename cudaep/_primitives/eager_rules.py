@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudaep._devices import Array
-from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, DType, extremes
+from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, INTEGERS, DType, extremes
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
 _SHORTEST_RUN = 256
+
+LONGEST_EXACT_SUM = 1 << 21
+"""So many products of 16-bit integers add up in float64 without rounding."""
 
 
 def apply(xp: Any, op: str, operands: Sequence[Array], dtype: DType) -> Array:
@@ -194,9 +197,17 @@ def argsort(xp: Any, x: Array, count: int, descending: bool) -> Array:
     return xp.subtract(INT64.type(x.shape[-1] - 1), mirrored[..., :count])
 
 
-def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int]) -> Array:
+def product_type(operands: DType, accumulator: DType, depth: int) -> DType:
+    """The type that `dot` multiplies in. The libraries are slow on integers, but float64 is exact for short ones."""
+    is_exact = accumulator == INT32 and operands.itemsize <= 2 and depth <= LONGEST_EXACT_SUM
+    return FLOAT64 if is_exact else accumulator
+
+
+def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int], dtype: DType) -> Array:
     leading, depth = a.shape[:batch], math.prod(b.shape[batch : batch + contracted])
-    a, b = xp.reshape(a, (*leading, -1, depth)), xp.reshape(b, (*leading, depth, -1))
+    if (working := product_type(a.dtype, dtype, depth)) != dtype:
+        return cast(xp, cast(xp, dot(xp, a, b, batch, contracted, shape, working), INT64), dtype)
+    a, b = xp.reshape(cast(xp, a, dtype), (*leading, -1, depth)), xp.reshape(cast(xp, b, dtype), (*leading, depth, -1))
     # With runs no shorter than a side of the result, their products take no more memory than the operands.
     run = max(_SHORTEST_RUN, side := min(a.shape[-2], b.shape[-1]))
     # A BLAS's routines for matrices have some blocks of their own, and those for vectors none.

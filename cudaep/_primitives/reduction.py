@@ -63,8 +63,11 @@ def argsort(x: Tensor, count: Dim, descending: bool) -> Tensor:
     return full(shape, 0, INT64) if 0 in shape else current().argsort(_widen(x), count, descending)
 
 
-def dot(a: Tensor, b: Tensor, batch: int, contracted: int) -> Tensor:
-    """[B..., M..., K...] by [B..., K..., N...] gives [B..., M..., N...], for so many B and K axes."""
+def dot(a: Tensor, b: Tensor, batch: int, contracted: int, accumulator: DType | None = None) -> Tensor:
+    """The product of [B..., M..., K...] and [B..., K..., N...], which is [B..., M..., N...], for so many B and K axes.
+
+    With an `accumulator`, that is the type of the terms, of their sum and of the result. The operands may be narrower.
+    """
     message = "cannot multiply {} by {}"
     ranks_fit = min(a.rank, b.rank) >= batch + contracted
     require(ranks_fit and a.dtype == b.dtype and a.dtype in NUMBERS, message, a, b)
@@ -74,18 +77,20 @@ def dot(a: Tensor, b: Tensor, batch: int, contracted: int) -> Tensor:
     a, b = refine(a, [*shared[:batch], *rows, *shared[batch:]]), refine(b, [*shared, *columns])
     shape = (*shared[:batch], *rows, *columns)
     require_rank(len(shape))
+    dtype = a.dtype if accumulator is None else accumulator
     if 0 in a.shape or 0 in b.shape:
-        return full(shape, 0, a.dtype)
-    return cast(current().dot(_widen(a), _widen(b), batch, contracted, widened(a.dtype), shape), a.dtype)
+        return full(shape, 0, dtype)
+    return cast(current().dot(a, b, batch, contracted, widened(dtype), shape), dtype)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's `matmul`."""
+def matmul(a: Tensor, b: Tensor, accumulator: DType | None = None) -> Tensor:
+    """The product as NumPy's `matmul` broadcasts it."""
     if not (a.rank and b.rank):
         raise OperandError(f"cannot multiply {a} by {b}: a scalar is no matrix")
     if b.rank <= 2:
-        return dot(a, b, 0, 1)
+        return dot(a, b, 0, 1, accumulator)
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, [0]), b), [-2])
+        return squeeze(matmul(unsqueeze(a, [0]), b, accumulator), [-2])
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return dot(broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:]), len(batch), 1)
+    a, b = broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
+    return dot(a, b, len(batch), 1, accumulator)

@@ -160,8 +160,8 @@ class SymbolicSession(Backend):
 
     def dot(self, a, b, batch, contracted, dtype, shape):
         if not (a.array.size and b.array.size):
-            return Shadow(np.zeros(self._sizes(shape), a.dtype), shape)
-        return self._result(rules.dot(self._xp, a.array, b.array, batch, contracted, self._sizes(shape)), shape)
+            return Shadow(np.zeros(self._sizes(shape), dtype), shape)
+        return self._result(rules.dot(self._xp, a.array, b.array, batch, contracted, self._sizes(shape), dtype), shape)
 
     def repeat(self, count, step, state, keep, until):
         shapes = [x.shape for x in state]

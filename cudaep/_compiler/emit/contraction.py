@@ -5,19 +5,31 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Nest
-from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer
-from cudaep._dtypes import FLOATS
+from cudaep._compiler.lower.expressions import Access, Buffer, Expr, walk
+from cudaep._dtypes import BOOL, FLOATS, INT32
 from cudaep._primitives import Dim, dims
+
+_CONVERSIONS = frozenset({"load", "literal", "cast", "add", "subtract", "multiply"})
+
+
+class Factor(NamedTuple):
+    """One side of each term: the element at `access`, or that element widened, and perhaps scaled and shifted."""
+
+    value: Expr
+    access: Access
+
+    def stride(self, axis: Axis) -> Dim:
+        return self.access.stride(axis.number)
 
 
 class Contraction(NamedTuple):
-    """`a` alone varies along `rows`, and `b` alone along `columns`, which the result is contiguous along if any.
+    """A stage that sums products along `depth`.
 
-    Unless it is `fused`, the products are another node's results, which must be rounded.
+    `a` alone varies along `rows`, and `b` alone along `columns`, which the result is contiguous along if any.
     """
 
-    a: Access
-    b: Access
+    a: Factor
+    b: Factor
     result: Access
     batch: list[Axis]
     rows: list[Axis]
@@ -30,18 +42,36 @@ def contraction(nest: Nest) -> Contraction | None:
     reduction = nest.stage.reduction
     if reduction is None or nest.stage.stores or reduction.op != "add" or reduction.value.op != "multiply":
         return None
-    factors, result = reduction.value.args, reduction.target
-    if not isinstance(result, Access) or reduction.value.dtype not in FLOATS or not nest.reduced:
+    dtype, result = reduction.value.dtype, reduction.target
+    has_tiles = dtype in FLOATS or (dtype == INT32 and reduction.is_product)
+    if not isinstance(result, Access) or not has_tiles or not nest.reduced:
         return None
-    if any(factor.op != "load" or factor.args for factor in factors):
+    a, b = (_factor(nest, value, reduction.is_product) for value in reduction.value.args)
+    if a is None or b is None:
         return None
-    a, b = (factor.access for factor in factors)
-    if any(result.stride(axis.number) == 1 and b.stride(axis.number) == 0 for axis in nest.kept):
+    if any(result.stride(axis.number) == 1 and b.stride(axis) == 0 for axis in nest.kept):
         a, b = b, a
-    rows = [axis for axis in nest.kept if b.stride(axis.number) == 0]
-    columns = [axis for axis in nest.kept if a.stride(axis.number) == 0 and axis not in rows]
+    rows = [axis for axis in nest.kept if b.stride(axis) == 0]
+    columns = [axis for axis in nest.kept if a.stride(axis) == 0 and axis not in rows]
     batch = [axis for axis in nest.kept if axis not in rows + columns]
-    return Contraction(a, b, result, batch, rows, columns, nest.reduced, reduction.fused)
+    return Contraction(a, b, result, batch, rows, columns, nest.reduced, reduction.is_product)
+
+
+def _factor(nest: Nest, value: Expr, may_convert: bool) -> Factor | None:
+    nodes = walk([value])
+    loads = [node.access for node in nodes if node.op == "load"]
+    if (
+        not loads
+        or any(x.indirect for x in loads)
+        or any(node.op not in _CONVERSIONS or node.dtype == BOOL for node in nodes)
+    ):
+        return None
+    varying = [{axis for axis in nest.axes if x.stride(axis.number) != 0} for x in loads]
+    everywhere = set().union(*varying)
+    main = next((x for x, axes in zip(loads, varying, strict=True) if axes == everywhere), None)
+    if main is None or not (value.op == "load" or (may_convert and main.buffer.dtype.itemsize < value.dtype.itemsize)):
+        return None
+    return Factor(value, main)
 
 
 class Operand(NamedTuple):
@@ -71,9 +101,15 @@ def gemm(found: Contraction) -> Gemm | None:
     groups = found.batch, found.rows, found.columns, found.depth
     if any(len(group) > 1 for group in groups) or not found.columns or not found.fused:
         return None
+    if found.result.buffer.dtype not in FLOATS or any(x.value.op != "load" for x in (found.a, found.b)):
+        return None
     batch, rows, columns, depth = (group[0] if group else None for group in groups)
     operands, valid = [], []
-    for access, down, across in ((found.a, rows, depth), (found.b, depth, columns), (found.result, rows, columns)):
+    for access, down, across in (
+        (found.a.access, rows, depth),
+        (found.b.access, depth, columns),
+        (found.result, rows, columns),
+    ):
         assert across is not None
         between = access.stride(batch.number) if batch else 0
         step = access.stride(across.number)
@@ -85,8 +121,7 @@ def gemm(found: Contraction) -> Gemm | None:
         else:
             return None
         valid.append(between >= 0)
-        start = dims.substitute(access.offset, dict.fromkeys(ATOMS, 0))
-        operands.append(Operand(access.buffer, start, between, pitch, step))
+        operands.append(Operand(access.buffer, access.start, between, pitch, step))
     extents = [axis.extent if axis else 1 for axis in (batch, rows, columns, depth)]
     return Gemm(
         operands[0], operands[1], operands[2], extents[0], extents[1], extents[2], extents[3], dims.all_of(*valid)

@@ -21,7 +21,7 @@ class Parameters:
         self.buffers: dict[Buffer, str] = {}
         self.scalars: dict[Op, str] = {}
         self._restrict = dialect.restrict
-        self.speller = ExpressionWriter(self.variable, self.pointer, dialect.own_functions)
+        self.writer = ExpressionWriter(self.variable, self.pointer, dialect.own_functions)
 
     def variable(self, op: Op) -> str:
         return self.scalars.setdefault(op, f"s{len(self.scalars)}")
@@ -58,7 +58,7 @@ class Functions:
     def stage(self, stage: Stage) -> Call:
         """The function takes the buffers, the scalars and, if it calls on the host's services, the frame."""
         used = Parameters(self._dialect)
-        code = self._dialect.stage(Nest(stage, used.speller))
+        code = self._dialect.stage(Nest(stage, used.writer))
         parameters = [*used.pointers, *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items())]
         body, result = code.body, next((x for x in stage.kills if isinstance(x, Op)), None)
         if code.shared_if is not None:
@@ -73,11 +73,11 @@ class Functions:
         head = f"{linkage} {'void' if result is None else type_name(result.dtype)}"
         return Call(self.define(lambda name: braced(f"{head} {name}({listed})", body), "stage"), used, code, result)
 
-    def sort(self, sort: Sort, speller: ExpressionWriter, pointer: Callable[[Buffer], str]) -> Lines:
+    def sort(self, sort: Sort, writer: ExpressionWriter, pointer: Callable[[Buffer], str]) -> Lines:
         name = self.define(lambda name: [f"DEFINE_SORT({name}, {type_name(sort.source.dtype)})"], "sort")
-        length, count = speller.dim(sort.length), speller.dim(sort.count)
+        length, count = writer.dim(sort.length), writer.dim(sort.count)
         rows = f"{pointer(sort.buffer)} + row * {count}, {pointer(sort.source)} + row * {length}"
-        return braced(self._dialect.each("row", speller.dim(sort.rows)), [f"{name}({rows}, {length}, {count});"])
+        return braced(self._dialect.each("row", writer.dim(sort.rows)), [f"{name}({rows}, {length}, {count});"])
 
     def _shared(self, parameters: list[str], names: list[str], body: Lines, condition: str) -> Lines:
         """The body of a function that hands `body`, in parts, to the host's threads."""

@@ -39,8 +39,8 @@ def counting(name: str, end: str, start: str = "0", step: object = 1) -> str:
 class Nest:
     """`kept` and `reduced` run from the outermost axis in memory to the innermost. Contiguous axes are one."""
 
-    def __init__(self, stage: Stage, speller: ExpressionWriter) -> None:
-        self.stage, self.speller = stage, speller
+    def __init__(self, stage: Stage, writer: ExpressionWriter) -> None:
+        self.stage, self.writer = stage, writer
         self.accesses = [*stage.targets, *stage.loads]
         reduced = stage.reduction.axes if stage.reduction else ()
         self.axes = self._collapse(reduced)
@@ -77,7 +77,7 @@ class Nest:
         return access.stride(axis.number) not in (0, 1) or bool(access.indirect and _varies(access.indirect, axis))
 
     def extent(self, axis: Axis) -> str:
-        return self.speller.dim(axis.extent)
+        return self.writer.dim(axis.extent)
 
     def within(self, axes: Sequence[Axis], body: Lines) -> Lines:
         for axis in reversed(axes):
@@ -85,25 +85,25 @@ class Nest:
         return body
 
     def at(self, positions: Mapping[int, str] | None = None) -> ExpressionWriter:
-        return self.speller.at({axis.number: axis.name for axis in self.axes} | dict(positions or {}))
+        return self.writer.at({axis.number: axis.name for axis in self.axes} | dict(positions or {}))
 
     def point(self, accumulate: str = "", factors: Sequence[Expr] = (), atomic: bool = False) -> Lines:
         """The work at one point. `accumulate` is a statement with `{}` for the reduction's value or each factor."""
-        speller = self.at()
-        values = [speller.value(store.value) for store in self.stage.stores]
-        elements = [speller.element(store.access) for store in self.stage.stores]
+        writer = self.at()
+        values = [writer.value(store.value) for store in self.stage.stores]
+        elements = [writer.element(store.access) for store in self.stage.stores]
         last = []
         if factors:
-            last.append(accumulate.format(*map(speller.value, factors)))
+            last.append(accumulate.format(*map(writer.value, factors)))
         elif self.stage.reduction:
-            last.append(accumulate.replace("{}", speller.value(self.stage.reduction.value)))
+            last.append(accumulate.replace("{}", writer.value(self.stage.reduction.value)))
         for store, element, value in zip(self.stage.stores, elements, values, strict=True):
             if store.combine and atomic:
                 last.append(f"atomic_add(&{element}, {value});")
             else:
                 combined = operation(store.combine, store.value.dtype, [element, value]) if store.combine else value
                 last.append(f"{element} = {combined};")
-        return speller.lines + last
+        return writer.lines + last
 
     @property
     def total_type(self) -> str:
@@ -124,12 +124,13 @@ class Nest:
     def add_product(self, total: str, a: str, b: str, kind: str) -> str:
         """The statement that adds a term's two factors to a total of the type `kind`."""
         assert self.stage.reduction is not None
-        return f"{total} = fma_{kind}({a}, {b}, {total});" if self.stage.reduction.fused else f"{total} += {a} * {b};"
+        is_fused = self.stage.reduction.is_product
+        return f"{total} = fma_{kind}({a}, {b}, {total});" if is_fused else f"{total} += {a} * {b};"
 
     def add_term(self, total: str) -> Lines:
         """The work at one point, with its term taken into `total`."""
         assert self.stage.reduction is not None
-        if self.stage.reduction.fused:
+        if self.stage.reduction.is_product and self.is_float_sum:
             return self.point(self.add_product(total, "{}", "{}", self.total_type), self.stage.reduction.value.args)
         return self.point(self.accumulate(total))
 

@@ -139,7 +139,7 @@ class _Emitter:
             address = f"frame[{moving[buffer]}]" if buffer in moving else self._address(buffer)
         return f"(({stored_name(buffer.dtype)} *){address})"
 
-    def _speller(self) -> ExpressionWriter:
+    def _writer(self) -> ExpressionWriter:
         # On one value, the library's shortcuts beat the functions that are written for vectors.
         return ExpressionWriter(self._variables.__getitem__, self._pointer, self._dialect.own_functions & {"tanh"})
 
@@ -169,7 +169,7 @@ class _Emitter:
         """Tell the host how far the outermost loop has come."""
         if not self._around or (loop := self._around[0]).path is None:
             return []
-        limit = self._speller().dim(dims.INT64_MAX if loop.limit is None else loop.limit)
+        limit = self._writer().dim(dims.INT64_MAX if loop.limit is None else loop.limit)
         trips = self._variables[loop.trip]
         return [f"if (IS_LEADER) frame[LOOP] = {len(self._loops)}, frame[TRIPS] = {trips}, frame[LIMIT] = {limit};"]
 
@@ -180,21 +180,21 @@ class _Emitter:
             lines += _BARRIERS[self._barriers.get(statement, Barrier.NONE)]
             lines += self._timing.get(statement, [])
             if isinstance(price := self._price(statement) if self._around else 0, Sym):
-                lines.append(f"cycles -= {self._speller().dim(price)};")
+                lines.append(f"cycles -= {self._writer().dim(price)};")
             else:
                 fixed += price
             lines += self._statement(statement)
         return [*lines, f"cycles -= {min(fixed, _MOST_CYCLES)};"] if self._around else lines
 
     def _statement(self, statement: s.Statement) -> Lines:
-        speller = self._speller()
+        writer = self._writer()
         match statement:
             case s.Stage():
                 return [self._call(self._calls[statement])]
             case s.Sort():
-                return self._functions.sort(statement, speller, self._pointer)
+                return self._functions.sort(statement, writer, self._pointer)
             case s.Assign():
-                return [speller.assignment(statement.targets, statement.values)]
+                return [writer.assignment(statement.targets, statement.values)]
             case s.Reserve():
                 return self._reserve(statement)
             case s.Swap():
@@ -208,23 +208,23 @@ class _Emitter:
                 ]
             case s.Guard(check):
                 self._checks.append(check)
-                stop = self._stop(Stop.FAULT, len(self._checks) - 1, list(map(speller.dim, check.reported)))
-                return braced(f"if (RARELY(!{speller.dim(check.condition)}))", stop)
+                stop = self._stop(Stop.FAULT, len(self._checks) - 1, list(map(writer.dim, check.reported)))
+                return braced(f"if (RARELY(!{writer.dim(check.condition)}))", stop)
             case s.While():
-                return self._while(statement, speller)
+                return self._while(statement, writer)
             case s.If():
-                condition = speller.value(statement.condition)
+                condition = writer.value(statement.condition)
                 then, otherwise = map(self._block, statement.arms)
-                test = braced("", [*speller.lines, f"test = {condition};"])
+                test = braced("", [*writer.lines, f"test = {condition};"])
                 return [*test, *braced("if (test)", then), *braced("else", otherwise)]
             case s.Report():
-                numbers = list(map(speller.value, statement.numbers))
+                numbers = list(map(writer.value, statement.numbers))
                 label, stop = self._suspend(Stop.REPORT, self._liveness.after[statement], numbers)
                 self._reports[self._points] = statement
-                return [*braced("", speller.lines + stop), label]
+                return [*braced("", writer.lines + stop), label]
             case s.Finish():
-                numbers = list(map(speller.value, statement.numbers))
-                return braced("", speller.lines + self._stop(Stop.FINISHED, 0, numbers))
+                numbers = list(map(writer.value, statement.numbers))
+                return braced("", writer.lines + self._stop(Stop.FINISHED, 0, numbers))
         raise AssertionError(statement)
 
     def _call(self, call: Call) -> str:
@@ -236,10 +236,10 @@ class _Emitter:
         return f"if (IS_FIRST_BLOCK) {text}" if code.spread and code.spread.solo else text
 
     def _size(self, buffer: Buffer, shape: Shape) -> str:
-        spell, size = self._speller().dim, dims.product(shape) * buffer.dtype.itemsize
+        write, size = self._writer().dim, dims.product(shape) * buffer.dtype.itemsize
         if not isinstance(size, Sym) or size.high < 2**60:
-            return spell(size)
-        return functools.reduce(lambda text, dim: f"times({text}, {spell(dim)})", shape, str(buffer.dtype.itemsize))
+            return write(size)
+        return functools.reduce(lambda text, dim: f"times({text}, {write(dim)})", shape, str(buffer.dtype.itemsize))
 
     def _reserve(self, statement: s.Reserve | s.Copy) -> Lines:
         if statement.buffer.size is not None:
@@ -248,9 +248,9 @@ class _Emitter:
         condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size})"
         return self._pause(condition, Stop.OUT_OF_ROOM, self._liveness.before(statement))
 
-    def _while(self, loop: s.While, speller: ExpressionWriter) -> Lines:
-        condition = speller.value(loop.condition)
-        test = braced("", [*speller.lines, f"if (!{condition}) break;"])
+    def _while(self, loop: s.While, writer: ExpressionWriter) -> Lines:
+        condition = writer.value(loop.condition)
+        test = braced("", [*writer.lines, f"if (!{condition}) break;"])
         if loop.path is not None and not self._around:
             self._loops.append(loop.path)
         self._around.append(loop)

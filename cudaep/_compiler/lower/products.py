@@ -1,62 +1,209 @@
-"""Lowering a product: choosing the axis that vectors, or neighbouring threads, run along, and layouts to suit."""
+"""Lowering a product: the axis that vectors or neighbouring threads run along, layouts to suit, and narrow operands."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from cudaep._compiler.lower import expressions as e
-from cudaep._compiler.lower.places import Order, Place, domain, row_major, stage_axes
-from cudaep._compiler.lower.statements import Reduction, Stage
+from cudaep._compiler.lower.places import Order, Place, dense, domain, row_major, stage_axes
+from cudaep._compiler.lower.statements import If, Reduction, Reserve, Stage, Store
 from cudaep._compiler.lower.values import Values
+from cudaep._compiler.trace.folding import compact, narrow_weight
 from cudaep._compiler.trace.ir import Op
-from cudaep._dtypes import FLOATS
+from cudaep._dtypes import FLOAT64, INT32, INT64, INTEGERS, DType
+from cudaep._primitives import Dim, Shape, dims
+from cudaep._primitives.eager_rules import LONGEST_EXACT_SUM
 
 _CYCLES_PER_LANE_SUM = 5
+_SHORTEST_CONVERTED = 32
+
+_USES_WORTH_WIDENING, _SCALAR_USES_WORTH_WIDENING = 64, 4
+"""A narrow operand whose elements are each multiplied so often is widened first, into a temporary.
+
+The second holds for an operand that the vectors do not run along, whose elements would be converted one by one.
+"""
 
 
 def dot(values: Values, op: Op) -> Place:
-    a = op.args[0]
-    batch, contracted = op.detail
-    rows_end = a.rank - contracted
-    shape = (*op.shape, *a.shape[rows_end:])
-    depth = range(op.rank, len(shape))
-    # Each operand's axes, as axes of `shape`.
-    spans = [[*range(rows_end), *depth], [*range(batch), *depth, *range(rows_end, op.rank)]]
-    places = [None if values.may_repack(x) else values.place(x) for x in op.args]
-    sizes = [e.magnitude(dim) for dim in shape]
-    candidates = [axis for axis in reversed(range(len(shape))) if shape[axis] != 1]
-    # Large weights are not copied to suit an axis, so the axis must suit them.
-    fixed = [(span, place) for span, place in zip(spans, places, strict=True) if place and not place.buffer.may_move]
-    candidates = [x for x in candidates if not any(_is_strided(*pair, x) for pair in fixed)] or candidates
-    along = min(candidates, key=lambda axis: _cycles(op, spans, places, sizes, axis))
-    extents, index = domain(shape)
-    factors = []
-    for x, span, place in zip(op.args, spans, places, strict=True):
-        order = _suited_order(span, along, depth)
-        if place is None:
-            place = values.packed(x, order, aligned=along in span)
-        elif _is_strided(span, place, along) and place.buffer.may_move:
-            place = values.copy(x, order)
-        factors.append(e.load(place.at([index[axis] for axis in span])))
-    order = row_major(op.rank) if along in depth else (*(axis for axis in range(op.rank) if axis != along), along)
-    result = values.allocate(op.dtype, op.shape, order)
-    product = e.apply("multiply", op.dtype, *factors)
-    reduction = Reduction("add", stage_axes(shape, depth), product, result.at(index[: op.rank]), op.dtype in FLOATS)
-    values.emit(Stage(extents, reduction=reduction))
-    return result
+    """Emit the statements of a product, and give the place of its result."""
+    return _Product(values, op).lower()
+
+
+class _Factor(NamedTuple):
+    """An operand. `span` has its axes as axes of the product, and `places` has where its stored parts lie."""
+
+    op: Op
+    span: list[int]
+    places: dict[Op, Place]
+
+    def at(self, index: Shape, dtype: DType) -> e.Expr:
+        """Its element at a point of the product, converted on load."""
+
+        def read(op: Op) -> e.Expr:
+            if op in self.places:
+                return e.load(self.places[op].at([index[axis] for axis in self.span]))
+            if op.value is not None:
+                return e.literal(op.value.flat[0], op.dtype)
+            args = list(map(read, op.args))
+            return _cast(args[0], op.dtype) if op.detail == "cast" else e.apply(op.detail, op.dtype, *args)
+
+        return _cast(read(self.op), dtype)
+
+
+class _Product:
+    """One `dot`. Its axes are those of the result, and then those of the sum, which are its `depth`."""
+
+    def __init__(self, values: Values, op: Op) -> None:
+        self._values, self._op = values, op
+        a, (batch, contracted) = op.args[0], op.detail
+        rows_end = a.rank - contracted
+        self._shape = (*op.shape, *a.shape[rows_end:])
+        self._depth = depth = range(op.rank, len(self._shape))
+        self._spans = [[*range(rows_end), *depth], [*range(batch), *depth, *range(rows_end, op.rank)]]
+        self._uses = [dims.product(op.shape[rows_end:]), dims.product(op.shape[batch:rows_end])]
+        """How often each element of either operand is multiplied."""
+        self._along = self._choose_axis()
+
+    def _choose_axis(self) -> int:
+        shape, spans, stored = self._shape, self._spans, list(map(_stored, self._op.args))
+        places = [None if self._values.may_repack(x) else self._values.place(x) for x in stored]
+        sizes = [e.magnitude(dim) for dim in shape]
+        candidates = [axis for axis in reversed(range(len(shape))) if shape[axis] != 1]
+        # Large weights are not copied to suit an axis, so the axis must suit them.
+        fixed = [(span, at) for span, at in zip(spans, places, strict=True) if at and not at.buffer.may_move]
+        candidates = [x for x in candidates if not any(_is_strided(*pair, x) for pair in fixed)] or candidates
+        for x, span, uses in zip(stored, spans, self._uses, strict=True):
+            if x.dtype != self._op.dtype and e.magnitude(uses) < _USES_WORTH_WIDENING:
+                # A narrow operand is converted a vector at a time.
+                long = [axis for axis in candidates if axis in span and sizes[axis] >= _SHORTEST_CONVERTED]
+                candidates = long or candidates
+        return min(candidates, key=lambda axis: _cycles(self._op, spans, places, sizes, axis))
+
+    def lower(self) -> Place:
+        op, values, along = self._op, self._values, self._along
+        factors = list(map(self._factor, op.args, self._spans))
+        order = row_major(op.rank) if along in self._depth else (*(k for k in range(op.rank) if k != along), along)
+        result = values.allocate(op.dtype, op.shape, order)
+        widens = self._is_worth_widening()
+        if isinstance(widens, dims.Sym):
+            with values.nested() as wide:
+                self._multiply_wide(factors, result, order, may_be_skipped=True)
+            with values.nested() as narrow:
+                self._multiply(factors, result)
+            values.block.append(If(e.index(widens), [wide, narrow]))
+        elif widens:
+            self._multiply_wide(factors, result, order, may_be_skipped=False)
+        else:
+            self._multiply(factors, result)
+        return result
+
+    def _factor(self, operand: Op, span: list[int]) -> _Factor:
+        values, order, places = self._values, self._suited_order(span), {}
+        for part in _parts(operand):
+            if values.may_repack(part):
+                places[part] = values.packed(part, order, aligned=self._along in span)
+            elif _is_strided(span, place := values.place(part), self._along) and place.buffer.may_move:
+                places[part] = values.copy(part, order)
+            else:
+                places[part] = place
+        return _Factor(operand, span, places)
+
+    def _suited_order(self, span: Sequence[int]) -> Order:
+        return tuple(sorted(range(len(span)), key=lambda k: (span[k] == self._along, span[k] in self._depth)))
+
+    def _multiply(self, factors: Sequence[_Factor], result: Place) -> None:
+        (extents, index), dtype = domain(self._shape), result.buffer.dtype
+        term = e.apply("multiply", dtype, *(factor.at(index, dtype) for factor in factors))
+        target = result.at(index[: self._op.rank])
+        reduction = Reduction("add", stage_axes(self._shape, self._depth), term, target, is_product=True)
+        self._values.emit(Stage(extents, reduction=reduction))
+
+    def _wide_type(self) -> DType:
+        """The libraries multiply no integers, but float64 holds every sum of short ones."""
+        op, terms = self._op, dims.bounds(dims.product(self._shape[self._op.rank :]))[1]
+        is_exact = op.dtype == INT32 and terms <= LONGEST_EXACT_SUM and all(map(_is_short, op.args))
+        may_be_large = all(dims.bounds(uses)[1] >= _USES_WORTH_WIDENING for uses in self._uses)
+        return FLOAT64 if is_exact and may_be_large and len(self._depth) == 1 else op.dtype
+
+    def _is_worth_widening(self) -> Dim:
+        op = self._op
+        suits_library = self._wide_type() != op.dtype and dims.all_of(*(x >= _USES_WORTH_WIDENING for x in self._uses))
+        narrow = [
+            uses >= (_USES_WORTH_WIDENING if self._along in span else _SCALAR_USES_WORTH_WIDENING)
+            for x, span, uses in zip(op.args, self._spans, self._uses, strict=True)
+            if _stored(x).dtype != op.dtype
+        ]
+        return dims.any_of(suits_library, *narrow)
+
+    def _multiply_wide(self, factors: Sequence[_Factor], result: Place, order: Order, may_be_skipped: bool) -> None:
+        """The product of wide copies, which are temporaries. One that `may_be_skipped` gets memory when reached."""
+        op, dtype = self._op, self._wide_type()
+
+        def temporary(shape: Shape, layout: Order) -> Place:
+            if not may_be_skipped:
+                return self._values.allocate(dtype, shape, layout)
+            self._values.emit(Reserve(buffer := e.Buffer("temporary", dtype, None), shape))
+            return dense(buffer, shape, layout)
+
+        def widened(factor: _Factor) -> _Factor:
+            if _stored(factor.op).dtype == dtype:
+                return factor
+            varies = [any(x.strides[k] != 0 for x in factor.places.values()) for k in range(factor.op.rank)]
+            shape = tuple(dim if varies[k] else 1 for k, dim in enumerate(factor.op.shape))
+            (extents, index), copy = domain(shape), temporary(shape, self._suited_order(factor.span))
+            value = factor._replace(span=list(range(len(shape)))).at(index, dtype)
+            self._values.emit(Stage(extents, [Store(copy.at(index), value)]))
+            strides = tuple(stride if varies[k] else 0 for k, stride in enumerate(copy.strides))
+            return factor._replace(places={factor.op: copy._replace(strides=strides)})
+
+        total = result if dtype == op.dtype else temporary(op.shape, order)
+        self._multiply(list(map(widened, factors)), total)
+        if total is not result:
+            extents, index = domain(op.shape)
+            value = e.apply("cast", op.dtype, e.apply("cast", INT64, e.load(total.at(index))))
+            self._values.emit(Stage(extents, [Store(result.at(index), value)]))
+
+
+def _cast(value: e.Expr, dtype: DType) -> e.Expr:
+    """A cast that leaves out an earlier one between integers, if that changed no value."""
+    if value.op == "cast" and value.dtype in INTEGERS and np.can_cast(value.args[0].dtype, value.dtype):
+        value = value.args[0]
+    return e.apply("cast", dtype, value)
+
+
+def _stored(operand: Op) -> Op:
+    """The tensor in memory that an operand's elements come from."""
+    weight = narrow_weight(operand) if operand.kind == "map" else None
+    return operand if weight is None else weight
+
+
+def _parts(operand: Op) -> list[Op]:
+    """The operand, or what a converted weight is made of: the weight, and scales and zero points that vary."""
+    if _stored(operand) is operand:
+        return [operand]
+    return [part for x in operand.args if x.value is None or compact(x.value).size > 1 for part in _parts(x)]
+
+
+def _is_short(op: Op) -> bool:
+    """Whether an integer tensor's values are known to fit 16 bits."""
+    if op.dtype.itemsize <= 2:
+        return True
+    if op.value is not None:
+        return bool(compact(op.value).min() >= -(2**15) and compact(op.value).max() < 2**16)
+    is_copy = op.kind in ("view", "dense") or (op.kind == "map" and op.detail == "cast")
+    return is_copy and op.args[0].dtype.kind in "iu" and _is_short(op.args[0])
 
 
 def _is_strided(span: Sequence[int], place: Place, axis: int) -> bool:
     return axis in span and place.strides[span.index(axis)] not in (0, 1)
 
 
-def _suited_order(span: Sequence[int], along: int, depth: range) -> Order:
-    return tuple(sorted(range(len(span)), key=lambda k: (span[k] == along, span[k] in depth)))
-
-
 def _cycles(op: Op, spans: list[list[int]], places: list[Place | None], sizes: list[int], along: int) -> float:
-    """Roughly, with vectors along `along`."""
+    """A rough cost of the product with vectors along one axis."""
     lanes = min(e.ALIGNMENT // op.dtype.itemsize, 1 << sizes[along].bit_length() - 1)
     outputs = math.prod(sizes[: op.rank])
     vectors = math.prod(sizes) / sizes[along] * math.ceil(sizes[along] / lanes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cudaep._compiler.lower.places import Order, leading, row_major
+from cudaep._compiler.trace.folding import is_converted
 from cudaep._compiler.trace.ir import Carry, Loop, Merge, Op, Region
 from cudaep._primitives import Shape, dims
 
@@ -88,7 +89,7 @@ class Schedule:
 
     @staticmethod
     def _can_inline(op: Op, demand: _Demand) -> bool:
-        if op.kind in ("view", "empty") or (op.kind == "iota" and not demand.needs_memory):
+        if op.kind in ("view", "empty") or is_converted(op) or (op.kind == "iota" and not demand.needs_memory):
             return True
         if op.kind == "pack" and len(op.args) == 1:
             return not demand.needs_memory

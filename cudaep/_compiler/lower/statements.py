@@ -112,13 +112,13 @@ class Store(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """A `fused` sum is a matrix product's or a convolution's: its terms are products that need not be rounded."""
+    """What a stage combines along `axes`. If it `is_product`, as a matrix product is, terms need not be rounded."""
 
     op: str
     axes: tuple[int, ...]
     value: Expr
     target: Access | Op
-    fused: bool = False
+    is_product: bool = False
 
 
 @dataclass(eq=False)

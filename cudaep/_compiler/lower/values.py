@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from cudaep._compiler.lower.expressions import ALIGNMENT, Access, Buffer, Expr
 from cudaep._compiler.lower.places import Order, Place, dense, domain, order_of, row_major, stage_axes, temporary
 from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.statements import Block, Reserve, Stage, Statement, Store
-from cudaep._compiler.trace.folding import compact
+from cudaep._compiler.trace.folding import compact, evaluate, is_converted
 from cudaep._compiler.trace.ir import Op
 from cudaep._compiler.trace.views import affine_steps
 from cudaep._dtypes import INT64, DType
@@ -35,6 +35,7 @@ class Values:
         self.block: Block = []
         self.places: ChainMap[Op, Place] = ChainMap()
         self._constants: dict[tuple[Op, Order, bool], Place] = {}
+        self._widened: dict[Op, Op] = {}
         self._affine: dict[Op, Any] = {}
         constants = (op for op in schedule.live if op.kind == "constant")
         self._is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
@@ -105,8 +106,16 @@ class Values:
                 source, *indices = op.args
                 start, end = op.detail, op.detail + indices[0].rank
                 chosen = [self._read(x, index[start:end], seen) for x in indices]
-                return e.load(indexed(self.place(source), [*map(e.index, index[:start]), *chosen], index[end:]))
+                return self._load(source, lambda x: indexed(x, [*map(e.index, index[:start]), *chosen], index[end:]))
         return e.load(self.place(op).at(index))
+
+    def _load(self, op: Op, access: Callable[[Place], Access]) -> Expr:
+        """An element of `op` from memory. A converted weight has none, so each of its parts is loaded instead."""
+        if op.kind == "view" and op.shape and op not in self.places:
+            return self._load(op.args[0], lambda place: access(place.viewed(op.detail)))
+        if op not in self.places and is_converted(op):
+            return e.apply(op.detail, op.dtype, *(self._load(arg, access) for arg in op.args))
+        return e.load(access(self.place(op)))
 
     def _constant(self, op: Op, index: Shape) -> Expr:
         if op not in self._affine:
@@ -150,6 +159,11 @@ class Values:
         """Where `op` lies, after putting it into memory if need be."""
         if op.kind == "view" and op.shape and op not in self.places:
             return self.place(op.args[0]).viewed(op.detail)
+        if self.peek(op) is None and is_converted(op):
+            # The program would otherwise convert it on every run, into as much memory.
+            if op not in self._widened:
+                self._widened[op] = Op("constant", (), evaluate(op), op.dtype, op.shape)
+            return self.place(self._widened[op])
         if self.peek(op) is None:
             self.places[op] = self.copy(op, self.order(op))
         return self.peek(op) or self.places[op]

@@ -1,4 +1,8 @@
-"""Primitives on constants, computed while tracing by the eager rules."""
+"""Constant folding: primitives on constants, computed while tracing by the eager rules.
+
+A large weight is not folded into a wider type. The cast, and the arithmetic that dequantises it, stay in the program
+as a *converted weight*, which lowering expands wherever it is read.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.ir import Op
 from cudaep._devices import open_device
-from cudaep._dtypes import HostArray
+from cudaep._dtypes import NUMBERS, DType, HostArray
 from cudaep._primitives import Shape, dims
+from cudaep._primitives import eager_rules as rules
 
 _LARGEST_GROWTH = 1 << 16
 """A result may have this many more elements than its operands. Beyond that, computing it at run time is cheaper."""
 
 _MOST_BYTES, _ALWAYS_FOLDED = 1 << 30, 64
 """What is folded stays on the host. Past so many bytes in all, only results as short as shapes are."""
+
+_SMALL_BYTES, _MOST_WIDENING = 1 << 16, 1 << 19
+"""A weight that is small in the wider type is folded into it. So are others, until they have grown by so many bytes.
+
+Such weights stay in a cache either way, and there a conversion would cost more than it saves.
+"""
+
+CONVERSIONS = frozenset({"cast", "add", "subtract", "multiply"})
+_LONGEST_CONVERSION = 10
 
 
 def compact(value: HostArray) -> HostArray:
@@ -34,24 +49,81 @@ def is_repetitive(value: HostArray) -> bool:
     return value.size > (high - low) // value.itemsize + _LARGEST_GROWTH
 
 
+def narrow_weight(op: Op, most_steps: int = _LONGEST_CONVERSION) -> Op | None:
+    """The constant that `op` is converted from, if it is a converted weight or a fixed view of one."""
+    if op.dims or not most_steps or not op.shape:
+        return None
+    if op.kind == "view":
+        return narrow_weight(op.args[0], most_steps - 1)
+    return _converted_from(op.detail, op.args, op.dtype, most_steps) if op.kind == "map" else None
+
+
+def is_converted(op: Op) -> bool:
+    return narrow_weight(op) is not None
+
+
+def _converted_from(how: str, args: Sequence[Op], dtype: DType, most_steps: int) -> Op | None:
+    """The weight under an elementwise operation, if that is a step of a conversion to a wider type."""
+    if how not in CONVERSIONS or dtype not in NUMBERS:
+        return None
+    computed = [arg for arg in args if arg.value is None]
+    if not computed:
+        is_large = how == "cast" and compact(args[0].detail).size * dtype.itemsize > _SMALL_BYTES
+        weight = args[0] if is_large and args[0].dtype in NUMBERS else None
+    else:
+        weight = narrow_weight(computed[0], most_steps - 1) if len(computed) == 1 else None
+    if weight is None or weight.dtype.itemsize >= dtype.itemsize:
+        return None
+    # The other operand is a scale or a zero point, and not a second weight.
+    others = (compact(arg.detail) for arg in args if arg.value is not None and arg is not weight)
+    return weight if all(8 * x.size <= compact(weight.detail).size for x in others) else None
+
+
+def evaluate(op: Op) -> HostArray:
+    """The elements of a constant or of a converted weight."""
+    if op.value is not None:
+        return op.value
+    xp, shape, values = open_device("cpu").xp, tuple(map(int, op.shape)), list(map(evaluate, op.args))
+    if op.kind == "view":
+        corner: Any = tuple(slice(offset, None) for offset in op.detail.offsets)
+        strides = [values[0].strides[axis[0]] * axis[1] if axis else 0 for axis in op.detail.axes]
+        # `as_strided` cannot spell bfloat16.
+        return as_strided(values[0][corner].view(f"u{op.dtype.itemsize}"), shape, strides).view(op.dtype)
+    values = list(map(compact, values))
+    with np.errstate(all="ignore"):
+        if op.detail == "cast":
+            return np.broadcast_to(rules.cast(xp, values[0], op.dtype), shape)
+        return np.broadcast_to(rules.apply(xp, op.detail, values, op.dtype), shape)
+
+
 class Folder:
+    """The constant folder of one trace. It remembers its results, and bounds the memory that they take."""
+
     def __init__(self, builder: Builder, memory_limit: int) -> None:
         self._room = min(memory_limit // 4, _MOST_BYTES)
+        self._room_to_widen = _MOST_WIDENING
         self._builder = builder
         self._xp = open_device("cpu").xp
         self._done: dict[Any, Op] = {}
 
     def fold(self, name: Any, args: Sequence[Op], shape: Shape, rule: Callable[..., Any]) -> Op | None:
-        """`rule(xp, *arrays)`, if all are constants. `name` tells the rule from others with these operands."""
-        if any(arg.value is None for arg in args) or not dims.is_static(shape):
+        """The result of `rule(xp, *arrays)`, if all the operands are known and it is worth keeping.
+
+        `name` tells the rule from others with these operands. An elementwise one's is its primitive and its type.
+        """
+        if not dims.is_static(shape) or any(arg.value is None and not is_converted(arg) for arg in args):
             return None
         key = (name, tuple(args), shape)
         if key not in self._done:
+            dtype = name[1] if isinstance(name, tuple) and isinstance(name[1], np.dtype) else None
+            if dtype is not None and self._keeps_narrow(name[0], args, dtype):
+                return None
             static: Any = shape
-            size, values = math.prod(static), [arg.detail for arg in args]
+            size, values = math.prod(static), list(map(evaluate, args))
             if size > sum(compact(x).size for x in values) + _LARGEST_GROWTH or any(map(is_repetitive, values)):
                 return None
-            if size > _ALWAYS_FOLDED and size * max((x.itemsize for x in values), default=8) > self._room:
+            itemsize = max((x.itemsize for x in values), default=8) if dtype is None else dtype.itemsize
+            if size > _ALWAYS_FOLDED and size * itemsize > self._room:
                 return None
             with np.errstate(all="ignore"):
                 result = np.asarray(rule(self._xp, *values))
@@ -60,3 +132,14 @@ class Folder:
                 result if result.shape == shape else np.broadcast_to(result, static)
             )
         return self._done[key]
+
+    def _keeps_narrow(self, how: str, args: Sequence[Op], dtype: DType) -> bool:
+        # Two steps are left for the views that broadcast an operand, and that the reader takes.
+        if (weight := _converted_from(how, args, dtype, _LONGEST_CONVERSION - 2)) is None:
+            return False
+        # No product sums in less than four bytes, so a cast to two is only the first step.
+        size, itemsize = compact(weight.detail).size, weight.dtype.itemsize
+        if weight is not args[0] or size * (max(dtype.itemsize, 4) - itemsize) > self._room_to_widen:
+            return True
+        self._room_to_widen -= size * (dtype.itemsize - itemsize)
+        return False

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cudaep._compiler.trace.builder import Builder
+from cudaep._compiler.trace.folding import is_converted
 from cudaep._compiler.trace.ir import Branch, Carry, Merge, Op, Region, live_ops, sources
 from cudaep._dtypes import BOOL
 from cudaep._primitives import Dim, Sym, dims
@@ -44,7 +45,7 @@ def apply_predicates(builder: Builder, outputs: Sequence[Op]) -> None:
 
 
 def _free_ops(live: set[Op]) -> set[Op]:
-    """The views and iotas that lowering never stores. They cost nothing, and as an If's results would be copied."""
+    """The views, iotas and converted weights that lowering never stores. As an If's results they would be."""
     updated = {op.args[0].base for op in live if op.kind == "scatter"}
     addressed: set[Op] = set()
     for op in live:
@@ -57,7 +58,7 @@ def _free_ops(live: set[Op]) -> set[Op]:
     # A part of a tensor that is updated may be set aside beforehand.
     views = {op for op in live if op.kind == "view" and op.shape}
     views -= {op for op in views if op.base in updated and op.count < op.base.count}
-    return views | {op for op in live if op.kind == "iota" and op not in addressed}
+    return views | {op for op in live if (op.kind == "iota" and op not in addressed) or is_converted(op)}
 
 
 class _Group:

@@ -9,13 +9,15 @@ from typing import Any
 from cudaep import _primitives as p
 from cudaep._compiler.trace import views
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.folding import Folder
+from cudaep._compiler.trace.folding import Folder, is_converted
 from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View, traced
-from cudaep._dtypes import FLOATS, DType
+from cudaep._dtypes import FLOATS, NUMBERS, DType
 from cudaep._primitives import Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
 
 _MOST_SCALAR_TERMS = 128
+_MOST_USES_OF_NARROW, _CACHED_BYTES = 8, 1 << 20
+"""A computed operand is widened first if its elements are each multiplied more often, or if it then fits a cache."""
 _MOST_COPIED_ELEMENTS = 1 << 22
 """The most that a lifted product or a repacked operand may hold."""
 
@@ -23,9 +25,11 @@ _MOST_COPIED_ELEMENTS = 1 << 22
 def dot(
     builder: Builder, folder: Folder, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Any
 ) -> Tensor:
-    rule = functools.partial(rules.dot, batch=batch, contracted=contracted, shape=shape)
-    if (folded := folder.fold(("dot", batch, contracted), [a, b], shape, rule)) is not None:
+    """The product of `a` and `b`, summed in `dtype`. See `cudaep._primitives.dot`."""
+    rule = functools.partial(rules.dot, batch=batch, contracted=contracted, shape=shape, dtype=dtype)
+    if (folded := folder.fold(("dot", batch, contracted, dtype), [a, b], shape, rule)) is not None:
         return folded
+    a, b = _widened(builder, a, dtype), _widened(builder, b, dtype)
     rows, columns = a.rank - batch - contracted, b.rank - batch - contracted
     depth_axes = range(len(shape), len(shape) + contracted)
     depth = dims.product(b.shape[batch : batch + contracted])
@@ -42,13 +46,52 @@ def dot(
         return p.reduce("add", wide_a * p.unsqueeze(p.transpose(b, order), range(batch, batch + rows)), depth_axes)
     if not batch and (lifted := _lift(builder, a, b, contracted, shape)) is not None:
         return lifted
+    a = _narrowed(builder, a, dims.product(shape[batch + rows :]))
+    b = _narrowed(builder, b, dims.product(shape[batch : batch + rows]))
     if any(dim != 1 for dim in shape[batch + rows :]):
         b = _repack(builder, b, a)
-    elif a.region.loop_depth < b.region.loop_depth:
+    elif a.region.loop_depth < b.region.loop_depth and not is_converted(a):
         order = [*range(batch), *range(batch + rows, a.rank), *range(batch, batch + rows)]
         packed = _repack(builder, traced(p.transpose(a, order)), b)
         a = traced(p.transpose(packed, [order.index(axis) for axis in range(a.rank)]))
     return builder.add("dot", [a, b], (batch, contracted), dtype, shape)
+
+
+def _widened(builder: Builder, x: Op, dtype: DType) -> Op:
+    """A cast. A view that repeats elements, as a convolution's windows do, is taken after it."""
+    if x.dtype == dtype or x.kind != "view" or not _overlaps(x.detail):
+        return traced(p.cast(x, dtype))
+    return views.view(builder, traced(p.cast(x.args[0], dtype)), x.shape, x.detail.axes, x.detail.offsets)
+
+
+def _overlaps(view: View) -> bool:
+    sources = [axis[0] for axis in view.axes if axis]
+    return len(set(sources)) < len(sources)
+
+
+def _narrowed(builder: Builder, x: Op, uses: dims.Dim) -> Op:
+    """An operand in the form in which the product converts it on load, if that saves memory traffic."""
+    source = x.args[0] if x.kind == "view" else x
+    if is_converted(x):
+        return _viewed_inside(builder, source, x) if x.kind == "view" else x
+    if source.kind != "map" or source.detail != "cast":
+        return x
+    (narrow,) = source.args
+    is_widening = narrow.dtype in NUMBERS and narrow.dtype.itemsize < x.dtype.itemsize
+    is_large = source.count * x.dtype.itemsize > _CACHED_BYTES
+    is_streamed = is_large and isinstance(uses, int) and uses <= _MOST_USES_OF_NARROW
+    if not is_widening or not (is_streamed or is_converted(source)):
+        return x
+    return narrow if source is x else views.view(builder, narrow, x.shape, x.detail.axes, x.detail.offsets)
+
+
+def _viewed_inside(builder: Builder, x: Op, view: Op) -> Op:
+    """`view`, taken of a converted weight's constants, which lowering can then lay out as it likes."""
+    if x.kind == "view":
+        x = _viewed_inside(builder, x.args[0], x)
+    if x.kind != "map":
+        return views.view(builder, x, view.shape, view.detail.axes, view.detail.offsets)
+    return builder.add("map", [_viewed_inside(builder, arg, view) for arg in x.args], x.detail, x.dtype, view.shape)
 
 
 def _is_tiny(a: Op, b: Op, count: dims.Dim, depth: dims.Dim) -> bool:
@@ -75,7 +118,8 @@ def _repack(builder: Builder, weights: Op, other: Op) -> Op:
         d != 1 and a is None for d, a in zip(weights.shape, weights.detail.axes, strict=True)
     )
     invariant = weights.region.loop_depth < other.region.loop_depth
-    if weights.value is not None or repeats or not invariant or weights.count > _MOST_COPIED_ELEMENTS:
+    is_known = weights.value is not None or is_converted(weights)
+    if is_known or repeats or not invariant or weights.count > _MOST_COPIED_ELEMENTS:
         return weights
     return builder.add("dense", [weights], None, weights.dtype, weights.shape)
 

@@ -275,11 +275,12 @@ class EagerBackend(Backend):
         return self._make(lambda xp, a: rules.argsort(xp, a, count, descending), [x], INT64, x.shape)
 
     def dot(self, a: EagerTensor, b: EagerTensor, batch: int, contracted: int, dtype: DType, shape: Any) -> Tensor:
-        # Operands that are no matrices as they lie, such as a convolution's windows, are copied.
+        # Operands are copied to be widened, or if they are no matrices as they lie, like a convolution's windows.
+        working = rules.product_type(a.dtype, dtype, math.prod(map(int, b.shape[batch : batch + contracted])))
         for x in (a, b):
-            if x.array is not None and not x.array.flags.c_contiguous:
-                self._make_room(x.dtype, x.shape)
-        return self._make(lambda xp, p, q: rules.dot(xp, p, q, batch, contracted, shape), [a, b], dtype, shape)
+            if x.dtype != working or (x.array is not None and not x.array.flags.c_contiguous):
+                self._make_room(working, x.shape)
+        return self._make(lambda xp, p, q: rules.dot(xp, p, q, batch, contracted, shape, dtype), [a, b], dtype, shape)
 
     def foreign(self, reason: str, function: Foreign, inputs: Sequence[EagerTensor | None]) -> list[Tensor]:
         arrays = [None if x is None else self.contiguous(x) for x in inputs]

@@ -6,20 +6,24 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.c.reductions import SIMD
 from cudaep._compiler.emit.c.target import Sharing, Target
-from cudaep._compiler.emit.contraction import Operand, contraction, gemm
+from cudaep._compiler.emit.contraction import Contraction, Factor, Operand, contraction, gemm
 from cudaep._compiler.emit.dialect import StageCode
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
-from cudaep._compiler.lower.expressions import Access
+from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name
+from cudaep._compiler.lower.expressions import Access, Expr, walk
 from cudaep._compiler.program import Slot
-from cudaep._dtypes import FLOAT32
+from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, INT32, DType
 from cudaep._primitives import dims
 
 _IN_FLIGHT = 8
 """Independent totals that it takes to keep the multiply-add units busy."""
 _MOST_ROWS = 8
+_SHORTEST_INNER_PRODUCT = 32
 _BLAS_SIDE, _BLAS_BYTES = 64, 1 << 21
 """A BLAS repacks its operands on each call. That pays if no side is short and they overflow the second-level cache."""
 
@@ -28,6 +32,8 @@ _STREAMED_BYTES, _STREAMS, _FEW_ROWS = 1 << 20, 8, 32
 
 _CYCLES_PER_STREAMED = 0.6
 
+_SIGNS = {"add": "+", "subtract": "-", "multiply": "*"}
+
 Make = Callable[[int, Sequence[int]], Lines]
 
 
@@ -35,11 +41,74 @@ def product(nest: Nest, target: Target) -> StageCode | None:
     if (found := contraction(nest)) is None:
         return None
     for axis in nest.kept:
-        strides = {access.stride(axis.number) for access in (found.a, found.b)}
+        strides = {access.stride(axis.number) for access in nest.stage.loads}
         if found.result.stride(axis.number) == 1 and strides in ({1}, {0, 1}):
             code = _Tiling(nest, target, [found.a, found.b], found.result, axis).code()
             return code._replace(shortcut=blas(nest, _BLAS_SIDE))
+    is_narrow = any(x.value.op != "load" for x in (found.a, found.b))
+    depth, *more = found.depth
+    runs_along = found.a.stride(depth) == found.b.stride(depth) == 1 and depth.size >= _SHORTEST_INNER_PRODUCT
+    if is_narrow and runs_along and not more and all(x.stride(depth.number) in (0, 1) for x in nest.stage.loads):
+        return _inner_products(nest, found, target)
     return None
+
+
+def _inner_products(nest: Nest, found: Contraction, target: Target) -> StageCode:
+    """Tiles with vectors along the sum, for narrow weights that lie so. A tile's rows share each conversion."""
+    (depth,), lanes, kind = found.depth, target.lanes(found.result.buffer.dtype), nest.total_type
+    vector, extent = f"{kind}{lanes}", nest.extent(depth)
+    # The larger factor is read once: its axis goes outside, and is the one that threads divide.
+    sides = sorted((group[-1] for group in (found.rows, found.columns) if group), key=lambda axis: -axis.size)
+    outer = [axis for axis in nest.kept if axis not in sides]
+    sharing = Sharing(nest, 1 / lanes)
+    sharing.choose(outer + sides[:1])
+
+    def tile(counts: Sequence[int]) -> Lines:
+        cells, converted = list(itertools.product(*map(range, counts))), dict[str, str]()
+
+        def at(cell: Sequence[int], factor: Factor | None = None) -> ExpressionWriter:
+            moved = ((x, by) for x, by in zip(sides, cell, strict=True) if factor is None or factor.stride(x) != 0)
+            return nest.at({axis.number: f"({axis.name} + {by})" for axis, by in moved})
+
+        def factors(cell: Sequence[int], width: int) -> list[str]:
+            texts = (_converted(x.value, at(cell, x), depth, width) for x in (found.a, found.b))
+            return [converted.setdefault(text, f"factor{len(converted)}") for text in texts]
+
+        def step(total: str, width: int) -> Lines:
+            converted.clear()
+            name = vector if width > 1 else kind
+            pairs = enumerate(factors(cell, width) for cell in cells)
+            terms = [nest.add_product(f"{total}{k}", a, b, name) for k, (a, b) in pairs]
+            return [*(f"const {name} {factor} = ({name}){text};" for text, factor in converted.items()), *terms]
+
+        def each(statement: str) -> Lines:
+            return [statement.replace("@", str(k)) for k in range(len(cells))]
+
+        whole, span = nest.writer.dim(depth.extent // lanes * lanes), summation.RUN * lanes
+        vectors = braced(counting(depth.name, f"minimum({whole}, run + {span})", "run", lanes), step("sum", lanes))
+        run = [*each(f"{vector} sum@ = {{0}};"), *vectors, *each(f"wide@ += sum_{vector}(({kind} *)&sum@);")]
+        return [
+            *each(f"{'double' if nest.is_float_sum else 'unsigned'} wide@ = 0;"),
+            *braced(counting("run", whole, step=span), run),
+            *each(f"{kind} rest@ = 0;"),
+            *braced(counting(depth.name, extent, whole), step("rest", 1)),
+            *(f"{at(x).element(found.result)} = wide{k} + rest{k};" for k, x in enumerate(cells)),
+        ]
+
+    def cover(counts: list[int]) -> Lines:
+        if len(counts) == len(sides):
+            return tile(counts)
+        axis, most = sides[len(counts)], 4 if not counts or target.registers >= 32 else 2
+        start, end = sharing.bounds(axis, most)
+        lines = [f"long long {axis.name} = {start};"]
+        for count in [most, 1] if axis.extent % most != 0 else [most]:
+            lines += braced(f"for (; {axis.name} + {count} <= {end}; {axis.name} += {count})", cover([*counts, count]))
+        return braced("", lines)
+
+    body = cover([])
+    for axis in reversed(outer):
+        body = sharing.loop(axis, body)
+    return StageCode(body, sharing.condition)
 
 
 def blas(nest: Nest, least_rows: int) -> tuple[Slot, str, str] | None:
@@ -47,28 +116,28 @@ def blas(nest: Nest, least_rows: int) -> tuple[Slot, str, str] | None:
     found = contraction(nest)
     if (call := found and gemm(found)) is None:
         return None
-    sides, dtype, spell = (call.rows, call.columns, call.depth), call.result.buffer.dtype, nest.speller.dim
+    sides, dtype, write = (call.rows, call.columns, call.depth), call.result.buffer.dtype, nest.writer.dim
     overflows = (call.rows + call.columns) * call.depth * dtype.itemsize >= _BLAS_BYTES
     large = dims.all_of(call.is_valid, call.rows >= least_rows, *(x >= _BLAS_SIDE for x in sides[1:]), overflows)
     if large == 0:
         return None
 
     def matrix(x: Operand) -> str:
-        start = f"&{nest.speller.element(Access(x.buffer, x.offset))} + item * {spell(x.batch_stride)}"
-        return f"{start}, {spell(x.row_stride if x.column_stride == 1 else x.column_stride)}"
+        start = f"&{nest.writer.element(Access(x.buffer, x.offset))} + item * {write(x.batch_stride)}"
+        return f"{start}, {write(x.row_stride if x.column_stride == 1 else x.column_stride)}"
 
     slot = Slot.SGEMM if dtype == FLOAT32 else Slot.DGEMM
     forms = ", ".join("AS_IS" if x.column_stride == 1 else "TRANSPOSED" for x in (call.a, call.b))
     operands = f"1, {matrix(call.a)}, {matrix(call.b)}, 0, {matrix(call.result)}"
-    arguments = f"ROW_MAJOR, {forms}, {', '.join(map(spell, sides))}, {operands}"
+    arguments = f"ROW_MAJOR, {forms}, {', '.join(map(write, sides))}, {operands}"
     once = f"((Gemm_{nest.total_type} *)frame[{slot.name}])({arguments});"
-    return slot, f"{spell(large)} && frame[{slot.name}]", f"{counting('item', spell(call.batch))} {once}"
+    return slot, f"{write(large)} && frame[{slot.name}]", f"{counting('item', write(call.batch))} {once}"
 
 
-def _is_streamed(nest: Nest, factors: list[Access], columns: Axis) -> bool:
+def _is_streamed(nest: Nest, factors: list[Factor], columns: Axis) -> bool:
     """Whether a few rows meet one large matrix, so that the time goes into reading it."""
     depth, *more = nest.reduced
-    weights = [x for x in factors if x.stride(columns.number) != 0]
+    weights = [x.access for x in factors if x.stride(columns) != 0]
     if more or len(weights) != 1 or not dims.is_static([depth.extent, columns.extent]):
         return False
     size = weights[0].buffer.dtype.itemsize
@@ -77,10 +146,41 @@ def _is_streamed(nest: Nest, factors: list[Access], columns: Axis) -> bool:
     return is_far and columns.size * size >= 1024 and rows < _FEW_ROWS
 
 
+def _converted(value: Expr, writer: ExpressionWriter, columns: Axis, lanes: int) -> str:
+    """A C expression for a converted factor: a vector of its neighbours along `columns`, if it varies along them."""
+    if lanes == 1 or all(x.op != "load" or x.access.stride(columns.number) == 0 for x in walk([value])):
+        text, lines = writer.value(value), list(writer.lines)
+        return f"({{ {' '.join(lines)} {text}; }})"
+    kind = f"LANES({stored_name(value.dtype)}, {lanes})"
+    if value.op == "load":
+        return f"(*({kind} *)&{writer.element(value.access)})"
+    args = [_converted(arg, writer, columns, lanes) for arg in value.args]
+    if value.op == "cast":
+        return _vector_cast(args[0], value.args[0].dtype, value.dtype, lanes)
+    # Integer arithmetic is done unsigned, where overflow wraps.
+    if value.dtype not in FLOATS:
+        unsigned = f"LANES({stored_name(np.dtype(f'u{value.dtype.itemsize}'))}, {lanes})"
+        args = [f"({unsigned})(({kind}){{0}} + {arg})" for arg in args]
+    return f"({kind})({args[0]} {_SIGNS[value.op]} {args[1]})"
+
+
+def _vector_cast(text: str, source: DType, target: DType, lanes: int) -> str:
+    if FLOAT16 in (source, target) and FLOAT32 in (source, target):
+        return f"{'from' if source == FLOAT16 else 'to'}_float16x{lanes}({text})"
+    if source == BFLOAT16:
+        return f"(float{lanes})({_vector_cast(text, np.dtype(np.uint16), np.dtype(np.uint32), lanes)} << 16)"
+    if target in HALVES:
+        wide = text if source == FLOAT32 else _vector_cast(text, source, FLOAT32, lanes)
+        return f"EACH_LANE(unsigned short, {lanes}, to_{target}, {wide})"
+    if target in FLOATS and source.itemsize < 4:
+        return f"__builtin_convertvector({_vector_cast(text, source, INT32, lanes)}, {stored_name(target)}{lanes})"
+    return f"EACH_LANE({stored_name(target)}, {lanes}, ({stored_name(target)}), {text})"
+
+
 class _Tiling:
     """Vectors run along `columns`. Each is used for several `rows`, where the stage has another axis."""
 
-    def __init__(self, nest: Nest, target: Target, factors: list[Access], result: Access, columns: Axis) -> None:
+    def __init__(self, nest: Nest, target: Target, factors: list[Factor], result: Access, columns: Axis) -> None:
         self._nest, self._factors, self._result, self._columns = nest, factors, result, columns
         self._lanes = target.lanes(result.buffer.dtype)
         if isinstance(columns.extent, int):
@@ -109,8 +209,8 @@ class _Tiling:
         """For each output, in each step of the sum."""
         loads = 0.0
         for factor in self._factors:
-            is_vector = factor.stride(self._columns.number) != 0
-            count = (width if is_vector else 1) * (height if rows and factor.stride(rows.number) != 0 else 1)
+            is_vector = factor.stride(self._columns) != 0
+            count = (width if is_vector else 1) * (height if rows and factor.stride(rows) != 0 else 1)
             loads += count * (1 if is_vector else 0.5)
         length = self._length(rows)
         tiles = math.ceil(length / height) * math.ceil(self._columns.size / (width * self._lanes))
@@ -170,18 +270,36 @@ class _Tiling:
         while can_split and last.extent % (2 * ways) == 0 and len(cells) * ways < _IN_FLIGHT:
             ways *= 2
 
-        def element(access: Access, row: int, column: int, way: int = 0) -> str:
+        def at(row: int, column: int, way: int = 0) -> ExpressionWriter:
             moved = [(self._rows, row), (self._columns, column), (last, way)]
-            text = nest.at({axis.number: f"({axis.name} + {by})" for axis, by in moved if axis and by}).element(access)
+            return nest.at({axis.number: f"({axis.name} + {by})" for axis, by in moved if axis and by})
+
+        def element(access: Access, row: int, column: int, way: int = 0) -> str:
+            text = at(row, column, way).element(access)
             return f"*({vector} *)&{text}" if access.stride(self._columns.number) != 0 else text
 
-        def factor(access: Access, cell: tuple[int, int], way: int) -> str:
-            text = element(access, *cell, way)
-            return text if lanes == 1 or access.stride(self._columns.number) != 0 else f"splat_{vector}({text})"
+        converted: dict[str, str] = {}
+
+        def factor(x: Factor, cell: tuple[int, int], way: int) -> str:
+            if x.value.op == "load":
+                text = element(x.access, *cell, way)
+            else:
+                # Rows share each converted vector, and columns each converted scalar.
+                shared = (
+                    cell[0] if self._rows and x.stride(self._rows) != 0 else 0,
+                    cell[1] if x.stride(self._columns) != 0 else 0,
+                )
+                text = _converted(x.value, at(*shared, way), self._columns, lanes)
+                text = converted.setdefault(
+                    f"({vector}){text}" if lanes > 1 and x.stride(self._columns) != 0 else text,
+                    f"factor{len(converted)}",
+                )
+            return text if lanes == 1 or x.stride(self._columns) != 0 else f"splat_{vector}({text})"
 
         totals = {(cell, way): f"sum{k}_{way}" for way in range(ways) for k, cell in enumerate(cells)}
         a, b = self._factors
-        step = [nest.add_product(total, factor(a, *at), factor(b, *at), vector) for at, total in totals.items()]
+        step = [nest.add_product(total, factor(a, *key), factor(b, *key), vector) for key, total in totals.items()]
+        step = [*(f"const __auto_type {name} = {text};" for text, name in converted.items()), *step]
         start = f"{vector} {', '.join(f'{total} = {{0}}' for total in totals.values())};"
         sums = [(element(self._result, *c), " + ".join(totals[c, way] for way in range(ways))) for c in cells]
         if self._streams:

@@ -107,7 +107,7 @@ class Rows:
         return nest.add_term(total) if nest.is_float_sum else nest.point(self._totals.take_term.replace("@", total))
 
     def _whole(self, inner: Axis) -> str:
-        return self._nest.speller.dim(inner.extent // self._lanes * self._lanes)
+        return self._nest.writer.dim(inner.extent // self._lanes * self._lanes)
 
     def _clear(self) -> Lines:
         kind, start, lanes = self._totals.kind, self._totals.start, self._lanes

@@ -70,5 +70,5 @@ def _wide(nest: Nest, team: Team, solo: bool) -> StageCode:
         *braced(f"for (int lane = 0; lane < {_WIDTH}; lane++)", each.lines + results),
         *(f"*({kind(x)} *)&{first.element(x)} = {name};" for x, name in stores.items()),
     ]
-    loop = braced(counting("point", nest.speller.dim(count(words)), team.thread, team.threads), body)
+    loop = braced(counting("point", nest.writer.dim(count(words)), team.thread, team.threads), body)
     return StageCode(loop, spread=Spread(count(words), solo, (tuple(nest.kept), _WIDTH)))

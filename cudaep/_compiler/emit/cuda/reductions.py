@@ -37,14 +37,14 @@ def _terms(nest: Nest, first: str, step: object, least_step: int) -> Lines:
     """One thread takes every `step`th term into `total`."""
     if not summation.is_blocked(nest, least_step):
         return strided(nest, "term", nest.reduced, first, step, nest.add_term("total"))
-    depth, span = nest.speller.dim(count(nest.reduced)), f"{summation.RUN}LL * {step}"
+    depth, span = nest.writer.dim(count(nest.reduced)), f"{summation.RUN}LL * {step}"
     term = positions(nest, "term", nest.reduced) + nest.add_term("total")
     run = [*braced(counting("term", f"minimum({depth}, run + {span})", "run", step), term), "wide += total, total = 0;"]
     return ["double wide = 0;", *braced(counting("run", depth, first, span), run), "total = wide;"]
 
 
 def to_tensor(nest: Nest, team: Team, solo: bool) -> StageCode:
-    group, outputs = _group_size(nest, team), nest.speller.dim(count(nest.kept))
+    group, outputs = _group_size(nest, team), nest.writer.dim(count(nest.kept))
     at, exists = positions(nest, "output", nest.kept), f"output < {outputs}"
     terms = _terms(nest, f"threadIdx.x % {group}", group, group)
     # Every thread must reach the shuffles, also those without an output.

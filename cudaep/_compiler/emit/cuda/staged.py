@@ -108,7 +108,7 @@ class _Emitter:
                 return self._stage(statement)
             case s.Sort():
                 used = Parameters(self._dialect)
-                body = self._functions.sort(statement, used.speller, used.pointer)
+                body = self._functions.sort(statement, used.writer, used.pointer)
                 return Launch(*self._kernel(used, body), statement.rows, origins=statement.origins)
             case s.While():
                 return replace(statement, body=self._block(statement.body))
@@ -133,7 +133,7 @@ class _Emitter:
 
     def _stage(self, stage: s.Stage) -> Launch:
         used = Parameters(self._dialect)
-        nest = Nest(stage, used.speller)
+        nest = Nest(stage, used.writer)
         body, _, _, spread = self._dialect.stage(nest)
         assert spread is not None
         results = [x for x in stage.kills if isinstance(x, Op)]
@@ -144,7 +144,7 @@ class _Emitter:
 
     def _scalars(self, run: _Run) -> Launch:
         used = Parameters(self._dialect)
-        speller = used.speller.with_variables(
+        writer = used.writer.with_variables(
             lambda op: (
                 f"(*({type_name(op.dtype)} *)(state + {self._slots[op]}))" if op in self._slots else used.variable(op)
             )
@@ -152,15 +152,15 @@ class _Emitter:
         body = ["if (!IS_LEADER) return;"]
         for statement in run.statements:
             if isinstance(statement, s.Assign):
-                body.append(speller.at({}).assignment(statement.targets, statement.values))
+                body.append(writer.at({}).assignment(statement.targets, statement.values))
             elif isinstance(statement, s.Stage):
-                body += braced("", Nest(statement, speller).point())
+                body += braced("", Nest(statement, writer).point())
             elif isinstance(statement, s.Guard):
                 self._checks.append(check := statement.check)
                 details = enumerate(check.reported, 1 + len(self._slots))
-                report = [f"state[{slot}] = {speller.dim(dim)};" for slot, dim in details]
+                report = [f"state[{slot}] = {writer.dim(dim)};" for slot, dim in details]
                 body += braced(
-                    f"if (!{speller.dim(check.condition)})", [*report, f"*state = {len(self._checks)};", "return;"]
+                    f"if (!{writer.dim(check.condition)})", [*report, f"*state = {len(self._checks)};", "return;"]
                 )
         assignments = [statement for statement in run.statements if isinstance(statement, s.Assign)]
         kernel, origins = self._kernel(used, body), s.origins_of(run.statements)

@@ -34,10 +34,10 @@ def positions(nest: Nest, flat: str, axes: Sequence[Axis]) -> Lines:
     for k, axis in enumerate(axes):
         rest = count(axes[k + 1 :])
         if narrow or (rest == 1 and not k):
-            inner = f" / {narrow}{nest.speller.dim(rest)}" if rest != 1 else ""
+            inner = f" / {narrow}{nest.writer.dim(rest)}" if rest != 1 else ""
             text = f"{narrow}{flat}{inner}" + (f" % {narrow}{nest.extent(axis)}" if k else "")
         else:
-            text = f"quotient({flat}, {nest.speller.dim(rest)})" if rest != 1 else flat
+            text = f"quotient({flat}, {nest.writer.dim(rest)})" if rest != 1 else flat
             text = f"{text} - quotient({text}, {nest.extent(axis)}) * {nest.extent(axis)}" if k else text
         lines.append(f"const long long {axis.name} = {text};")
     return lines
@@ -45,4 +45,4 @@ def positions(nest: Nest, flat: str, axes: Sequence[Axis]) -> Lines:
 
 def strided(nest: Nest, name: str, axes: Sequence[Axis], start: str, step: object, body: Lines) -> Lines:
     """A loop over the flattened `axes`."""
-    return braced(counting(name, nest.speller.dim(count(axes)), start, step), positions(nest, name, axes) + body)
+    return braced(counting(name, nest.writer.dim(count(axes)), start, step), positions(nest, name, axes) + body)

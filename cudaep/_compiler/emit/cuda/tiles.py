@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 
 from cudaep._compiler.emit import summation
-from cudaep._compiler.emit.contraction import Contraction
+from cudaep._compiler.emit.contraction import Contraction, Factor
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, Team, count, positions
 from cudaep._compiler.emit.dialect import Spread, StageCode
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
-from cudaep._compiler.lower.expressions import Access
 from cudaep._devices import BLOCK_THREADS
 from cudaep._primitives import dims
 
@@ -43,26 +42,29 @@ def _outputs_each(found: Contraction, team: Team) -> tuple[int, int]:
 
 
 def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
-    kind, step, spell = nest.total_type, _STEP_BYTES // found.result.buffer.dtype.itemsize, nest.speller.dim
+    kind, step, write = nest.total_type, _STEP_BYTES // found.result.buffer.dtype.itemsize, nest.writer.dim
     high, wide = _outputs_each(found, team)
     height, width = high * _SIDE, wide * _SIDE
     down, across = dims.ceil_divide(count(found.rows), height), dims.ceil_divide(count(found.columns), width)
     tiles = count(found.batch) * down * across
-    rows, columns, depth = (spell(count(axes)) for axes in (found.rows, found.columns, found.depth))
+    rows, columns, depth = (write(count(axes)) for axes in (found.rows, found.columns, found.depth))
 
-    def fill(name: str, access: Access, axes: list[Axis], start: str, side: int) -> Lines:
+    def fill(name: str, factor: Factor, axes: list[Axis], start: str, side: int) -> Lines:
         """Neighbours load along whichever way the factor is contiguous. An odd pitch spreads the banks."""
-        along_depth = access.stride(found.depth[-1].number) == 1
+        along_depth = factor.stride(found.depth[-1]) == 1
         k, j = (f"n % {step}", f"n / {step}") if along_depth else (f"n / {side}", f"n % {side}")
+        at, value = nest.at(), factor.value
+        text = at.element(factor.access) if value.op == "load" else at.value(value)
         load = [
             *positions(nest, "own", axes),
             *positions(nest, "term", found.depth),
-            f"factor = {nest.at().element(access)};",
+            *at.lines,
+            f"factor = {text};",
         ]
         body = [
             f"const long long own = {start} + {j}, term = base + {k};",
             f"{kind} factor = 0;",
-            *braced(f"if (own < {spell(count(axes))} && term < {depth})", load),
+            *braced(f"if (own < {write(count(axes))} && term < {depth})", load),
             f"{name}[{k} * {side + 1} + {j}] = factor;",
         ]
         return braced(f"for (int n = threadIdx.x; n < {step * side}; n += THREADS)", body)
@@ -94,9 +96,9 @@ def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
         *braced(f"if (row < {rows} && column < {columns})", [*at, nest.deliver(total)]),
     ]
     tile = [
-        f"const long long line = quotient(tile, {spell(across)}), item = quotient(line, {spell(down)});",
-        f"const long long top = (line - item * {spell(down)}) * {height};",
-        f"const long long left = (tile - line * {spell(across)}) * {width};",
+        f"const long long line = quotient(tile, {write(across)}), item = quotient(line, {write(down)});",
+        f"const long long top = (line - item * {write(down)}) * {height};",
+        f"const long long left = (tile - line * {write(across)}) * {width};",
         *positions(nest, "item", found.batch),
         f"{kind} totals[{high}][{wide}] = {{}};",
         *terms,
@@ -105,6 +107,6 @@ def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
     body = [
         f"{kind} *const a = ({kind} *)staging, *const b = a + {step * (height + 1)};",
         f"const int y = threadIdx.x / {_SIDE}, x = threadIdx.x % {_SIDE};",
-        *braced(counting("tile", spell(tiles), team.block, team.blocks), tile),
+        *braced(counting("tile", write(tiles), team.block, team.blocks), tile),
     ]
     return StageCode(body, spread=Spread(tiles * BLOCK_THREADS, solo))

@@ -96,3 +96,56 @@ FUSED(float, 2, "ps", BY_LANE)
 FUSED(float, 4, "ps", UP_TO_32_BYTES) FUSED(double, 2, "pd", UP_TO_32_BYTES)
 FUSED(float, 8, "ps", UP_TO_32_BYTES) FUSED(double, 4, "pd", UP_TO_32_BYTES)
 FUSED(float, 16, "ps", OF_64_BYTES) FUSED(double, 8, "pd", OF_64_BYTES)
+
+/* For products of integers. They wrap, so the lanes are unsigned. */
+#define WRAPPING(LANES)                                                                                \
+  typedef unsigned int##LANES __attribute__((vector_size(4 * LANES), aligned(4), may_alias));          \
+  INLINE int##LANES splat_int##LANES(int x) { return (unsigned)x + (int##LANES){0}; }                  \
+  INLINE unsigned sum_int##LANES(const int *lanes) {                                                   \
+    unsigned total = 0;                                                                                \
+    for (int lane = 0; lane < LANES; lane++) total += lanes[lane];                                     \
+    return total;                                                                                      \
+  }                                                                                                    \
+  INLINE int##LANES fma_int##LANES(int##LANES a, int##LANES b, int##LANES c) { return a * b + c; }
+WRAPPING(2) WRAPPING(4) WRAPPING(8) WRAPPING(16)
+
+/* For narrow factors. GCC joins a conversion of each lane into one instruction, except for float16. */
+#define LANES(TYPE, COUNT) __typeof__(TYPE __attribute__((vector_size(sizeof(TYPE) * COUNT), aligned(1), may_alias)))
+#define EACH_LANE(TYPE, COUNT, CONVERT, VECTOR)                                                         \
+  ({ const __auto_type given = VECTOR;                                                                  \
+     LANES(TYPE, COUNT) made;                                                                           \
+     _Pragma("GCC unroll 16") for (int lane = 0; lane < COUNT; lane++) made[lane] = CONVERT(given[lane]); \
+     made; })
+#define FLOAT16_BY_LANE(COUNT)                                                                   \
+  INLINE float from_float16(unsigned short);                                                     \
+  INLINE unsigned short to_float16(float);                                                       \
+  INLINE float##COUNT from_float16x##COUNT(LANES(unsigned short, COUNT) x) {                     \
+    float wide[COUNT];                                                                           \
+    _Pragma("omp simd") for (int lane = 0; lane < COUNT; lane++) wide[lane] = from_float16(x[lane]); \
+    return *(float##COUNT *)wide;                                                                \
+  }                                                                                              \
+  INLINE LANES(unsigned short, COUNT) to_float16x##COUNT(float##COUNT x) {                       \
+    return EACH_LANE(unsigned short, COUNT, to_float16, x);                                      \
+  }
+#define FLOAT16_BY_INSTRUCTION(COUNT)                                        \
+  INLINE float##COUNT from_float16x##COUNT(LANES(unsigned short, COUNT) x) { \
+    float##COUNT wide;                                                       \
+    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));                       \
+    return wide;                                                             \
+  }                                                                          \
+  INLINE LANES(unsigned short, COUNT) to_float16x##COUNT(float##COUNT x) {   \
+    LANES(unsigned short, COUNT) narrow;                                     \
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));                 \
+    return narrow;                                                           \
+  }
+FLOAT16_BY_LANE(2) FLOAT16_BY_LANE(4)
+#ifdef __F16C__
+FLOAT16_BY_INSTRUCTION(8)
+#else
+FLOAT16_BY_LANE(8)
+#endif
+#ifdef __AVX512F__
+FLOAT16_BY_INSTRUCTION(16)
+#else
+FLOAT16_BY_LANE(16)
+#endif

@@ -12,6 +12,9 @@ INLINE long long modulo(long long a, long long b) {
 }
 INLINE long long floor_divide(long long a, long long b) { return divide(a, b) - (modulo(a, b) != leftover(a, b)); }
 
+/* A step of an integer product, which wraps. */
+INLINE int fma_int(int a, int b, int c) { return (int)((unsigned)a * (unsigned)b + (unsigned)c); }
+
 /* For sizes: a product that is too large stays so, and its allocation fails. */
 INLINE long long times(long long a, long long b) { return (double)a * (double)b > 1e18 ? 1000000000000000000LL : a * b; }
 
