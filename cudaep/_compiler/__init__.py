@@ -1,13 +1,13 @@
 """The compiler: it traces a graph, lowers it to stages, plans their memory, emits source, and links a `Program`."""
 
-from cudaep._compiler.emit.cuda.dialect import MEETING_SLOTS, MOST_BLOCKS
+from cudaep._compiler.emit.cuda.dialect import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler.lower.costs import Machine
 from cudaep._compiler.pipeline import Request, infer_rows, translate
 from cudaep._compiler.program import Known, Program, SequenceSpec, Spec, TensorSpec
 
 __all__ = [
-    "MEETING_SLOTS",
     "MOST_BLOCKS",
+    "WORKSPACE_SLOTS",
     "Known",
     "Machine",
     "Program",

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-import string
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from cudaep._compiler import placement
 from cudaep._compiler import program as out
-from cudaep._compiler.emit.cuda.launch import Launch
-from cudaep._compiler.emit.cuda.residence import variables_in, wanted_on_host
-from cudaep._compiler.emit.cuda.staged import Staged
-from cudaep._compiler.emit.persistent import Persistent
+from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode, variables_in, wanted_on_host
+from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Buffer, Expr, index, walk
+from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, index, variables_of, walk
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.trace.ir import Check, Op
-from cudaep._devices import PROGRAM_ENTRY
 from cudaep._dtypes import INT64
-from cudaep._primitives import Datum, Dim, Sym, Tensor, dims
+from cudaep._primitives import Dim, Sym, dims
 
 Item = TypeVar("Item")
 
@@ -43,26 +37,25 @@ class _Table(Generic[Item]):
 
 def link(
     strategy: str,
-    code: Persistent | Staged,
+    code: PersistentCode | StagedCode,
     lowered: s.Lowered,
     memory: Memory,
     inputs: out.Inputs,
-    results: Sequence[Datum],
     listing: str,
 ) -> out.Program:
-    """The program of emitted code. `results` are the graph's traced outputs."""
-    linker = _StagedLinker(code, lowered, memory) if isinstance(code, Staged) else _Linker(code, lowered, memory)
+    """The program of emitted code."""
+    linker = _StagedLinker(code, lowered, memory) if isinstance(code, StagedCode) else _Linker(code, lowered, memory)
     linked = linker.code()
     return out.Program(
         strategy=strategy,
-        source=code.source,
-        kernels=tuple(code.kernels) if isinstance(code, Staged) else (PROGRAM_ENTRY,),
+        prelude=code.prelude,
+        kernels=code.kernels,
         code=linked,
         arena_size=memory.arena_size,
         constants=tuple(linker.constants.items),
         inputs=inputs,
         draws=tuple(lowered.draws),
-        deliveries=tuple(linker.delivery(x, results) for x in lowered.deliveries),
+        deliveries=tuple(map(linker.delivery, lowered.deliveries)),
         shareable=lowered.shareable,
         checks=tuple(linker.checks.items),
         loops=placement.loops_of(strategy, code, lowered, memory),
@@ -82,9 +75,8 @@ class _Linker:
         for check in code.checks:  # Generated code has numbered these.
             self._check(check)
 
-    def _check(self, check: Check) -> int:
-        loops = tuple(str(loop.path) for loop in check.loops)
-        return self.checks.position(check, lambda: out.Check(check.path, check.op_type, loops, _problem(check)))
+    def _check(self, check: s.Check) -> int:
+        return self.checks.position(check, lambda: check.description)
 
     def _constant(self, buffer: Buffer) -> int:
         value = buffer.value
@@ -94,16 +86,12 @@ class _Linker:
     def _growing(self, buffer: Buffer) -> int:
         return self._code.layout.moving[buffer]  # type: ignore[no-any-return]
 
-    def delivery(self, statement: s.Deliver, results: Sequence[Datum]) -> out.Delivery:
-        watched = None
-        if isinstance(statement, s.Report):
-            watch, results = statement.watch, statement.values
-            watched = out.Watched(watch.path, watch.names, watch.ends_trip, watch.among, watch.appended)
+    def delivery(self, statement: s.Deliver) -> out.Delivery:
         growing = tuple(self._growing(x) if x.size is None else None for x in statement.buffers)
-        return out.Delivery(tuple(map(placement.spec_of, results)), statement.first, growing, watched)
+        return out.Delivery(statement.specs, statement.first, growing, statement.watch)
 
     def code(self) -> out.Persistent | out.Staged:
-        code: Persistent = self._code
+        code: PersistentCode = self._code
         layout, memory = code.layout, self._memory
         for buffer in layout.constants:
             self._constant(buffer)
@@ -123,37 +111,12 @@ class _Linker:
         )
 
 
-def _problem(check: Check) -> tuple[str | int, ...] | None:
-    """A check's message, worded as the eager tier words it, with gaps for what only the run knows."""
-    if check.message is None:
-        return None
-    numbers, unnumbered = itertools.count(), itertools.count()
-
-    def pieces(detail: Any) -> Iterator[str | int]:
-        if isinstance(detail, Tensor):
-            yield str(detail.dtype)
-            yield from pieces(detail.shape)
-        elif isinstance(detail, tuple | list):
-            yield "["
-            for k, dim in enumerate(detail):
-                yield from [","] if k else []
-                yield from pieces(dim)
-            yield "]"
-        else:
-            yield next(numbers) if isinstance(detail, Sym) else str(detail)
-
-    details, problem = [list(pieces(detail)) for detail in check.details], list[str | int]()
-    for text, field, _, _ in string.Formatter().parse(check.message):
-        problem += [text] if field is None else [text, *details[int(field) if field else next(unnumbered)]]
-    return tuple(problem)
-
-
 class _StagedLinker(_Linker):
     """The steps of a staged program, with their tables of values and expressions."""
 
-    _code: Staged
+    _code: StagedCode
 
-    def __init__(self, code: Staged, lowered: s.Lowered, memory: Memory) -> None:
+    def __init__(self, code: StagedCode, lowered: s.Lowered, memory: Memory) -> None:
         super().__init__(code, lowered, memory)
         self._values: _Table[out.Variable | out.Buffer | out.StateAddress | out.Element] = _Table()
         self._expressions: _Table[out.Expression] = _Table()
@@ -169,8 +132,10 @@ class _StagedLinker(_Linker):
         values, expressions = tuple(self._values.items), tuple(self._expressions.items)
         return out.Staged(steps, values, expressions, parameters, 1 + len(code.slots), code.state_size)
 
-    def _variable(self, op: Op) -> int:
-        return self._values.position(op, lambda: out.Variable(op.dtype, self._code.slots.get(op), op in self._wanted))
+    def _variable(self, scalar: Variable) -> int:
+        return self._values.position(
+            scalar, lambda: out.Variable(scalar.dtype, self._code.slots.get(scalar), scalar in self._wanted)
+        )
 
     def _state(self, slot: int) -> int:
         return self._values.position(("state", slot), lambda: out.StateAddress(slot))
@@ -224,8 +189,8 @@ class _StagedLinker(_Linker):
 
         return self._expressions.position(node, make)
 
-    def _assign(self, pairs: Iterable[tuple[Op, Expr]]) -> out.Assign:
-        linked = [(self._variable(op), self._expression(value)) for op, value in pairs]
+    def _assign(self, pairs: Iterable[tuple[Variable, Expr]]) -> out.Assign:
+        linked = [(self._variable(scalar), self._expression(value)) for scalar, value in pairs]
         return out.Assign(tuple(target for target, _ in linked), tuple(value for _, value in linked))
 
     def _steps(self, block: s.Block, is_in_loop: bool) -> tuple[out.Step, ...]:
@@ -234,7 +199,9 @@ class _StagedLinker(_Linker):
     def _step(self, statement: s.Statement, is_in_loop: bool) -> Iterator[out.Step]:
         match statement:
             case Launch():
-                yield self._call(statement) or self._launch(statement)
+                yield self._launch(statement)
+            case LibraryCall():
+                yield self._call(statement.call, statement.fallback)
             case s.Assign():
                 yield self._assign(zip(statement.targets, statement.values, strict=True))
             case s.While():
@@ -268,36 +235,31 @@ class _StagedLinker(_Linker):
     def _launch(self, launch: Launch) -> out.Launch:
         code = self._code
 
-        def value(x: Buffer | Op) -> int:
+        def value(x: Buffer | Variable) -> int:
             if isinstance(x, Buffer):
                 return self._buffer(x)
             return self._state(code.slots[x]) if x in code.slots else self._variable(x)
 
-        start = [self._state(0), *([self._state(code.state_size)] if launch.meets else [])]
+        start = [self._state(0), *([self._state(code.state_size)] if launch.uses_workspace else [])]
         effects = [(tuple(map(self._variable, launch.results)), self._assign([]))] if launch.results else []
-        for echo in launch.echoes:
-            pairs = zip(echo.targets, echo.values, strict=True)
-            known = [(op, x) for op, x in pairs if op in self._wanted and all(n.op != "load" for n in walk([x]))]
-            effects.append((tuple(map(self._variable, echo.targets)), self._assign(known)))
+        for assignment in launch.assignments:
+            pairs = zip(assignment.targets, assignment.values, strict=True)
+            known = [
+                (scalar, x) for scalar, x in pairs if scalar in self._wanted and all(n.op != "load" for n in walk([x]))
+            ]
+            effects.append((tuple(map(self._variable, assignment.targets)), self._assign(known)))
         threads = self._size(launch.threads) if variables_in([index(launch.threads)]) <= code.on_host else None
         arguments = (*start, *map(value, launch.arguments))
         return out.Launch(
             launch.kernel, arguments, threads, tuple(effects), launch.has_checks, launch.kind, launch.origins
         )
 
-    def _call(self, launch: Launch) -> out.Call | None:
-        if (gemm := launch.gemm) is None:
-            return None
-        operands = gemm.a, gemm.b, gemm.result
-        sizes = [gemm.is_valid, gemm.batch, gemm.rows, gemm.columns, gemm.depth, *(n for x in operands for n in x[1:])]
-        variables = variables_in(map(index, sizes))
+    def _call(self, call: s.Call, fallback: Launch) -> out.Call | out.Launch:
+        sizes = [call.is_valid, *call.sizes, *(dim for x in call.operands for dim in (x.offset, *x.strides))]
+        variables = set(variables_of(sizes))
+        # A wait for sizes that only the device knows would cost more than a library gains.
         if not variables <= self._code.on_host:
-            return None
-        return out.Call(
-            "gemm",
-            gemm.result.buffer.dtype,
-            tuple(self._buffer(x.buffer) for x in operands),
-            tuple(map(self._size, sizes)),
-            self._launch(launch),
-            not variables.isdisjoint(self._code.checked_on_device),
-        )
+            return self._launch(fallback)
+        buffers, numbers = tuple(self._buffer(x.buffer) for x in call.operands), tuple(map(self._size, sizes))
+        is_checked = not variables.isdisjoint(self._code.checked_on_device)
+        return out.Call(call.library, call.dtype, buffers, numbers, self._launch(fallback), is_checked)

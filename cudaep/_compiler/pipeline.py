@@ -11,17 +11,19 @@ from cudaep._compiler.emit.c.dialect import CDialect
 from cudaep._compiler.emit.c.target import host_target
 from cudaep._compiler.emit.cuda import staged
 from cudaep._compiler.emit.cuda.dialect import SHARED_BYTES, CudaDialect
-from cudaep._compiler.emit.cuda.staged import Staged
-from cudaep._compiler.emit.persistent import Persistent
+from cudaep._compiler.emit.cuda.staged import StagedCode
+from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.link import link
-from cudaep._compiler.lower import aliasing, costs, memory
+from cudaep._compiler.lower import costs, libraries, memory
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
+from cudaep._compiler.lower.printer import format_lowered
 from cudaep._compiler.lower.statements import Lowered, every
 from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._compiler.trace import forms, views
 from cudaep._compiler.trace.graphs import GraphTracer
 from cudaep._compiler.trace.ir import InputDim, Op
+from cudaep._compiler.trace.printer import format_trace
 from cudaep._compiler.trace.tracer import Tracer
 from cudaep._devices.meter import GPU_LIMIT
 from cudaep._dtypes import INT64, DType
@@ -52,7 +54,6 @@ class Planned(NamedTuple):
     lowered: Lowered
     memory: memory.Memory
     inputs: Inputs
-    results: list[Datum]
     listing: str
 
 
@@ -94,15 +95,15 @@ class _Inputs:
 
 def translate(graph: Graph, request: Request) -> Program:
     """A graph's program, or an `UncompilableError`. A fault that is certain is compiled, to be raised when reached."""
-    strategy, lowered, plan, inputs, results, listing = planned(graph, request)
-    code: Persistent | Staged
+    strategy, lowered, plan, inputs, listing = planned(graph, request)
+    code: PersistentCode | StagedCode
     if strategy == "staged":
         code = staged.emit(lowered, plan)
     else:
         dialect = CDialect(host_target()) if strategy == "c" else CudaDialect(strategy)
         price = functools.partial(costs.price, strategy=strategy, machine=request.machine)
         code = persistent.emit(lowered, plan, dialect, inputs.count, price, request.is_timed)
-    return link(strategy, code, lowered, plan, inputs, results, listing)
+    return link(strategy, code, lowered, plan, inputs, listing)
 
 
 def planned(graph: Graph, request: Request) -> Planned:
@@ -114,18 +115,22 @@ def planned(graph: Graph, request: Request) -> Planned:
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
         outputs = [leaf for result in results for leaf in forms.leaves(result)]
     parameters = list(inputs.dimensions.values())
-    lowered = lower(tracer.builder.root, parameters, outputs)
+    traced = format_trace(tracer.builder.root, outputs)
+    lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
     strategy = costs.choose(lowered.block, machine)
-    plan = memory.plan(lowered.block, _near_bytes(lowered, inputs.count) if strategy == "block" else 0)
-    lowered.shareable = aliasing.shareable(lowered.block)
+    if strategy in ("block", "grid"):
+        libraries.drop_calls(lowered.block)
+    plan = memory.plan(lowered.block, _shared_bytes(lowered, inputs.count) if strategy == "block" else 0)
+    lowered.shareable = memory.shareable(lowered.block)
     stacked = frozenset(k for k, spec in enumerate(specs) if isinstance(spec, SequenceSpec) and spec.stacked)
     dimensions = tuple((op.detail.position, op.detail.axis) for op in parameters)
     taken = Inputs(inputs.count, stacked, frozenset(inputs.resized), dimensions)
-    return Planned(strategy, lowered, plan, taken, results, "")
+    listing = f"Traced:\n{traced}\nLowered, for the strategy '{strategy}':\n{format_lowered(lowered, plan)}"
+    return Planned(strategy, lowered, plan, taken, listing)
 
 
-def _near_bytes(lowered: Lowered, inputs: int) -> int:
+def _shared_bytes(lowered: Lowered, inputs: int) -> int:
     """The shared memory that is left even if every buffer and variable takes two slots of the frame."""
     resources = set().union(*(x.reads | x.writes for x in every(lowered.block)))
     return SHARED_BYTES - 16 * (len(resources) + inputs + sum(len(x.numbers) for x in lowered.deliveries) + 64)

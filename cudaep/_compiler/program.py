@@ -164,8 +164,8 @@ class Slot(IntEnum):
     """This and the next two are addresses of functions that the host lends to C."""
     SGEMM = 9
     DGEMM = 10
-    MEETING = 11
-    """The address of the memory in which a grid's blocks meet."""
+    WORKSPACE = 11
+    """The address of a grid's workspace, which has its barrier's counter and its partial reductions."""
     LOOP = 12
     """This and the next two: which outermost loop was last entered, counted from 1, its trips made, and its limit."""
     TRIPS = 13
@@ -295,7 +295,10 @@ class Launch:
 
 
 class Call(NamedTuple):
-    """The step that calls a library, or launches the `fallback` where the library is missing or would not pay."""
+    """The step that calls a library, or launches the `fallback` where the library is missing or would not pay.
+
+    `sizes` are whether the library can take these operands, its own sizes, and each buffer's offset and strides.
+    """
 
     library: str
     dtype: DType
@@ -386,9 +389,10 @@ class Program:
     """A compiled graph. `str` gives its traced IR and its lowered IR."""
 
     strategy: str
-    source: str
-    kernels: tuple[str, ...]
-    """What `source` exports."""
+    prelude: str
+    """The definitions that each kernel's source needs before it."""
+    kernels: Mapping[str, str]
+    """The source of each exported function. A stage's kernel is named by a hash of its text, alike in any program."""
     code: Persistent | Staged
     arena_size: int
     constants: tuple[Constant, ...]
@@ -404,6 +408,11 @@ class Program:
     branches: frozenset[str]
     """The paths of the nodes that branch at run time."""
     listing: str
+
+    @property
+    def source(self) -> str:
+        """The prelude and all the kernels, as one translation unit."""
+        return "\n".join([self.prelude, *self.kernels.values()])
 
     @property
     def has_assumptions(self) -> bool:

@@ -47,7 +47,7 @@ def _spread(node: Node, parameter: Tensor, x: Tensor, what: str) -> Tensor:
 
 
 def _saturated(x: Tensor, dtype: DType) -> Tensor:
-    """NaN, whose cast C leaves open, becomes the lowest value."""
+    """The values clamped to the range of `dtype`. NaN, whose cast C leaves open, becomes the lowest value."""
     limits = ml_dtypes.iinfo(dtype)
     return p.minimum(p.where(x > int(limits.min), x, int(limits.min)), int(limits.max))
 
@@ -99,7 +99,7 @@ def _exact_type(terms: Shape) -> DType:
 
 
 def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A vector has an element for each position on `axis`."""
+    """A parameter that broadcasts against `x`. A vector has an element for each position on `axis`."""
     if parameter.size == 1:
         return single(parameter, "a scale or a zero point")
     return along(parameter, axis % max(x.rank, 1), x.rank) if parameter.rank == 1 else parameter

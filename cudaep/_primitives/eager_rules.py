@@ -1,4 +1,4 @@
-"""Each primitive in an array library's calls. This is all that the eager tier asks of CuPy or NumPy."""
+"""The eager rules: each primitive in an array library's calls, and all that the eager tier asks of CuPy or NumPy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ LONGEST_EXACT_SUM = 1 << 21
 
 
 def apply(xp: Any, op: str, operands: Sequence[Array], dtype: DType) -> Array:
-    """Some operands may be NumPy scalars, but not all, and not the condition of `where`."""
+    """An elementwise primitive. Some operands may be NumPy scalars, but not all, and not the condition of `where`."""
     kind = operands[-1].dtype
     if kind == BFLOAT16 or (kind in HALVES and op in ("erf", "remainder")):
         wide = [x if x.dtype == BOOL else _widen(xp, x) for x in operands]
@@ -39,7 +39,10 @@ def _widen(xp: Any, x: Array) -> Array:
 
 
 def _integer_fmod(xp: Any, a: Array, b: Array) -> Array:
-    """CuPy's own `fmod` takes integers through double, which rounds 64-bit ones."""
+    """The remainder with the dividend's sign.
+
+    CuPy's own `fmod` takes integers through double, which rounds 64-bit ones.
+    """
     if a.dtype.itemsize < 8:
         return xp.fmod(a, b)
     zero, rest = a.dtype.type(0), xp.remainder(a, b)
@@ -50,7 +53,7 @@ def _integer_fmod(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _integer_power(xp: Any, base: Array, exponent: Array) -> Array:
-    """NumPy refuses a negative exponent, whose truncated result is 0 unless the base is 1 or -1."""
+    """An integer power. NumPy refuses a negative exponent, whose truncated result is 0 unless the base is 1 or -1."""
     if base.dtype.kind == "u":
         return xp.power(base, exponent)
     zero, one = base.dtype.type(0), base.dtype.type(1)
@@ -60,7 +63,7 @@ def _integer_power(xp: Any, base: Array, exponent: Array) -> Array:
 
 
 def _float_remainder(xp: Any, a: Array, b: Array) -> Array:
-    """CuPy's own `remainder` loses accuracy at large ratios."""
+    """The remainder with the divisor's sign. CuPy's own `remainder` loses accuracy at large ratios."""
     zero, rest = a.dtype.type(0), xp.fmod(a, b)
     opposed = xp.bitwise_and(xp.bitwise_xor(xp.less(rest, zero), xp.less(b, zero)), xp.invert(xp.equal(rest, zero)))
     return xp.where(opposed, xp.add(rest, b), rest)
@@ -106,7 +109,10 @@ def windows(xp: Any, x: Array, shape: Sequence[int], strides: Sequence[int], dil
 
 
 def _flat_index(xp: Any, lengths: Sequence[int], indices: Sequence[Array]) -> Array:
-    """Wrapping here keeps a bad index, whose check is still on its way to the host, inside the array."""
+    """Indices into several axes as one.
+
+    Wrapping here keeps a bad index, whose check is still on its way to the host, inside the array.
+    """
     flat = None
     for length, index in zip(lengths, indices, strict=True):
         wrapped = xp.remainder(index, INT64.type(length))
@@ -143,7 +149,10 @@ def scatter(xp: Any, x: Array, indices: Sequence[Array], updates: Array, reducti
 
 
 def _scatter_extreme(xp: Any, result: Array, flat: Array, updates: Array, reduction: str) -> Array:
-    """CuPy's `minimum.at` and `maximum.at` drop NaN and round to float32, so they get integers that order alike."""
+    """A scatter that keeps the minimum or the maximum.
+
+    CuPy's `minimum.at` and `maximum.at` drop NaN and round to float32, so they get integers that order alike.
+    """
     integer = INT32 if result.dtype == FLOAT32 else INT64
     zero, lowest, highest = map(integer.type, (0, *extremes(integer)))
 
@@ -157,7 +166,10 @@ def _scatter_extreme(xp: Any, result: Array, flat: Array, updates: Array, reduct
 
 
 def _scatter_product(xp: Any, result: Array, flat: Array, updates: Array) -> None:
-    """CuPy has no `multiply.at`. Sort by position, multiply equal neighbours by doubling, and keep each run's last."""
+    """A scatter that multiplies.
+
+    CuPy has no `multiply.at`. Sort by position, multiply equal neighbours by doubling, and keep each run's last.
+    """
     count, trailing = flat.size, result.shape[1:]
     flat = xp.reshape(flat, (count,))
     order = xp.argsort(flat, axis=-1, kind="stable")
@@ -204,6 +216,7 @@ def product_type(operands: DType, accumulator: DType, depth: int) -> DType:
 
 
 def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int], dtype: DType) -> Array:
+    """The product of `cudaep._primitives.dot`, summed in `dtype`."""
     leading, depth = a.shape[:batch], math.prod(b.shape[batch : batch + contracted])
     if (working := product_type(a.dtype, dtype, depth)) != dtype:
         return cast(xp, cast(xp, dot(xp, a, b, batch, contracted, shape, working), INT64), dtype)
@@ -216,7 +229,10 @@ def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequenc
 
 
 def _blocked_product(xp: Any, a: Array, b: Array, run: int) -> Array:
-    """A BLAS may keep one running total for each output, so it is given a batch of short runs along the depth."""
+    """A matrix product that is summed in blocks.
+
+    A BLAS may keep one running total for each output, so it is given a batch of short runs along the depth.
+    """
     (*leading, rows, depth), columns, batch = a.shape, b.shape[-1], a.ndim - 2
     runs, whole = depth // run, depth - depth % run
     left = xp.reshape(a[..., :whole], (*leading, rows, runs, run))

@@ -132,6 +132,6 @@ def test_a_long_product_of_constants_in_a_branch_is_left_until_it_is_taken():
         feeds = {"n": 2, "go": True, "x": np.float32(1)}
         assert_agrees(cudaep.InferenceSession(model, device="cpu", tier="compiled"), model, feeds)
         block = planned(model, feeds).lowered.block
-        return sum(isinstance(x, statements.Stage) and len(x.extents) == 3 for x in statements.every(block))
+        return sum(len(x.extents) == 3 for x in map(statements.stage_of, statements.every(block)) if x)
 
     assert (products(40), products(300)) == (0, 1)

@@ -119,7 +119,7 @@ def test_the_trial_notices_missing_barriers(launch, untried, monkeypatch):
 def test_one_block_keeps_small_state_and_weights_in_shared_memory():
     workload = workloads.greedy_decoder(8, 16, 2, 30)
     memory = planned(workload.model, workload.feeds, "block").memory
-    assert {buffer.kind for buffer in memory.near} == {"temporary", "constant"}
+    assert {buffer.kind for buffer in memory.shared} == {"temporary", "constant"}
 
 
 def test_the_strategy_follows_the_sizes():

@@ -1,1 +1,1 @@
-"""From statements to source: one emitter, and a dialect each for C and CUDA. No text of a model reaches it."""
+"""Emission: from statements to source, with a dialect each for C and CUDA. No text of a model reaches it."""

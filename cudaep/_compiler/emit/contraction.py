@@ -1,13 +1,13 @@
-"""Recognising a stage as a sum of products, and as the matrix product that a BLAS computes."""
+"""Contractions: the stages that sum products, which both dialects compute in tiles."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Nest
-from cudaep._compiler.lower.expressions import Access, Buffer, Expr, walk
+from cudaep._compiler.lower.expressions import Access, Expr, walk
 from cudaep._dtypes import BOOL, FLOATS, INT32
-from cudaep._primitives import Dim, dims
+from cudaep._primitives import Dim
 
 _CONVERSIONS = frozenset({"load", "literal", "cast", "add", "subtract", "multiply"})
 
@@ -35,10 +35,10 @@ class Contraction(NamedTuple):
     rows: list[Axis]
     columns: list[Axis]
     depth: list[Axis]
-    fused: bool
 
 
 def contraction(nest: Nest) -> Contraction | None:
+    """The stage as a contraction, if it is one."""
     reduction = nest.stage.reduction
     if reduction is None or nest.stage.stores or reduction.op != "add" or reduction.value.op != "multiply":
         return None
@@ -54,10 +54,11 @@ def contraction(nest: Nest) -> Contraction | None:
     rows = [axis for axis in nest.kept if b.stride(axis) == 0]
     columns = [axis for axis in nest.kept if a.stride(axis) == 0 and axis not in rows]
     batch = [axis for axis in nest.kept if axis not in rows + columns]
-    return Contraction(a, b, result, batch, rows, columns, nest.reduced, reduction.is_product)
+    return Contraction(a, b, result, batch, rows, columns, nest.reduced)
 
 
 def _factor(nest: Nest, value: Expr, may_convert: bool) -> Factor | None:
+    """A side of the terms as a factor. Only a product's may be converted, and only from a narrower type."""
     nodes = walk([value])
     loads = [node.access for node in nodes if node.op == "load"]
     if (
@@ -72,57 +73,3 @@ def _factor(nest: Nest, value: Expr, may_convert: bool) -> Factor | None:
     if main is None or not (value.op == "load" or (may_convert and main.buffer.dtype.itemsize < value.dtype.itemsize)):
         return None
     return Factor(value, main)
-
-
-class Operand(NamedTuple):
-    """A batch of matrices. Strides are in elements."""
-
-    buffer: Buffer
-    offset: Dim
-    batch_stride: Dim
-    row_stride: Dim
-    column_stride: Dim
-
-
-class Gemm(NamedTuple):
-    """`is_valid` says that the rows of each operand, or its columns, are contiguous and do not overlap."""
-
-    a: Operand
-    b: Operand
-    result: Operand
-    batch: Dim
-    rows: Dim
-    columns: Dim
-    depth: Dim
-    is_valid: Dim
-
-
-def gemm(found: Contraction) -> Gemm | None:
-    groups = found.batch, found.rows, found.columns, found.depth
-    if any(len(group) > 1 for group in groups) or not found.columns or not found.fused:
-        return None
-    if found.result.buffer.dtype not in FLOATS or any(x.value.op != "load" for x in (found.a, found.b)):
-        return None
-    batch, rows, columns, depth = (group[0] if group else None for group in groups)
-    operands, valid = [], []
-    for access, down, across in (
-        (found.a.access, rows, depth),
-        (found.b.access, depth, columns),
-        (found.result, rows, columns),
-    ):
-        assert across is not None
-        between = access.stride(batch.number) if batch else 0
-        step = access.stride(across.number)
-        pitch = access.stride(down.number) if down else across.extent if step == 1 else 1
-        if step == 1:
-            valid.append(pitch >= across.extent)
-        elif pitch == 1 and access is not found.result:
-            valid.append(step >= (down.extent if down else 1))
-        else:
-            return None
-        valid.append(between >= 0)
-        operands.append(Operand(access.buffer, access.start, between, pitch, step))
-    extents = [axis.extent if axis else 1 for axis in (batch, rows, columns, depth)]
-    return Gemm(
-        operands[0], operands[1], operands[2], extents[0], extents[1], extents[2], extents[3], dims.all_of(*valid)
-    )

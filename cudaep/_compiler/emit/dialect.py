@@ -1,4 +1,4 @@
-"""What the emitter asks of a dialect."""
+"""The interface between the emitter and a dialect."""
 
 from __future__ import annotations
 
@@ -11,41 +11,43 @@ from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Lines, Nest
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.lower.statements import Block, Statement
+from cudaep._compiler.lower.statements import Block, Call, Statement
 from cudaep._compiler.program import Slot
 from cudaep._primitives import Dim
 
 
 class Barrier(IntEnum):
+    """Which threads wait for each other: none, those of a block, or those of the grid."""
+
     NONE = 0
     BLOCK = 1
     GRID = 2
 
 
-class Spread(NamedTuple):
-    """How a stage lies on a GPU's threads.
+class ThreadMapping(NamedTuple):
+    """How a stage's points are mapped to a GPU's threads.
 
-    A `solo` stage is the first block's alone. `owners` are the axes, and how many neighbours a thread takes, if each
-    point belongs to one thread by its position alone. `ends_with` is a barrier that the stage has inside.
+    A `single_block` stage is the first block's alone. `owners` are the axes, and how many neighbours a thread takes, if
+    each point belongs to one thread by its position alone. `ends_with` is a barrier that the stage has inside.
     """
 
     threads: Dim
-    solo: bool
+    single_block: bool
     owners: tuple[tuple[Axis, ...], int] | None = None
     ends_with: Barrier = Barrier.NONE
 
 
 class StageCode(NamedTuple):
-    """The body of a stage's function. With `shared_if`, it does part `part` of `parts`, on threads if that holds."""
+    """The body of a stage's function. With `parallel_if`, it does part `part` of `parts`, on threads if that holds."""
 
     body: Lines
-    shared_if: str | None = None
-    shortcut: tuple[Slot, str, str] | None = None
-    """A function of the host's, a condition, and a statement that then does the whole stage with that function."""
-    spread: Spread | None = None
+    parallel_if: str | None = None
+    mapping: ThreadMapping | None = None
 
 
 class Dialect(ABC):
+    """What differs between C and CUDA: the prelude, the loops of a stage, the entry point and the barriers."""
+
     restrict = ""
     own_functions: frozenset[str] = frozenset()
     """The float functions that the prelude has as `vector_...`. Those for double start with `wide_`."""
@@ -64,10 +66,14 @@ class Dialect(ABC):
     def entry(self, body: Lines) -> Lines:
         """The exported function, around a body that uses `frame`."""
 
+    def library(self, call: Call) -> tuple[Slot, Dim] | None:
+        """The slot of the host's function for a call, and when to use it. None if the dialect can call none."""
+        return None
+
     def barriers(
-        self, program: Block, memory: Memory, spreads: Mapping[Statement, Spread]
+        self, program: Block, memory: Memory, mappings: Mapping[Statement, ThreadMapping]
     ) -> Mapping[Statement, Barrier]:
-        """What must come before each statement."""
+        """The barrier that must come before each statement."""
         return {}
 
 
@@ -78,4 +84,5 @@ def headers(name: str) -> str:
 
 
 def included(name: str) -> str:
+    """The text of a header in include/."""
     return (resources.files(__package__) / "include" / name).read_text(encoding="utf-8")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Dialect, StageCode
 from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name, type_name
-from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.lower.expressions import Buffer, Variable
 from cudaep._compiler.lower.statements import Sort, Stage
 from cudaep._compiler.program import Slot
-from cudaep._compiler.trace.ir import Op
+
+_HASH_DIGITS = 16
 
 
 class Parameters:
@@ -19,12 +21,12 @@ class Parameters:
 
     def __init__(self, dialect: Dialect) -> None:
         self.buffers: dict[Buffer, str] = {}
-        self.scalars: dict[Op, str] = {}
+        self.scalars: dict[Variable, str] = {}
         self._restrict = dialect.restrict
         self.writer = ExpressionWriter(self.variable, self.pointer, dialect.own_functions)
 
-    def variable(self, op: Op) -> str:
-        return self.scalars.setdefault(op, f"s{len(self.scalars)}")
+    def variable(self, scalar: Variable) -> str:
+        return self.scalars.setdefault(scalar, f"s{len(self.scalars)}")
 
     def pointer(self, buffer: Buffer) -> str:
         return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
@@ -34,52 +36,56 @@ class Parameters:
         return [f"{stored_name(x.dtype)} *{self._restrict}{name}" for x, name in self.buffers.items()]
 
 
-class Call(NamedTuple):
+class StageFunction(NamedTuple):
+    """A stage's function, with what a call of it passes and the variable that takes its result."""
+
     name: str
     parameters: Parameters
     code: StageCode
-    result: Op | None = None
+    result: Variable | None = None
 
 
 class Functions:
+    """The functions of one program. Each is named by a hash of its text, so it has that name in every program."""
+
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._names: dict[tuple[str, ...], str] = {}
-        self.lines: Lines = []
+        self.sources: dict[str, str] = {}
+        """By name, each after those that it calls."""
         self.services: set[Slot] = set()
+        """The slots of the host's functions that they call."""
 
     def define(self, make: Callable[[str], Lines], prefix: str) -> str:
-        key = tuple(make(prefix))
-        if key not in self._names:
-            name = self._names[key] = f"{prefix}{len(self._names)}"
-            self.lines += [*make(name), ""]
-        return self._names[key]
+        """The name of the function whose lines `make` gives for a name."""
+        digest = hashlib.sha256("\n".join(make(prefix)).encode()).hexdigest()
+        if (name := f"{prefix}_{digest[:_HASH_DIGITS]}") not in self.sources:
+            self.sources[name] = "\n".join([*make(name), ""])
+        return name
 
-    def stage(self, stage: Stage) -> Call:
-        """The function takes the buffers, the scalars and, if it calls on the host's services, the frame."""
+    def stage(self, stage: Stage) -> StageFunction:
+        """A stage's function. It takes the buffers, the scalars and, if it runs on the host's threads, the frame."""
         used = Parameters(self._dialect)
         code = self._dialect.stage(Nest(stage, used.writer))
         parameters = [*used.pointers, *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items())]
-        body, result = code.body, next((x for x in stage.kills if isinstance(x, Op)), None)
-        if code.shared_if is not None:
-            body = self._shared(parameters, [*used.buffers.values(), *used.scalars.values()], body, code.shared_if)
-        if code.shortcut is not None:
-            slot, condition, statement = code.shortcut
-            self.services.add(slot)
-            body = [*braced(f"if ({condition})", [statement, "return;"]), *body]
-        listed = ", ".join(parameters + (["const long long *frame"] if code.shared_if or code.shortcut else []))
+        body, result = code.body, next((x for x in stage.kills if isinstance(x, Variable)), None)
+        if code.parallel_if is not None:
+            body = self._parallel(parameters, [*used.buffers.values(), *used.scalars.values()], body, code.parallel_if)
+        listed = ", ".join(parameters + (["const long long *frame"] if code.parallel_if else []))
         # A few scalar stores are not worth a call.
         linkage = "OUTLINE" if stage.extents else "INLINE"
         head = f"{linkage} {'void' if result is None else type_name(result.dtype)}"
-        return Call(self.define(lambda name: braced(f"{head} {name}({listed})", body), "stage"), used, code, result)
+        return StageFunction(
+            self.define(lambda name: braced(f"{head} {name}({listed})", body), "stage"), used, code, result
+        )
 
-    def sort(self, sort: Sort, writer: ExpressionWriter, pointer: Callable[[Buffer], str]) -> Lines:
+    def sort(self, sort: Sort, writer: ExpressionWriter, pointer: Callable[[Buffer], str]) -> tuple[str, Lines]:
+        """The name of the function that sorts a row, and the loop that calls it."""
         name = self.define(lambda name: [f"DEFINE_SORT({name}, {type_name(sort.source.dtype)})"], "sort")
         length, count = writer.dim(sort.length), writer.dim(sort.count)
         rows = f"{pointer(sort.buffer)} + row * {count}, {pointer(sort.source)} + row * {length}"
-        return braced(self._dialect.each("row", writer.dim(sort.rows)), [f"{name}({rows}, {length}, {count});"])
+        return name, braced(self._dialect.each("row", writer.dim(sort.rows)), [f"{name}({rows}, {length}, {count});"])
 
-    def _shared(self, parameters: list[str], names: list[str], body: Lines, condition: str) -> Lines:
+    def _parallel(self, parameters: list[str], names: list[str], body: Lines, condition: str) -> Lines:
         """The body of a function that hands `body`, in parts, to the host's threads."""
         self.services.add(Slot.SHARE)
 

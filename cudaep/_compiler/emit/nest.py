@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit.scalars import ExpressionWriter, literal, operation, type_name
-from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, stride, walk
+from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, walk
 from cudaep._compiler.lower.statements import Stage
 from cudaep._dtypes import FLOATS
 from cudaep._primitives import Dim, dims
@@ -16,6 +16,8 @@ Lines = list[str]
 
 
 class Axis(NamedTuple):
+    """One loop of a nest."""
+
     number: int
     extent: Dim
 
@@ -29,36 +31,28 @@ class Axis(NamedTuple):
 
 
 def braced(head: str, body: Iterable[str]) -> Lines:
+    """A C block under `head`."""
     return [f"{head} {{".lstrip(), *(line if line.startswith("#") else f"  {line}" for line in body), "}"]
 
 
 def counting(name: str, end: str, start: str = "0", step: object = 1) -> str:
+    """The head of a C loop."""
     return f"for (long long {name} = {start}; {name} < {end}; {name} += {step})"
 
 
 class Nest:
-    """`kept` and `reduced` run from the outermost axis in memory to the innermost. Contiguous axes are one."""
+    """A stage's loops.
+
+    `kept` and `reduced` run from the outermost axis in memory to the innermost. Contiguous axes are one.
+    """
 
     def __init__(self, stage: Stage, writer: ExpressionWriter) -> None:
         self.stage, self.writer = stage, writer
         self.accesses = [*stage.targets, *stage.loads]
         reduced = stage.reduction.axes if stage.reduction else ()
-        self.axes = self._collapse(reduced)
+        self.axes = [Axis(*item) for item in stage.collapsed().items()]
         self.kept = self._by_stride([axis for axis in self.axes if axis.number not in reduced])
         self.reduced = self._by_stride([axis for axis in self.axes if axis.number in reduced])
-
-    def _collapse(self, reduced: Sequence[int]) -> list[Axis]:
-        offsets = {access.offset for access in self.accesses}
-        offsets |= {node.data for node in self.stage.nodes if node.op == "index"}
-        extents = dict(enumerate(self.stage.extents))
-
-        def continues(outer: int, inner: int) -> bool:
-            alike = all((outer in group) == (inner in group) for group in (reduced, self.stage.serial))
-            return alike and all(stride(x, outer) == stride(x, inner) * extents[inner] for x in offsets)
-
-        while pair := next(((a, b) for a in extents for b in extents if a != b and continues(a, b)), None):
-            extents[pair[1]] = extents[pair[1]] * extents.pop(pair[0])
-        return [Axis(*item) for item in extents.items()]
 
     def _by_stride(self, axes: list[Axis]) -> list[Axis]:
         def key(axis: Axis) -> list[int]:

@@ -4,32 +4,58 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Barrier, Dialect, included
-from cudaep._compiler.emit.frame import Layout
-from cudaep._compiler.emit.functions import Call, Functions
+from cudaep._compiler.emit.functions import Functions, StageFunction
 from cudaep._compiler.emit.nest import Lines, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.lower.expressions import Access, Buffer
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.sections import divide
 from cudaep._compiler.program import Section, Slot, Stop
-from cudaep._compiler.trace.ir import Check
+from cudaep._devices import PROGRAM_ENTRY
 from cudaep._primitives import Dim, Shape, Sym, dims
 
 _BARRIERS = {Barrier.NONE: [], Barrier.BLOCK: ["BARRIER;"], Barrier.GRID: ["FULL_BARRIER;"]}
 _MOST_CYCLES = 2**60
 
 
-class Persistent(NamedTuple):
-    """`threads` is the most that any stage can use on a GPU. `loops` are the outermost ones' paths."""
+@dataclass
+class FrameLayout:
+    """The slots of the frame, the int64 array in which a program gets its arguments and rests when stopped.
 
-    source: str
-    layout: Layout
-    checks: list[Check]
+    After the `Slot`s come the arguments: the addresses of the inputs and the deliveries, then the parameters.
+    """
+
+    argument_count: int
+    size: int
+    constants: dict[Buffer, int] = field(default_factory=dict)
+    moving: dict[Buffer, int] = field(default_factory=dict)
+    """A buffer that grows has its address there, and its capacity in the next slot. One that only swaps, its offset."""
+    tallies: int | None = None
+    """In a profiled program, the address at which it adds up its sections."""
+    scratch: int = 0
+    """Saved variables, a fault's details, or the numbers that the program delivers."""
+
+    def take(self, count: int) -> int:
+        self.size += count
+        return self.size - count
+
+
+class PersistentCode(NamedTuple):
+    """A persistent program as it is emitted, before linking.
+
+    `threads` is the most that any stage can use on a GPU. `loops` are the outermost ones' paths.
+    """
+
+    prelude: str
+    kernels: dict[str, str]
+    layout: FrameLayout
+    checks: list[s.Check]
     services: set[Slot]
     threads: int
     loops: list[str]
@@ -42,58 +68,61 @@ class Persistent(NamedTuple):
 Price = Callable[[s.Statement], Dim]
 
 
-def emit(lowered: s.Lowered, memory: Memory, dialect: Dialect, inputs: int, price: Price, timed: bool) -> Persistent:
+def emit(
+    lowered: s.Lowered, memory: Memory, dialect: Dialect, inputs: int, price: Price, timed: bool
+) -> PersistentCode:
+    """The one function of a lowered program. If `timed`, it times its own sections."""
     return _Emitter(lowered, memory, dialect, inputs, price).emit(timed)
 
 
 class _Emitter:
+    """One walk over a lowered program, which lays out its frame and numbers the points where it can stop."""
+
     def __init__(self, lowered: s.Lowered, memory: Memory, dialect: Dialect, inputs: int, price: Price) -> None:
         self._lowered, self._memory, self._dialect, self._price = lowered, memory, dialect, price
         self._liveness = Liveness(lowered.block)
         counts = inputs, sum(len(x.buffers) for x in lowered.deliveries), len(lowered.parameters)
-        self._layout = layout = Layout(sum(counts), len(Slot))
+        self._layout = layout = FrameLayout(sum(counts), len(Slot))
         self._inputs, self._outputs, self._parameters = map(layout.take, counts)
         growing = layout.take(2 * len(set(memory.slots.values())))
         layout.moving = {buffer: growing + 2 * slot for buffer, slot in memory.slots.items()}
         layout.moving |= {buffer: layout.take(2) for buffer in memory.swapped}
         self._functions = Functions(dialect)
-        statements = list(s.every(lowered.block))
-        self._calls: dict[s.Statement, Call] = {
-            x: self._functions.stage(x) for x in statements if isinstance(x, s.Stage)
-        }
-        self._spreads = {x: call.code.spread for x, call in self._calls.items() if call.code.spread}
-        self._barriers = dict(dialect.barriers(lowered.block, memory, self._spreads))
+        stages = filter(None, map(s.stage_of, s.every(lowered.block)))
+        self._stages: dict[s.Statement, StageFunction] = {x: self._functions.stage(x) for x in stages}
+        self._mappings = {x: made.code.mapping for x, made in self._stages.items() if made.code.mapping}
+        self._barriers = dict(dialect.barriers(lowered.block, memory, self._mappings))
         # The caller may give an output the memory of an input, which other threads may still be reading.
         self._barriers |= {lowered.block[step]: Barrier.GRID for step in lowered.shareable.overwrites}
-        self._variables = {op: f"v{k}" for k, op in enumerate(lowered.variables())}
-        self._order = {op: k for k, op in enumerate(self._variables)}
+        self._variables = lowered.variable_names()
+        self._order = {scalar: k for k, scalar in enumerate(self._variables)}
         self._all_variables = self._liveness.mask(self._variables)
         self._resumptions: Lines = []
         self._points = self._scratch_size = 0
-        self._checks: list[Check] = []
+        self._checks: list[s.Check] = []
         self._reports: dict[int, s.Report] = {}
         self._around: list[s.While] = []
         self._loops: list[str] = []
         self._timing: dict[s.Statement, Lines] = {}
 
-    def emit(self, timed: bool) -> Persistent:
+    def emit(self, timed: bool) -> PersistentCode:
         layout, parameters = self._layout, enumerate(self._lowered.parameters, self._parameters)
         sections = dict(divide(self._lowered.block)) if timed else {}
         self._timing = {first: [f"start_section(&timer, {k});"] for k, first in enumerate(sections, 1)}
         layout.tallies = layout.take(1) if timed else None
         body = self._block(self._lowered.block)
-        fetch, stow = self._near_transfers()
+        fetch, stow = self._shared_transfers()
         layout.scratch = layout.take(self._scratch_size)
         function = [
             "char *const arena = (char *)frame[ARENA];",
             f"long long *const scratch = frame + {layout.scratch};",
             "long long budget = frame[BUDGET], cycles = frame[CYCLES];",
             "bool test = false;",
-            *(f"{type_name(op.dtype)} {name} = 0;" for op, name in self._variables.items()),
+            *(f"{type_name(scalar.dtype)} {name} = 0;" for scalar, name in self._variables.items()),
             *([f"Timer timer = start_timer((long long *)frame[{layout.tallies}], frame[POINT]);"] if timed else []),
             *fetch,
             *braced("switch (frame[POINT])", self._resumptions),
-            *(f"{self._variables[op]} = frame[{slot}];" for slot, op in parameters),
+            *(f"{self._variables[scalar]} = frame[{slot}];" for slot, scalar in parameters),
             "BARRIER;",
             *body,
             "stop:",
@@ -101,27 +130,29 @@ class _Emitter:
             "if (IS_LEADER) frame[BUDGET] = budget, frame[CYCLES] = cycles;",
             *stow,
         ]
-        lines = [
-            *self._dialect.prelude(layout.size, self._memory),
-            *([included("timer.h")] if timed else []),
-            *self._functions.lines,
-            *self._dialect.entry(function),
-        ]
-        threads = max((dims.bounds(x.threads)[1] for x in self._spreads.values() if not x.solo), default=1)
-        source, services = "\n".join([*lines, ""]), self._functions.services
-        timed_parts = list(sections.values())
-        return Persistent(source, layout, self._checks, services, threads, self._loops, self._reports, timed_parts)
+        prelude = "\n".join(
+            [*self._dialect.prelude(layout.size, self._memory), *([included("timer.h")] if timed else [])]
+        )
+        kernels = {PROGRAM_ENTRY: "\n".join([*self._functions.sources.values(), *self._dialect.entry(function), ""])}
+        threads = max((dims.bounds(x.threads)[1] for x in self._mappings.values() if not x.single_block), default=1)
+        services, timed_parts = self._functions.services, list(sections.values())
+        return PersistentCode(
+            prelude, kernels, layout, self._checks, services, threads, self._loops, self._reports, timed_parts
+        )
 
-    def _near_transfers(self) -> tuple[Lines, Lines]:
-        """Shared memory does not outlast a launch, so a program that stops puts it behind the arena."""
+    def _shared_transfers(self) -> tuple[Lines, Lines]:
+        """The lines that fill shared memory at the start, and those that save it at a stop.
+
+        Shared memory does not outlast a launch, so a program that stops puts it behind the arena.
+        """
         memory = self._memory
-        weights = [x for x in memory.offsets if x in memory.near and x.kind == "constant"]
-        fetch = [f"copy_bytes(near + {memory.offsets[x]}, (char *){self._address(x)}, {x.size});" for x in weights]
-        if not memory.near_state_size:
+        weights = [x for x in memory.offsets if x in memory.shared and x.kind == "constant"]
+        fetch = [f"copy_bytes(shared + {memory.offsets[x]}, (char *){self._address(x)}, {x.size});" for x in weights]
+        if not memory.shared_state_size:
             return fetch, []
-        ends = f"arena + {memory.arena_size - memory.near_state_size}", "near"
-        fetch.append(f"if (frame[POINT]) copy_bytes({ends[1]}, {ends[0]}, {memory.near_state_size});")
-        return fetch, ["BARRIER;", f"if (frame[POINT]) copy_bytes({ends[0]}, {ends[1]}, {memory.near_state_size});"]
+        ends = f"arena + {memory.arena_size - memory.shared_state_size}", "shared"
+        fetch.append(f"if (frame[POINT]) copy_bytes({ends[1]}, {ends[0]}, {memory.shared_state_size});")
+        return fetch, ["BARRIER;", f"if (frame[POINT]) copy_bytes({ends[0]}, {ends[1]}, {memory.shared_state_size});"]
 
     def _address(self, buffer: Buffer) -> str:
         if buffer.kind != "constant":
@@ -134,7 +165,7 @@ class _Emitter:
         memory, moving = self._memory, self._layout.moving
         if buffer in memory.offsets:
             offset = f"frame[{moving[buffer]}]" if buffer in moving else memory.offsets[buffer]
-            address = f"({'near' if buffer in memory.near else 'arena'} + {offset})"
+            address = f"({'shared' if buffer in memory.shared else 'arena'} + {offset})"
         else:
             address = f"frame[{moving[buffer]}]" if buffer in moving else self._address(buffer)
         return f"(({stored_name(buffer.dtype)} *){address})"
@@ -152,12 +183,12 @@ class _Emitter:
     def _suspend(self, why: Stop, live: int, numbers: Sequence[str] = ()) -> tuple[str, Lines]:
         """The label at which the program goes on, and the lines that stop it. The host gets `numbers`."""
         needed = (x for x in self._liveness.members(live & self._all_variables) if not isinstance(x, Buffer))
-        saved = [(op, self._variables[op]) for op in sorted(needed, key=self._order.__getitem__)]
+        saved = [(scalar, self._variables[scalar]) for scalar in sorted(needed, key=self._order.__getitem__)]
         self._points += 1
         slots = enumerate(saved, len(numbers))
-        restore = [f"{name} = {from_slot(op.dtype, f'scratch[{k}]')};" for k, (op, name) in slots]
+        restore = [f"{name} = {from_slot(scalar.dtype, f'scratch[{k}]')};" for k, (scalar, name) in slots]
         self._resumptions += braced(f"case {self._points}:", [*restore, "BARRIER;", f"goto resume{self._points};"])
-        stop = self._stop(why, self._points, [*numbers, *(to_slot(op.dtype, name) for op, name in saved)])
+        stop = self._stop(why, self._points, [*numbers, *(to_slot(scalar.dtype, name) for scalar, name in saved)])
         return f"resume{self._points}:;", [*self._mark(), *stop]
 
     def _pause(self, condition: str, why: Stop, live: int) -> Lines:
@@ -190,9 +221,11 @@ class _Emitter:
         writer = self._writer()
         match statement:
             case s.Stage():
-                return [self._call(self._calls[statement])]
+                return [self._stage(statement)]
+            case s.Call():
+                return self._call(statement, writer)
             case s.Sort():
-                return self._functions.sort(statement, writer, self._pointer)
+                return self._functions.sort(statement, writer, self._pointer)[1]
             case s.Assign():
                 return [writer.assignment(statement.targets, statement.values)]
             case s.Reserve():
@@ -227,13 +260,29 @@ class _Emitter:
                 return braced("", writer.lines + self._stop(Stop.FINISHED, 0, numbers))
         raise AssertionError(statement)
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
+        fallback, found = self._stage(call.fallback), self._dialect.library(call)
+        if found is None or found[1] == 0:
+            return [fallback]
+        slot, condition = found
+        self._functions.services.add(slot)
+        arguments = [f"frame[{slot.name}]", *map(writer.dim, call.sizes)]
+        for x in call.operands:
+            arguments += [f"&{writer.element(Access(x.buffer, x.offset))}", *map(writer.dim, x.strides)]
+        function = f"call_{call.library}_{type_name(call.dtype)}"
+        return [
+            f"if ({writer.dim(condition)} && {arguments[0]}) {function}({', '.join(arguments)});",
+            f"else {fallback}",
+        ]
+
+    def _stage(self, stage: s.Stage) -> str:
+        call = self._stages[stage]
         used, code = call.parameters, call.code
-        arguments = [*map(self._pointer, used.buffers), *(self._variables[op] for op in used.scalars)]
-        text = f"{call.name}({', '.join(arguments + (['frame'] if code.shared_if or code.shortcut else []))});"
+        arguments = [*map(self._pointer, used.buffers), *(self._variables[scalar] for scalar in used.scalars)]
+        text = f"{call.name}({', '.join(arguments + (['frame'] if code.parallel_if else []))});"
         if call.result is not None:
             return f"{self._variables[call.result]} = {text}"
-        return f"if (IS_FIRST_BLOCK) {text}" if code.spread and code.spread.solo else text
+        return f"if (IS_FIRST_BLOCK) {text}" if code.mapping and code.mapping.single_block else text
 
     def _size(self, buffer: Buffer, shape: Shape) -> str:
         write, size = self._writer().dim, dims.product(shape) * buffer.dtype.itemsize

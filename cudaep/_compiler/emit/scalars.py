@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer, Expr, walk
-from cudaep._compiler.trace.ir import Op
+from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer, Expr, Variable, walk
 from cudaep._dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, DType
 from cudaep._primitives import Dim, Sym, dims
 from cudaep._primitives.elementwise import TRANSCENDENTAL
@@ -135,7 +134,7 @@ class ExpressionWriter:
 
     def __init__(
         self,
-        variable: Callable[[Op], str],
+        variable: Callable[[Variable], str],
         pointer: Callable[[Buffer], str],
         own_functions: frozenset[str],
         axes: Mapping[int, str] | None = None,
@@ -150,10 +149,10 @@ class ExpressionWriter:
     def at(self, axes: Mapping[int, str]) -> ExpressionWriter:
         return ExpressionWriter(self._variable, self._pointer, self._own_functions, axes)
 
-    def with_variables(self, variable: Callable[[Op], str]) -> ExpressionWriter:
+    def with_variables(self, variable: Callable[[Variable], str]) -> ExpressionWriter:
         return ExpressionWriter(variable, self._pointer, self._own_functions)
 
-    def assignment(self, targets: Sequence[Op], values: Sequence[Expr]) -> str:
+    def assignment(self, targets: Sequence[Variable], values: Sequence[Expr]) -> str:
         """One statement, in which all the values are computed before any variable changes."""
         texts = list(map(self.value, values))
         if len(texts) > 1:

@@ -18,6 +18,7 @@ LONGEST_UNBLOCKED = 2 * RUN
 
 
 def most_terms(axes: Sequence[Axis]) -> int:
+    """The most points that some axes can have."""
     return math.prod(dims.bounds(axis.extent)[1] for axis in axes)
 
 

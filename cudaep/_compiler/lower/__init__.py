@@ -1,1 +1,1 @@
-"""From traced operations to statements: fused stages over buffers, inside structured control flow."""
+"""Lowering: from traced operations to fused stages over buffers, inside structured control flow."""

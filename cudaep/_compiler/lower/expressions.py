@@ -11,8 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cudaep._compiler.trace.ir import Carry, Op
-from cudaep._dtypes import INT64, DType, HostArray
+from cudaep._dtypes import INT64, DType, HostArray, extremes
 from cudaep._primitives import Dim, Sym, dims
 
 AXES = [dims.symbol(0, 2**48) for _ in range(128)]
@@ -28,6 +27,26 @@ ALIGNMENT = 64
 _TYPICAL_EXTENT = 48
 
 
+@dataclass(eq=False)
+class Variable:
+    """A scalar that statements assign. An integer one has a `symbol`, by which sizes and addresses refer to it."""
+
+    dtype: DType
+    typical: int | None = None
+    """A value that it is expected to have."""
+    symbol: Sym | None = None
+
+    def as_dim(self) -> Sym:
+        if self.symbol is None:
+            self.symbol = dims.symbol(*extremes(self.dtype), source=self)
+        return self.symbol
+
+
+def variables_of(given: Iterable[Dim]) -> list[Variable]:
+    """The variables that some dimensions are made of."""
+    return [atom.source for dim in given for atom in dims.symbols(dim) if atom.source is not None]
+
+
 def estimate(dim: Dim) -> int:
     """A guess at a dimension's size, for choosing layouts and loop orders."""
     return sum(factor * math.prod(map(_typical, monomial)) for monomial, factor in dims.terms(dim).items())
@@ -36,15 +55,12 @@ def estimate(dim: Dim) -> int:
 def _typical(atom: dims.Atom) -> int:
     if atom.op in ("minimum", "maximum"):
         return (min if atom.op == "minimum" else max)(map(estimate, atom.args))
-    op = atom.source
-    if op is not None and op.kind == "input_dim":
-        return max(int(op.detail.typical), 2)
-    if op is not None and isinstance(op.detail, Carry) and op.detail.next.value is not None:
-        return int(op.detail.next.value)  # Such as a prompt's length, which is 1 from the second trip on.
-    return min(_TYPICAL_EXTENT, atom.high)
+    source: Variable | None = atom.source
+    return min(_TYPICAL_EXTENT, atom.high) if source is None or source.typical is None else source.typical
 
 
 def magnitude(dim: Dim) -> int:
+    """A dimension's size without its sign, or a guess at it."""
     return abs(dim) if isinstance(dim, int) else max(abs(estimate(dim)), 1)
 
 
@@ -83,14 +99,17 @@ class Access(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def stride(offset: Dim, axis: int) -> Dim:
+    """How far an offset moves with one step along a stage's axis."""
     return dims.coefficient(offset, ATOMS[axis])
 
 
 class Expr:
-    """Built only by `expr`, so that equal expressions are one object.
+    """A node of a scalar expression.
 
-    `op` is an elementwise primitive, or: "literal" (`data` is its bytes), "index" (a `Dim`), "variable" (a scalar
-    `Op`) or "load" (a buffer and an offset; the indirect part is the argument).
+    Built only by `expr`, so that equal expressions are one object.
+
+    `op` is an elementwise primitive, or: "literal" (`data` is its bytes), "index" (a `Dim`), "variable" (a `Variable`)
+    or "load" (a buffer and an offset; the indirect part is the argument).
     """
 
     __slots__ = ("__weakref__", "args", "data", "dtype", "op")
@@ -107,6 +126,7 @@ _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary(
 
 
 def expr(op: str, dtype: DType, args: Sequence[Expr] = (), data: Any = None) -> Expr:
+    """The one `Expr` with these parts."""
     key = (op, dtype, tuple(args), data)
     found = _interned.get(key)
     if found is None:
@@ -122,8 +142,8 @@ def literal(value: Any, dtype: DType) -> Expr:
     return index(int(value)) if dtype == INT64 else expr("literal", dtype, (), np.asarray(value, dtype).tobytes())
 
 
-def variable(op: Op) -> Expr:
-    return index(op.as_dim()) if op.dtype == INT64 else expr("variable", op.dtype, (), op)
+def variable(x: Variable) -> Expr:
+    return index(x.as_dim()) if x.dtype == INT64 else expr("variable", x.dtype, (), x)
 
 
 def load(access: Access) -> Expr:
@@ -131,7 +151,10 @@ def load(access: Access) -> Expr:
 
 
 def apply(op: str, dtype: DType, *args: Expr) -> Expr:
-    """Index arithmetic stays linear where it can, so that a computed index may become a stride."""
+    """An elementwise primitive on expressions.
+
+    Index arithmetic stays linear where it can, so that a computed index may become a stride.
+    """
     if op in ("add", "subtract", "multiply") and all(arg.op == "index" for arg in args):
         a, b = (arg.data for arg in args)
         if op != "multiply":
@@ -142,7 +165,7 @@ def apply(op: str, dtype: DType, *args: Expr) -> Expr:
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Each expression once, after its arguments."""
+    """The expressions under `roots`, each once and after its arguments."""
     seen: dict[Expr, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:

@@ -1,4 +1,4 @@
-"""Merging stages that walk the same points, so that what one stores reaches the next in a register."""
+"""Fusion: merging stages that walk the same points, so that what one stores reaches the next in a register."""
 
 from __future__ import annotations
 
@@ -6,7 +6,19 @@ from dataclasses import dataclass, field, replace
 
 from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.places import order_of
-from cudaep._compiler.lower.statements import Block, Copy, Guard, Reserve, Resource, Stage, Statement, edit, every
+from cudaep._compiler.lower.statements import (
+    Block,
+    Call,
+    Copy,
+    Guard,
+    Reserve,
+    Resource,
+    Stage,
+    Statement,
+    edit,
+    every,
+    stage_of,
+)
 
 _FARTHEST = 48
 _LARGEST = 300
@@ -14,6 +26,7 @@ _LARGEST = 300
 
 
 def fuse(program: Block) -> None:
+    """Merge the stages of each block where that is safe, and drop the stores that nothing then reads."""
     for block in [program, *(inner for statement in every(program) for inner in statement.blocks)]:
         done: Block = []
         for statement in block:
@@ -27,14 +40,16 @@ def fuse(program: Block) -> None:
 
 def _merge_upwards(block: Block, position: int) -> int | None:
     """Merge the stage at `position` with an earlier one, and say where the result stands."""
-    late = block[position]
-    if not isinstance(late, Stage) or not _is_plain(late):
+    late = stage_of(block[position])
+    if late is None or not _is_plain(late):
         return None
     for start in reversed(range(max(position - _FARTHEST, 0), position)):
-        early = block[start]
-        if early.blocks:
+        if block[start].blocks:
             break
-        if not (isinstance(early, Stage) and _can_merge(early, late)):
+        if (early := stage_of(block[start])) is None or not _can_merge(early, late):
+            continue
+        # A call that is merged becomes a stage. To be rid of a mere copy is no reason to give up the library.
+        if isinstance(block[position], Call) and all(store.value.op == "load" for store in early.stores):
             continue
         free: Block = []
         bound = _Group()
@@ -63,6 +78,7 @@ class _Group:
 
 
 def _depends(late: Statement, early: Stage | _Group) -> bool:
+    """Whether `late` must stay after `early`."""
     if isinstance(early, _Group) and early.has_guard:
         return True
     if isinstance(late, Copy) and late.source in early.reads:

@@ -1,4 +1,4 @@
-"""Turning each scheduled operation into statements."""
+"""The walk that turns each scheduled operation into statements."""
 
 from __future__ import annotations
 
@@ -7,35 +7,45 @@ from collections.abc import Sequence
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import products, updates
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.lower.descriptions import describe_check, spec_of
+from cudaep._compiler.lower.expressions import Buffer, Variable
 from cudaep._compiler.lower.places import Order, Place, dense, domain, row_major, stage_axes, temporary
 from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.values import Values, natural_order
-from cudaep._compiler.trace.ir import Branch, Loop, Op, Region
+from cudaep._compiler.program import Spec, Watched
+from cudaep._compiler.trace import forms
+from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region
 from cudaep._dtypes import BOOL, INT64
-from cudaep._primitives import Shape, dims
+from cudaep._primitives import Datum, Shape, dims
 
 _TYPICAL_TRIPS = 100
 
 
-def lower(root: Region, parameters: Sequence[Op], outputs: Sequence[Op]) -> s.Lowered:
-    return _Lowering(Schedule(root, outputs)).program(root, parameters, outputs)
+def lower(root: Region, parameters: Sequence[Op], results: Sequence[Datum]) -> s.Lowered:
+    """The statements of a traced program, which is used up: its symbols come to stand for the new variables."""
+    outputs = [leaf for result in results for leaf in forms.leaves(result)]
+    return _Lowering(Schedule(root, outputs)).program(root, parameters, outputs, tuple(map(spec_of, results)))
 
 
 class _Lowering:
+    """One walk over a traced program, in its order."""
+
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._values = schedule, Values(schedule)
-        self._emit, self._read = self._values.emit, self._values.read
-        self._draws: dict[tuple[str, float | None], Op] = {}
+        self._emit, self._read, self._variable = self._values.emit, self._values.read, self._values.variable
+        self._draws: dict[tuple[str, float | None], Variable] = {}
         self._restacks: dict[Op, updates.Restack] = {}
         self._delivered = 0
 
-    def program(self, root: Region, parameters: Sequence[Op], outputs: Sequence[Op]) -> s.Lowered:
+    def program(
+        self, root: Region, parameters: Sequence[Op], outputs: Sequence[Op], specs: tuple[Spec, ...]
+    ) -> s.Lowered:
         self._delivered = len(outputs)
         self._region(root)
         numbers, buffers = self._deliver(outputs, 0)
-        self._emit(s.Finish([*numbers, *map(e.variable, self._draws.values())], buffers, 0))
-        return s.Lowered(self._values.block, [*parameters, *self._draws.values()], list(self._draws))
+        self._emit(s.Finish([*numbers, *map(e.variable, self._draws.values())], buffers, 0, specs))
+        given = [*map(self._variable, parameters), *self._draws.values()]
+        return s.Lowered(self._values.block, given, list(self._draws))
 
     def _deliver(self, tensors: Sequence[Op], first: int) -> tuple[list[e.Expr], list[Buffer]]:
         """The shapes that are known only at run time, and row-major buffers."""
@@ -54,7 +64,8 @@ class _Lowering:
     def _report(self, op: Op) -> None:
         watch, values, trips = op.detail
         numbers, buffers = self._deliver(op.args, self._delivered)
-        self._emit(s.Report([e.index(trips), *numbers], buffers, self._delivered, watch, values))
+        watched = Watched(watch.path, watch.names, watch.ends_trip, watch.among, watch.appended)
+        self._emit(s.Report([e.index(trips), *numbers], buffers, self._delivered, tuple(map(spec_of, values)), watched))
         self._delivered += len(buffers)
 
     def _region(self, region: Region) -> None:
@@ -73,7 +84,7 @@ class _Lowering:
     def _op(self, op: Op) -> None:
         match op.kind:
             case "check":
-                self._emit(s.Guard(op.detail))
+                self._emit(s.Guard(s.Check(op.detail.condition, op.detail.reported, describe_check(op.detail))))
             case "report":
                 self._report(op)
             case "loop":
@@ -81,15 +92,15 @@ class _Lowering:
             case "if":
                 self._branch(op.args[0], op.detail, op.origin)
             case "draw":
-                counter = self._draws.setdefault(op.detail, Op("carried", (), None, INT64, ()))
+                counter = self._draws.setdefault(op.detail, Variable(INT64))
                 now = e.variable(counter)
-                self._emit(s.Assign([op, counter], [e.apply("cast", op.dtype, now), _plus_one(now)]))
+                self._emit(s.Assign([self._variable(op), counter], [e.apply("cast", op.dtype, now), _plus_one(now)]))
             case "reduce":
                 self._reduce(op)
             case "input":
                 self._input(op)
             case _ if not op.shape:
-                self._emit(s.Assign([op], [self._values.compute(op)]))
+                self._emit(s.Assign([self._variable(op)], [self._values.compute(op)]))
             case _:
                 self._values.places[op] = self._tensor(op)
 
@@ -99,7 +110,7 @@ class _Lowering:
         if op.shape:
             self._values.places[op] = place
         else:
-            self._emit(s.Assign([op], [e.load(place.at(()))]))
+            self._emit(s.Assign([self._variable(op)], [e.load(place.at(()))]))
 
     def _tensor(self, op: Op) -> Place:
         values = self._values
@@ -130,8 +141,10 @@ class _Lowering:
         (source,), (how, axes) = op.args, op.detail
         extents, index = domain(source.shape)
         value = self._read(source, index)
-        target: e.Access | Op = op
-        if op.shape:
+        target: e.Access | Variable
+        if not op.shape:
+            target = self._variable(op)
+        else:
             kept = [axis for axis in range(source.rank) if axis not in axes]
             order = tuple(kept.index(axis) for axis in natural_order(value, source.shape) if axis in kept)
             self._values.places[op] = self._values.allocate(op.dtype, op.shape, self._schedule.orders.get(op, order))
@@ -169,15 +182,16 @@ class _Lowering:
         for copy in copies:
             self._emit(copy)
 
-    def _assign(self, pairs: Sequence[tuple[Op, e.Expr]]) -> None:
+    def _assign(self, pairs: Sequence[tuple[Op | Variable, e.Expr]]) -> None:
         if pairs:
-            self._emit(s.Assign(*zip(*pairs, strict=True)))
+            targets = [self._variable(x) if isinstance(x, Op) else x for x, _ in pairs]
+            self._emit(s.Assign(targets, [value for _, value in pairs]))
 
     def _loop(self, loop: Loop) -> None:
         live = [carry for carry in loop.carries if carry.inner in self._schedule.live]
         scalars = [carry for carry in live if not carry.inner.shape]
         tensors = [(c, temporary(c.inner.dtype, c.inner.shape), self._schedule.order(c)) for c in live if c.inner.shape]
-        going, trip = Op("carried", (), None, BOOL, ()), e.variable(loop.trip)
+        going, trip = Variable(BOOL), e.variable(self._variable(loop.trip))
         self._hand_over([(home, carry.first, order) for carry, home, order in tensors])
         self._assign([(loop.trip, e.index(0)), (going, self._read(loop.enter))])
         self._assign([(carry.inner, self._read(carry.first)) for carry in scalars])
@@ -186,15 +200,20 @@ class _Lowering:
                 self._values.places[carry.inner] = dense(home, carry.inner.shape, order)
             self._region(loop.body)
             self._hand_over([(home, carry.next, order) for carry, home, order in tensors])
-            control = [(loop.trip, _plus_one(trip)), (going, self._read(loop.proceed))]
+            control: list[tuple[Op | Variable, e.Expr]] = [
+                (loop.trip, _plus_one(trip)),
+                (going, self._read(loop.proceed)),
+            ]
             self._assign(control + [(carry.inner, self._read(carry.next)) for carry in scalars])
         condition = e.variable(going)
         passes = _TYPICAL_TRIPS if loop.limit is None else max(min(dims.bounds(loop.limit)[1], _TYPICAL_TRIPS), 0)
         if loop.limit is not None:
             condition = e.apply("bitwise_and", BOOL, condition, e.apply("less", BOOL, trip, e.index(loop.limit)))
-        homes = dict.fromkeys(carry.inner for carry in scalars) | {carry.inner: home for carry, home, _ in tensors}
-        self._emit(s.While(condition, body, loop.path, loop.trip, loop.limit, passes, loop, homes))
-        self._assign([(loop.trips, trip), *((carry.result, e.variable(carry.inner)) for carry in scalars)])
+        homes: dict[Op, s.Resource] = {carry.inner: self._variable(carry.inner) for carry in scalars}
+        homes |= {carry.inner: home for carry, home, _ in tensors}
+        state, rows = ([_loop_value(x, homes) for x in values] for values in (loop.state, loop.collected))
+        self._emit(s.While(condition, body, loop.path, self._variable(loop.trip), loop.limit, passes, state, rows))
+        self._assign([(loop.trips, trip), *((carry.result, self._read(carry.inner)) for carry in scalars)])
         for carry, home, order in tensors:
             self._values.places[carry.result] = dense(home, carry.result.shape, order)
 
@@ -215,6 +234,10 @@ class _Lowering:
         self._emit(s.If(self._read(condition), arms, origins=frozenset([origin] if origin else [])))
         for merge, home, order in tensors:
             self._values.places[merge.result] = dense(home, merge.result.shape, order)
+
+
+def _loop_value(held: Held, homes: dict[Op, s.Resource]) -> s.LoopValue:
+    return s.LoopValue(spec_of(held.value), held.step, [homes[x.inner] for x in held.carries if x.inner in homes])
 
 
 def _plus_one(value: e.Expr) -> e.Expr:

@@ -1,7 +1,11 @@
-"""Giving buffers memory. As in register allocation, copies are coalesced and then lifetimes decide who shares."""
+"""Memory planning: where each buffer lies, and which outputs may lie on inputs.
+
+As in register allocation, copies are coalesced, and then live ranges decide which buffers share memory.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -9,23 +13,26 @@ from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
 from cudaep._compiler.lower.liveness import Liveness, LiveRange, live_ranges
+from cudaep._compiler.program import Shareable
 
 
 @dataclass
 class Memory:
-    """A temporary of constant size has an offset in the arena. One that grows has a slot, which others may share.
+    """The places of a program's buffers.
 
-    `swapped` buffers trade memory, so their offsets hold only at the start. The offsets of the `near` ones are in a
-    block's shared memory instead: state first, then copies of constants. The arena ends with room to stow that state.
+    A temporary of constant size has an offset in the arena. One that grows has a slot, which others may share.
+
+    `swapped` buffers trade memory, so their offsets hold only at the start. Those of the `shared` ones are in a block's
+    shared memory instead: state first, then copies of constants. The arena ends with room to stow that state.
     """
 
     arena_size: int = 0
     offsets: dict[Buffer, int] = field(default_factory=dict)
     slots: dict[Buffer, int] = field(default_factory=dict)
     swapped: list[Buffer] = field(default_factory=list)
-    near: set[Buffer] = field(default_factory=set)
-    near_state_size: int = 0
-    near_size: int = 0
+    shared: set[Buffer] = field(default_factory=set)
+    shared_state_size: int = 0
+    shared_size: int = 0
     merged: dict[Buffer, Buffer] = field(default_factory=dict)
 
     def final(self, buffer: Buffer) -> Buffer:
@@ -38,14 +45,15 @@ class Memory:
         return buffer
 
 
-def plan(program: s.Block, near_bytes: int = 0) -> Memory:
+def plan(program: s.Block, shared_bytes: int = 0) -> Memory:
+    """Coalesce the program's copies, and place its temporaries. `shared_bytes` of shared memory may be used."""
     memory = Memory()
     _coalesce(program, memory, lambda a, b: a.kind == b.kind == "temporary")
     swapped = _swap(program)
 
     def becomes_output(a: Buffer, b: Buffer) -> bool:
-        stays_near = 2 * (a.size or 0) <= near_bytes
-        return {a.kind, b.kind} == {"temporary", "output"} and swapped.keys().isdisjoint((a, b)) and not stays_near
+        suits_shared = 2 * (a.size or 0) <= shared_bytes
+        return {a.kind, b.kind} == {"temporary", "output"} and swapped.keys().isdisjoint((a, b)) and not suits_shared
 
     _coalesce(program, memory, becomes_output)
     ranges = live_ranges(Liveness(program), may_overlap=False)
@@ -57,30 +65,33 @@ def plan(program: s.Block, near_bytes: int = 0) -> Memory:
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
     memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
     fixed = [buffer for buffer in buffers if buffer.size is not None]
-    if near_bytes > 0:
-        _bring_near(memory, program, fixed, ranges, near_bytes)
-    offsets, size = _pack([buffer for buffer in fixed if buffer not in memory.near], ranges)
+    if shared_bytes > 0:
+        _place_in_shared(memory, program, fixed, ranges, shared_bytes)
+    offsets, size = _pack([buffer for buffer in fixed if buffer not in memory.shared], ranges)
     memory.offsets |= offsets
-    memory.arena_size = size + memory.near_state_size
+    memory.arena_size = size + memory.shared_state_size
     return memory
 
 
-def _bring_near(
+def _place_in_shared(
     memory: Memory, program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, LiveRange], room: int
 ) -> None:
-    """What the loops use, smallest first. Equal sizes go together, so two that swap lie in one kind of memory."""
+    """Put what the loops use into shared memory, smallest first.
+
+    Equal sizes go together, so two that swap lie in one kind of memory.
+    """
     inside = [x for loop in s.every(program) if isinstance(loop, s.While) for x in s.every(loop.body)]
     used = set().union(*(x.reads | x.writes for x in inside))
     for largest in sorted({x.size for x in fixed if x in used and x.size and x.size <= room}, reverse=True):
         offsets, size = _pack([x for x in fixed if x in used and (x.size or 0) <= largest], ranges)
         if size <= room:
-            memory.offsets, memory.near_state_size, memory.near_size = offsets, size, size
+            memory.offsets, memory.shared_state_size, memory.shared_size = offsets, size, size
             break
     weights = dict.fromkeys(node.data[0] for x in inside for node in x.nodes if node.op == "load")
     for buffer in sorted((x for x in weights if x.kind == "constant"), key=lambda x: x.size):
-        if memory.near_size + buffer.size <= room:
-            memory.offsets[buffer], memory.near_size = memory.near_size, _aligned(memory.near_size + buffer.size)
-    memory.near = set(memory.offsets)
+        if memory.shared_size + buffer.size <= room:
+            memory.offsets[buffer], memory.shared_size = memory.shared_size, _aligned(memory.shared_size + buffer.size)
+    memory.shared = set(memory.offsets)
 
 
 def _aligned(size: int) -> int:
@@ -116,7 +127,7 @@ def _first_gap(blocked: Iterable[_SegmentTree], size: int) -> int:
 
 @dataclass(slots=True)
 class _SegmentTree:
-    """When the offsets from `start` to `end` are in use. A search passes over many live buffers in one step."""
+    """A range of offsets, and when they are in use. A search passes over many live buffers in one step."""
 
     start: int
     end: int
@@ -200,6 +211,9 @@ def _renamed(statement: s.Statement, find: Callable[[Buffer], Buffer]) -> s.Stat
     match statement:
         case s.Stage():
             return statement.rewritten(change, move)
+        case s.Call():
+            operands = [x._replace(buffer=find(x.buffer)) for x in statement.operands]
+            return replace(statement, operands=operands, fallback=statement.fallback.rewritten(change, move))
         case s.Assign():
             new = e.rewrite(statement.values, change)
             return replace(statement, values=[new[value] for value in statement.values])
@@ -221,3 +235,43 @@ def _swap(program: s.Block) -> dict[Buffer, None]:
             chosen[copy] = s.Swap(a, b, copy.shape)
     s.edit(program, lambda statement: chosen.get(statement, statement) if isinstance(statement, s.Copy) else statement)
     return dict.fromkeys(buffer for copy in chosen for buffer in (copy.buffer, copy.source))
+
+
+def shareable(program: s.Block) -> Shareable:
+    """The outputs that a caller may bind to the very memory of an input.
+
+    An input may be an output's memory if it is done with before that output is first written.
+
+    A program that may yet find an assumption broken is not done with any input, since it would have to start again.
+    """
+    last_reads: dict[Buffer, int] = {}
+    writers: defaultdict[s.Resource, list[int]] = defaultdict(list)
+    last_assumption, end = -1, len(program) - 1
+    for step, top in enumerate(program):
+        for x in s.every([top]):
+            last_reads.update((read, step) for read in x.reads if isinstance(read, Buffer) and read.kind == "input")
+            for written in () if isinstance(x, s.Reserve) else x.writes:
+                writers[written].append(step)
+            if isinstance(x, s.Guard) and x.check.description.problem is None:
+                last_assumption = step
+    found, earliest = Shareable(), {}
+    for source, step in sorted(last_reads.items(), key=lambda item: -item[1]):
+        found.last_reads[source.position] = source.size, max(step, last_assumption)
+        earliest[source.size] = max(step, last_assumption)
+    for output in (x for x in program[-1].whole_reads if x.kind == "output"):
+        steps = [*writers[output], end]
+        found.first_writes[output.position] = output.size, steps[0]
+        if earliest.get(output.size, end) < steps[0]:
+            found.overwrites.add(steps[0])
+        # A copy onto itself is skipped.
+        if (origin := _copied_input(program[steps[0]])) is not None and origin.size == output.size:
+            step = next(k for k in steps if _copied_input(program[k]) is not origin)
+            if found.last_reads[origin.position][1] < step:
+                found.copied.add((origin.position, output.position))
+                found.overwrites.add(step)
+    found.overwrites.discard(end)
+    return found
+
+
+def _copied_input(statement: s.Statement) -> Buffer | None:
+    return statement.source if type(statement) is s.Copy and statement.source.kind == "input" else None

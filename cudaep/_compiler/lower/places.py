@@ -15,6 +15,8 @@ Order = tuple[int, ...]
 
 
 class Place(NamedTuple):
+    """A tensor in a buffer: the offset of its first element and its strides, in elements."""
+
     buffer: Buffer
     offset: Dim
     strides: Shape
@@ -60,14 +62,17 @@ def row_major(rank: int) -> Order:
 
 
 def order_of(strides: Sequence[Dim]) -> Order:
+    """The order in memory of axes with these strides."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -magnitude(strides[axis])))
 
 
 def leading(axes: Sequence[int], rest: Order) -> Order:
+    """The order `rest`, with `axes` moved to the outside."""
     return (*axes, *(axis for axis in rest if axis not in axes))
 
 
 def dense(buffer: Buffer, shape: Shape, order: Order) -> Place:
+    """The place of a tensor that fills the start of a buffer, in `order` and without gaps."""
     strides: list[Dim] = [0] * len(shape)
     covered: Dim = 1
     for axis in reversed(order):
@@ -76,6 +81,7 @@ def dense(buffer: Buffer, shape: Shape, order: Order) -> Place:
 
 
 def temporary(dtype: DType, shape: Shape) -> Buffer:
+    """A new buffer for a tensor. It grows if the shape is known only at run time."""
     return Buffer("temporary", dtype, int(dims.product(shape)) * dtype.itemsize if dims.is_static(shape) else None)
 
 

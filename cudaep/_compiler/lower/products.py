@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudaep._compiler.lower import expressions as e
+from cudaep._compiler.lower import libraries
 from cudaep._compiler.lower.places import Order, Place, dense, domain, row_major, stage_axes
 from cudaep._compiler.lower.statements import If, Reduction, Reserve, Stage, Store
 from cudaep._compiler.lower.values import Values
@@ -120,10 +121,11 @@ class _Product:
         term = e.apply("multiply", dtype, *(factor.at(index, dtype) for factor in factors))
         target = result.at(index[: self._op.rank])
         reduction = Reduction("add", stage_axes(self._shape, self._depth), term, target, is_product=True)
-        self._values.emit(Stage(extents, reduction=reduction))
+        stage = Stage(extents, reduction=reduction, origins=self._values.origins())
+        self._values.emit(libraries.gemm(stage) or stage)
 
     def _wide_type(self) -> DType:
-        """The libraries multiply no integers, but float64 holds every sum of short ones."""
+        """The type of the wide copies. The libraries multiply no integers, but float64 holds sums of short ones."""
         op, terms = self._op, dims.bounds(dims.product(self._shape[self._op.rank :]))[1]
         is_exact = op.dtype == INT32 and terms <= LONGEST_EXACT_SUM and all(map(_is_short, op.args))
         may_be_large = all(dims.bounds(uses)[1] >= _USES_WORTH_WIDENING for uses in self._uses)

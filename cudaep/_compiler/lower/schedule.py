@@ -1,13 +1,13 @@
-"""Which operations are needed, and which of those get memory rather than being computed where they are read."""
+"""The schedule: which operations are needed, and which get memory rather than being computed where they are read."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cudaep._compiler.lower.places import Order, leading, row_major
 from cudaep._compiler.trace.folding import is_converted
-from cudaep._compiler.trace.ir import Carry, Loop, Merge, Op, Region
+from cudaep._compiler.trace.ir import Carry, Merge, Op, Region, flatten, live_ops
 from cudaep._primitives import Shape, dims
 
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "cast", "invert", "less", "equal"})
@@ -39,9 +39,11 @@ class _Demand:
 
 
 class Schedule:
+    """The `live` operations, those of them that are `inlined` into their readers, and the wanted layouts."""
+
     def __init__(self, root: Region, outputs: Sequence[Op]) -> None:
-        ops = list(_flatten(root))
-        self.live = _live([*outputs, *(op for op in ops if op.kind in ("check", "report", "loop", "if"))])
+        ops = list(flatten(root))
+        self.live = live_ops(root, outputs)
         self.inlined: set[Op] = set()
         self.orders: dict[Op, Order] = {}
         """The layout that a value's reader wants."""
@@ -56,7 +58,10 @@ class Schedule:
             self._save_from_update(op)
 
     def order(self, link: Carry | Merge) -> Order:
-        """The axes that change go outermost, so that growing along one is appending to the buffer."""
+        """The layout of a carried or merged tensor.
+
+        The axes that change go outermost, so that growing along one is appending to the buffer.
+        """
         if isinstance(link, Carry):
             return _changing_first(link.inner.shape, link.next.shape)
         shapes = [value.shape for value in link.values.values()]
@@ -76,7 +81,7 @@ class Schedule:
                 for side, value in merge.values.items():
                     self._handed_on(value, self.order(merge), op.detail.regions[side], position)
         elif op.kind == "scatter":
-            self._overwritten[_base(op.args[0])] = position
+            self._overwritten[op.args[0].base] = position
         elif op.kind == "reshape":
             self.orders.setdefault(op.args[0], row_major(op.args[0].rank))
         demand = self._demands[op]
@@ -102,9 +107,9 @@ class Schedule:
         return demand.passes <= 1 or (demand.passes <= 2 and _is_as_cheap_as_a_load(op))
 
     def _save_from_update(self, op: Op) -> None:
-        """A part of a tensor that is read after a scatter into it is set aside, or the whole would be copied."""
+        """Set aside a part of a tensor that is read after a scatter into it, or the whole would be copied."""
         if op in self.inlined and op.kind in ("view", "gather"):
-            whole = _base(op.args[0])
+            whole = op.args[0].base
             is_part = op.kind == "gather" or op.count < whole.count
             if is_part and self._demands[op].last > self._overwritten.get(whole, self._demands[op].last):
                 self.inlined.discard(op)
@@ -124,16 +129,12 @@ def _through(op: Op, arg: Op, demand: _Demand) -> _Demand:
 
 
 def _is_as_cheap_as_a_load(op: Op) -> bool:
-    whole = [arg for arg in set(op.args) if not _base(arg).count < op.count]
+    whole = [arg for arg in set(op.args) if not arg.base.count < op.count]
     return op.kind == "map" and op.detail in _CHEAP and len(whole) <= 1 and all(_is_stored(arg, op) for arg in whole)
 
 
 def _is_stored(op: Op, reader: Op) -> bool:
-    return _base(op).kind not in ("map", "gather") or _base(op).region is not reader.region
-
-
-def _base(op: Op) -> Op:
-    return op.args[0] if op.kind == "view" else op
+    return op.base.kind not in ("map", "gather") or op.base.region is not reader.region
 
 
 def _changing_first(a: Shape, b: Shape) -> Order:
@@ -141,30 +142,3 @@ def _changing_first(a: Shape, b: Shape) -> Order:
     # An axis that is appended to goes before one that is only replaced, as an empty placeholder's are.
     changed.sort(key=lambda k: len(dims.terms(b[k] - a[k])) >= len(dims.terms(b[k])))
     return leading(changed, row_major(len(a)))
-
-
-def _flatten(region: Region) -> Iterator[Op]:
-    """In program order, each loop or If after its contents."""
-    for op in region.ops:
-        for inner in [op.detail.body] if op.kind == "loop" else op.detail.regions if op.kind == "if" else ():
-            yield from _flatten(inner)
-        yield op
-
-
-def _live(roots: Sequence[Op]) -> set[Op]:
-    live: set[Op] = set()
-    pending = list(roots)
-    while pending:
-        op = pending.pop()
-        if op in live:
-            continue
-        live.add(op)
-        pending += op.needs
-        link = op.detail
-        if isinstance(link, Loop):
-            pending += [link.enter, link.proceed]
-        elif isinstance(link, Carry):
-            pending += [link.inner, link.first, link.next]
-        elif isinstance(link, Merge):
-            pending += link.values.values()
-    return live

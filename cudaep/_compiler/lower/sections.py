@@ -9,7 +9,9 @@ from cudaep._compiler.program import Section
 
 
 def kind_of(statement: s.Statement) -> str:
-    if isinstance(statement, s.Sort) or (isinstance(statement, s.Stage) and (statement.extents or statement.reduction)):
+    """What a profile calls a statement: "stage", "copy" or "scalars"."""
+    stage = s.stage_of(statement)
+    if isinstance(statement, s.Sort) or (stage is not None and (stage.extents or stage.reduction)):
         return "stage"
     return "copy" if type(statement) is s.Copy else "scalars"
 

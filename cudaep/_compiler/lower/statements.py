@@ -7,23 +7,34 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from cudaep._compiler.lower.expressions import Access, Buffer, Expr, index, rewrite, walk
-from cudaep._compiler.program import Shareable
-from cudaep._compiler.trace.ir import Check, Loop, Op, sources
-from cudaep._graph import Watch
-from cudaep._primitives import Datum, Dim, Shape
+from cudaep._compiler import program
+from cudaep._compiler.lower.expressions import (
+    Access,
+    Buffer,
+    Expr,
+    Variable,
+    index,
+    rewrite,
+    stride,
+    variables_of,
+    walk,
+)
+from cudaep._compiler.program import Shareable, Spec, Watched
+from cudaep._dtypes import DType
+from cudaep._primitives import Dim, Shape
 
-Resource: TypeAlias = Buffer | Op
+Resource: TypeAlias = Buffer | Variable
 """A buffer, or the variable that holds a scalar."""
 
 
 def read_by(nodes: Iterable[Expr]) -> set[Resource]:
+    """The buffers and variables that these nodes read themselves, without their arguments."""
     found: set[Resource] = set()
     for node in nodes:
         if node.op == "load":
-            found.update([node.data[0], *sources([node.data[1]])])
+            found.update([node.data[0], *variables_of([node.data[1]])])
         elif node.op == "index":
-            found.update(sources([node.data]))
+            found.update(variables_of([node.data]))
         elif node.op == "variable":
             found.add(node.data)
     return found
@@ -31,7 +42,10 @@ def read_by(nodes: Iterable[Expr]) -> set[Resource]:
 
 @dataclass(eq=False)
 class Statement:
-    """`kills` is what it replaces whole; `writes` includes that. Blocks inside it are not counted."""
+    """A step of the lowered program, with what it reads and writes.
+
+    `kills` is what it replaces whole; `writes` includes that. Blocks inside it are not counted.
+    """
 
     origins: frozenset[str] = field(default=frozenset(), kw_only=True)
     """The paths of the model's nodes whose work it does."""
@@ -69,6 +83,7 @@ Block: TypeAlias = list[Statement]
 
 
 def every(block: Block) -> Iterator[Statement]:
+    """The statements of a block at every depth, each before those inside it."""
     for statement in block:
         yield statement
         for inner in statement.blocks:
@@ -89,9 +104,9 @@ def edit(block: Block, change: Callable[[Statement], Statement | None]) -> None:
 
 @dataclass(eq=False)
 class Assign(Statement):
-    """All the values are computed before any variable changes."""
+    """An assignment to variables. All the values are computed before any variable changes."""
 
-    targets: Sequence[Op]
+    targets: Sequence[Variable]
     values: Sequence[Expr]
 
     @property
@@ -104,7 +119,7 @@ class Assign(Statement):
 
 
 class Store(NamedTuple):
-    """With `combine`, the value is combined with what is there."""
+    """A write of one element. With `combine`, the value is combined with what is there."""
 
     access: Access
     value: Expr
@@ -117,15 +132,15 @@ class Reduction(NamedTuple):
     op: str
     axes: tuple[int, ...]
     value: Expr
-    target: Access | Op
+    target: Access | Variable
     is_product: bool = False
 
 
 @dataclass(eq=False)
 class Stage(Statement):
-    """Work at every point of `extents`. The points are independent, except in order along the `serial` axes.
+    """A parallel loop nest: work at every point of `extents`.
 
-    At each point all loads come before all stores.
+    The points are independent, except in order along the `serial` axes. At each point all loads come before all stores.
     """
 
     extents: Shape
@@ -153,14 +168,28 @@ class Stage(Statement):
 
     @property
     def kills(self) -> set[Resource]:
-        return {self.reduction.target} if self.reduction and isinstance(self.reduction.target, Op) else set()
+        return {self.reduction.target} if self.reduction and isinstance(self.reduction.target, Variable) else set()
 
     @cached_property
     def writes(self) -> set[Resource]:
         return self.kills | {target.buffer for target in self.targets}
 
+    def collapsed(self) -> dict[int, Dim]:
+        """The extent of each axis, once those that continue each other in every address are joined into the inner."""
+        offsets = {access.offset for access in (*self.targets, *self.loads)}
+        offsets |= {node.data for node in self.nodes if node.op == "index"}
+        extents, groups = dict(enumerate(self.extents)), (self.reduction.axes if self.reduction else (), self.serial)
+
+        def continues(outer: int, inner: int) -> bool:
+            alike = all((outer in group) == (inner in group) for group in groups)
+            return alike and all(stride(x, outer) == stride(x, inner) * extents[inner] for x in offsets)
+
+        while pair := next(((a, b) for a in extents for b in extents if a != b and continues(a, b)), None):
+            extents[pair[1]] = extents[pair[1]] * extents.pop(pair[0])
+        return extents
+
     def rewritten(self, change: Callable[[Expr], Expr], move: Callable[[Access], Access] = lambda a: a) -> Stage:
-        """With `change` applied to the expressions and `move` to the targets."""
+        """This stage with `change` applied to its expressions and `move` to its targets."""
         new = rewrite(self.values, change)
         stores = [
             Store(move(access._replace(indirect=access.indirect and new[access.indirect])), new[value], combine)
@@ -172,9 +201,49 @@ class Stage(Statement):
         return replace(self, stores=stores, reduction=reduction)
 
 
+class Operand(NamedTuple):
+    """A tensor as a library takes it. The offset and the strides are in elements."""
+
+    buffer: Buffer
+    offset: Dim
+    strides: Shape
+
+
+@dataclass(eq=False)
+class Call(Statement):
+    """A call of a library, and the `fallback` stage that does the same where the library is missing or would not pay.
+
+    What `operands` and `sizes` mean is the library's own, as `lower.libraries` says. The result is the last operand.
+    The library can take them only if `is_valid` holds.
+    """
+
+    library: str
+    operands: Sequence[Operand]
+    sizes: Shape
+    is_valid: Dim
+    fallback: Stage
+
+    @property
+    def dtype(self) -> DType:
+        return self.operands[-1].buffer.dtype
+
+    @property
+    def expressions(self) -> Sequence[Expr]:
+        return self.fallback.expressions
+
+    @cached_property
+    def writes(self) -> set[Resource]:
+        return self.fallback.writes
+
+
+def stage_of(statement: Statement) -> Stage | None:
+    """The statement if it is a stage, or its fallback if it is a call."""
+    return statement.fallback if isinstance(statement, Call) else statement if isinstance(statement, Stage) else None
+
+
 @dataclass(eq=False)
 class Reserve(Statement):
-    """Make room for `shape`. A `fresh` buffer starts its life here; any other keeps its contents."""
+    """An allocation of room for `shape`. A `fresh` buffer starts its life here; any other keeps its contents."""
 
     buffer: Buffer
     shape: Shape
@@ -195,7 +264,7 @@ class Reserve(Statement):
 
 @dataclass(eq=False)
 class Copy(Statement):
-    """`buffer` becomes the first `shape` elements of `source`. Memory planning removes most of these."""
+    """A copy of the first `shape` elements of `source` into `buffer`. Memory planning removes most of these."""
 
     buffer: Buffer
     source: Buffer
@@ -220,7 +289,7 @@ class Swap(Copy):
 
 @dataclass(eq=False)
 class Sort(Statement):
-    """For each of `rows` rows of `length` keys, the positions of the `count` largest, in order."""
+    """A partial sort: for each of `rows` rows of `length` keys, the positions of the `count` largest, in order."""
 
     buffer: Buffer
     source: Buffer
@@ -242,7 +311,18 @@ class Sort(Statement):
 
 
 @dataclass(eq=False)
+class Check:
+    """A condition that must hold, the numbers that the program reports if it does not, and what the host then says."""
+
+    condition: Dim
+    reported: Sequence[Dim]
+    description: program.Check
+
+
+@dataclass(eq=False)
 class Guard(Statement):
+    """A check, at the point where it is made."""
+
     check: Check
 
     @property
@@ -250,19 +330,30 @@ class Guard(Statement):
         return [index(self.check.condition), *map(index, self.check.reported)]
 
 
+class LoopValue(NamedTuple):
+    """A value of a model's loop, kept to be explained. One with a `step` follows from the trip number."""
+
+    spec: Spec
+    step: int | None
+    homes: list[Resource]
+    """Where its tensors that are needed lie, before memory planning."""
+
+
 @dataclass(eq=False)
 class While(Statement):
-    """`path` is None for a loop inside an operator, whose passes are not trips. `passes` is a guess."""
+    """A loop, which tests its condition before each pass.
+
+    `path` is None for a loop inside an operator, whose passes are not trips. `passes` is a guess.
+    """
 
     condition: Expr
     body: Block
     path: str | None
-    trip: Op
+    trip: Variable
     limit: Dim | None
     passes: int
-    traced: Loop
-    homes: dict[Op, Buffer | None]
-    """The carried tensors that are needed, each with its buffer before memory planning, or None for a variable."""
+    state: Sequence[LoopValue]
+    rows: Sequence[LoopValue]
 
     @property
     def expressions(self) -> Sequence[Expr]:
@@ -275,6 +366,8 @@ class While(Statement):
 
 @dataclass(eq=False)
 class If(Statement):
+    """A branch. The first of its two arms is taken if the condition holds."""
+
     condition: Expr
     arms: Sequence[Block]
 
@@ -289,11 +382,13 @@ class If(Statement):
 
 @dataclass(eq=False)
 class Deliver(Statement):
-    """Hand the host some numbers and buffers. Among all that are handed over, the buffers start at `first`."""
+    """A handing of numbers and buffers to the host. Among all that are delivered, the buffers start at `first`."""
 
     numbers: Sequence[Expr]
     buffers: Sequence[Buffer]
     first: int
+    specs: tuple[Spec, ...]
+    watch: Watched | None = None
 
     @property
     def expressions(self) -> Sequence[Expr]:
@@ -308,28 +403,26 @@ class Finish(Deliver):
     """The last statement, with the outputs."""
 
 
-@dataclass(eq=False)
 class Report(Deliver):
-    """The program stops with what a watch shows. Its first number is the trips made."""
-
-    watch: Watch
-    values: Sequence[Datum]
+    """A stop that delivers what a watch shows. Its first number is the trips made."""
 
     @property
     def kills(self) -> set[Resource]:
-        """The host keeps these, and gives the program others."""
+        """The outputs, which the host keeps. It gives the program others."""
         return {buffer for buffer in self.buffers if buffer.kind == "output"}
 
 
 @dataclass(eq=False)
 class Lowered:
-    """`parameters` are variables that the host sets: the inputs' run-time dimensions, then the first draws.
+    """A whole lowered program.
+
+    `parameters` are variables that the host sets: the inputs' run-time dimensions, then the first draws.
 
     The numbers of the `Finish` are the dimensions of the outputs that grow, then the next draws.
     """
 
     block: Block
-    parameters: list[Op] = field(default_factory=list)
+    parameters: list[Variable] = field(default_factory=list)
     draws: list[tuple[str, float | None]] = field(default_factory=list)
     shareable: Shareable = field(default_factory=Shareable)
     """The inputs and outputs that may be one array, as `aliasing.shareable` finds once memory is planned."""
@@ -340,7 +433,13 @@ class Lowered:
         *reports, finish = (x for x in every(self.block) if isinstance(x, Deliver))
         return [finish, *reports]
 
-    def variables(self) -> list[Op]:
-        """In an order that depends on the program alone, as generated source must."""
+    def variables(self) -> list[Variable]:
+        """The variables, in an order that depends on the program alone, as generated source must."""
         assigned = (x.targets if isinstance(x, Assign) else x.kills for x in every(self.block))
-        return list(dict.fromkeys([*self.parameters, *(x for group in assigned for x in group if isinstance(x, Op))]))
+        return list(
+            dict.fromkeys([*self.parameters, *(x for group in assigned for x in group if isinstance(x, Variable))])
+        )
+
+    def variable_names(self) -> dict[Variable, str]:
+        """The names that a listing and a persistent program's source give the variables."""
+        return {x: f"v{k}" for k, x in enumerate(self.variables())}

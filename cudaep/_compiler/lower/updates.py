@@ -15,13 +15,14 @@ from cudaep._primitives import Shape, Sym
 
 
 def _set_aside(values: Values, parts: list[Op], old: e.Buffer) -> None:
-    """What is computed from the old value gets memory first, since the update would change it underneath."""
+    """Give memory to the parts that are computed from `old`, since the update would change it underneath."""
     for part in parts:
         if part.shape and values.reads_buffer(part, old):
             values.places[part] = values.copy(part, values.order(part))
 
 
 def scatter(values: Values, op: Op) -> Place:
+    """Emit a scatter, and give the place of its result."""
     source, updates, *indices = op.args
     old = values.peek(source)
     order = order_of(old.strides) if old and old.is_dense(op.shape, order_of(old.strides)) else values.order(source)
@@ -55,7 +56,7 @@ def _may_repeat(chosen: list[e.Expr], axes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def append(values: Values, op: Op) -> Place | None:
-    """A concatenation whose first part is a buffer that can simply go on."""
+    """Emit a concatenation whose first part is a buffer that can simply go on. None if it is no such one."""
     head, axis = op.args[0], op.detail
     old = values.peek(head)
     if old is None or old.buffer.size is not None:
@@ -141,7 +142,7 @@ def _is_append(op: Op) -> bool:
 
 
 def _stacks_appends(op: Op) -> bool:
-    """Whether only appends may lie below `op`'s stacking. Breadth first, so a long chain is refused near its end."""
+    """Whether only appends may lie below `op`'s stacking. Breadth first, so a long chain is refused shared its end."""
     parts = [op]
     for part in parts:
         if part.kind == "view" or (part.kind == "concat" and isinstance(part.shape[part.detail], int)):

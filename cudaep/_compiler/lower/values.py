@@ -1,4 +1,4 @@
-"""Reading a traced value in a stage, and putting it into memory."""
+"""The traced values as lowering sees them: reading one in a stage, and putting it into memory."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from cudaep._compiler.lower import expressions as e
-from cudaep._compiler.lower.expressions import ALIGNMENT, Access, Buffer, Expr
+from cudaep._compiler.lower.expressions import ALIGNMENT, Access, Buffer, Expr, Variable
 from cudaep._compiler.lower.places import Order, Place, dense, domain, order_of, row_major, stage_axes, temporary
 from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.statements import Block, Reserve, Stage, Statement, Store
 from cudaep._compiler.trace.folding import compact, evaluate, is_converted
-from cudaep._compiler.trace.ir import Op
+from cudaep._compiler.trace.ir import Carry, Op
 from cudaep._compiler.trace.views import affine_steps
 from cudaep._dtypes import INT64, DType
-from cudaep._primitives import Dim, Shape
+from cudaep._primitives import Dim, Shape, dims
 
 _MOST_REPACKED_BYTES = 1 << 23
 """Weights that fit in a cache are worth a copy in the best layout. If there are more, each is used as it lies."""
@@ -28,7 +28,10 @@ _NEGLIGIBLE_BYTES = 1 << 16
 
 
 class Values:
-    """Inlined operations are expanded when they are read, from where their operands lie at that time."""
+    """The place or the variable of each traced value, and the block that statements are being added to.
+
+    Inlined operations are expanded when they are read, from where their operands lie at that time.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -39,8 +42,20 @@ class Values:
         self._affine: dict[Op, Any] = {}
         constants = (op for op in schedule.live if op.kind == "constant")
         self._is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
+        self._variables: dict[Op, Variable] = {}
+        for op in schedule.live:
+            if op.symbol is not None:
+                self.variable(op)
         self.current: Op | None = None
         """The operation that is being lowered, unless that is a loop or an If."""
+
+    def variable(self, op: Op) -> Variable:
+        """The variable of a traced scalar. It takes over the scalar's symbol, so no size refers to the trace."""
+        if op not in self._variables:
+            self._variables[op] = Variable(op.dtype, _typical(op), op.symbol)
+            for atom in dims.symbols(0 if op.symbol is None else op.symbol):
+                atom.source = self._variables[op]
+        return self._variables[op]
 
     @contextmanager
     def nested(self) -> Iterator[Block]:
@@ -52,11 +67,11 @@ class Values:
     def emit(self, statement: Statement, computes: Op | None = None) -> None:
         if not (isinstance(statement, Stage) and 0 in statement.extents and statement.reduction is None):
             if not isinstance(statement, Reserve):
-                statement.origins |= self._origins(computes)
+                statement.origins |= self.origins(computes)
             self.block.append(statement)
 
-    def _origins(self, computes: Op | None) -> frozenset[str]:
-        """Of the current operation, and of those that are expanded in `computes` or else in it."""
+    def origins(self, computes: Op | None = None) -> frozenset[str]:
+        """The nodes of the current operation, and of those that are expanded in `computes` or else in it."""
         found: set[Op] = set()
         current = [] if self.current is None else [self.current]
         pending = [arg for op in current for arg in op.args] if computes in (None, self.current) else [computes]
@@ -71,7 +86,7 @@ class Values:
         return self._read(op, tuple(index), {})
 
     def compute(self, op: Op, index: Sequence[Dim] = ()) -> Expr:
-        """`op` from its operands, even if it is to have a variable or memory of its own."""
+        """An element of `op` from its operands, even if it is to have a variable or memory of its own."""
         return self._compute(op, tuple(index), {})
 
     def _read(self, op: Op, index: Shape, seen: dict[Any, Expr]) -> Expr:
@@ -79,7 +94,7 @@ class Values:
             if op.kind in ("constant", "dim", "empty") or (op.shape and op not in self.places):
                 seen[op, index] = self._compute(op, index, seen)
             else:
-                seen[op, index] = e.load(self.places[op].at(index)) if op.shape else e.variable(op)
+                seen[op, index] = e.load(self.places[op].at(index)) if op.shape else e.variable(self.variable(op))
         return seen[op, index]
 
     def _compute(self, op: Op, index: Shape, seen: dict[Any, Expr]) -> Expr:
@@ -209,6 +224,14 @@ class Values:
             return any(self.reads_buffer(part, buffer) for part in op.args)
         nodes = e.walk([self.read(op, domain(op.shape)[1])])
         return any(node.op == "load" and node.data[0] is buffer for node in nodes)
+
+
+def _typical(op: Op) -> int | None:
+    if op.kind == "input_dim":
+        return max(int(op.detail.typical), 2)
+    if isinstance(op.detail, Carry) and op.detail.next.value is not None and op.dtype.kind in "iub":
+        return int(op.detail.next.value)  # Such as a prompt's length, which is 1 from the second trip on.
+    return None
 
 
 def natural_order(value: Expr, shape: Shape) -> Order:

@@ -86,7 +86,7 @@ def _narrowed(builder: Builder, x: Op, uses: dims.Dim) -> Op:
 
 
 def _viewed_inside(builder: Builder, x: Op, view: Op) -> Op:
-    """`view`, taken of a converted weight's constants, which lowering can then lay out as it likes."""
+    """A converted weight with `view` taken of its constants, which lowering can then lay out as it likes."""
     if x.kind == "view":
         x = _viewed_inside(builder, x.args[0], x)
     if x.kind != "map":
@@ -113,7 +113,7 @@ def _sum_of_products(builder: Builder, row: list[Op], column: list[Op]) -> Op:
 
 
 def _repack(builder: Builder, weights: Op, other: Op) -> Op:
-    """Weights from outside the loop get an aligned copy, once, in the order in which the product reads them."""
+    """An aligned copy of weights from outside the loop, made once, in the order in which the product reads them."""
     repeats = weights.kind == "view" and any(
         d != 1 and a is None for d, a in zip(weights.shape, weights.detail.axes, strict=True)
     )
@@ -125,7 +125,10 @@ def _repack(builder: Builder, weights: Op, other: Op) -> Op:
 
 
 def _lift(builder: Builder, a: Op, b: Op, contracted: int, shape: Shape) -> Tensor | None:
-    """`x[trip] @ weights` on every trip is `(x @ weights)[trip]`: one large product, before the loop."""
+    """A product of a scanned input, made for all trips at once.
+
+    `x[trip] @ weights` on every trip is `(x @ weights)[trip]`: one large product, before the loop.
+    """
     body, loop = builder.region, builder.region.loop
     if loop is None or body.parent is None or loop.limit is None or a.kind != "view" or b.region is body:
         return None

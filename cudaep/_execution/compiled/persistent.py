@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import MEETING_SLOTS, MOST_BLOCKS
+from cudaep._compiler import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler.program import Persistent, Program, Slot, Stop
 from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY, Array, CudaDevice, Device, Total
 from cudaep._devices.cpu import services
@@ -87,8 +87,8 @@ class PersistentInstance(Instance):
         blank[list(executable.slots)] = list(executable.slots.values())
         blank[Slot.ARENA] = device.address(self._arena)
         if program.strategy == "grid":
-            self._workspace = device.xp.full((MEETING_SLOTS,), 0, dtype=INT64)
-            blank[Slot.MEETING] = device.address(self._workspace)
+            self._workspace = device.xp.full((WORKSPACE_SLOTS,), 0, dtype=INT64)
+            blank[Slot.WORKSPACE] = device.address(self._workspace)
         self._blank = blank.data
         self._pack = struct.Struct(f"{code.argument_count}q").pack_into
         self._first_grant = limits.first_trips, limits.first_cycles // (1 if device.is_gpu else _CPU_CAUTION)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudaep._compiler import MEETING_SLOTS, MOST_BLOCKS
+from cudaep._compiler import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler import program as p
 from cudaep._devices import BLOCK_THREADS, Array, CudaDevice, Kernel, Matrix, host_namespace
 from cudaep._dtypes import HALVES, INT64, DType
@@ -132,7 +132,7 @@ class StagedInstance(Instance):
         super().__init__(executable)
         device, code = self._device, executable.code
         self._executable, self._code, self._formulas = executable, code, executable.formulas
-        self._state = device.xp.full((code.state_size + MEETING_SLOTS,), 0, dtype=INT64)
+        self._state = device.xp.full((code.state_size + WORKSPACE_SLOTS,), 0, dtype=INT64)
         self._mirror = device.pinned((code.state_size,), INT64)
         self._arena = memory.arena(device, self._program.arena_size)
         self._values: list[Any] = [np.uintp(0)] * len(code.values)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.c import products, reductions
-from cudaep._compiler.emit.c.target import Sharing, Target
+from cudaep._compiler.emit.c import libraries, products, reductions
+from cudaep._compiler.emit.c.target import Target, WorkSharing
 from cudaep._compiler.emit.dialect import Dialect, StageCode, headers, included
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.statements import Call
+from cudaep._compiler.program import Slot
 from cudaep._devices import PROGRAM_ENTRY
 from cudaep._dtypes import FLOAT32
+from cudaep._primitives import Dim
 
 _MOST_INTERLEAVED = 4
-_ROWS_WORTH_REPACKING = 4
-"""A product that is done as one sum after another reads its weights again for each row. A BLAS does not."""
 
 
 class CDialect(Dialect):
+    """The dialect of C with GNU vector extensions, for one processor."""
+
     restrict = "restrict "
     own_functions = frozenset(
         {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "power", "wide_exp", "wide_log", "wide_tanh"}
@@ -35,13 +38,16 @@ class CDialect(Dialect):
     def entry(self, body: Lines) -> Lines:
         return braced(f"void {PROGRAM_ENTRY}(long long *frame)", body)
 
+    def library(self, call: Call) -> tuple[Slot, Dim]:
+        return libraries.LIBRARIES[call.library](call)
+
     def stage(self, nest: Nest) -> StageCode:
         if not nest.axes and not nest.stage.reduction:
             return StageCode(nest.point())
         if (product := products.product(nest, self._target)) is not None:
             return product
         lanes, work = self._target.lanes(FLOAT32), costs.operations(nest.stage)
-        sharing = Sharing(nest, work / lanes / 2)
+        sharing = WorkSharing(nest, work / lanes / 2)
         inner = min(reversed(nest.kept + nest.reduced), key=lambda axis: _cycles(nest, axis, lanes, work), default=None)
         outer = [axis for axis in nest.kept if axis != inner]
         divisible = [axis for axis in nest.kept if not nest.is_serial(axis)]
@@ -62,7 +68,7 @@ class CDialect(Dialect):
             body = [*([] if nest.is_serial(inner) else [reductions.SIMD]), *sharing.loop(inner, body, grain=lanes)]
         for axis in reversed(outer):
             body = sharing.loop(axis, body)
-        return StageCode(body, sharing.condition, products.blas(nest, _ROWS_WORTH_REPACKING))
+        return StageCode(body, sharing.condition)
 
 
 def _fills_gaps(nest: Nest, axis: Axis, inner: Axis) -> bool:

@@ -1,4 +1,4 @@
-"""Sums of products in C, with a tile of the result in vector registers. Matrix products and convolutions are such."""
+"""Matrix products and convolutions in C, with a tile of the result in vector registers."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ import numpy as np
 
 from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.c.reductions import SIMD
-from cudaep._compiler.emit.c.target import Sharing, Target
-from cudaep._compiler.emit.contraction import Contraction, Factor, Operand, contraction, gemm
+from cudaep._compiler.emit.c.target import Target, WorkSharing
+from cudaep._compiler.emit.contraction import Contraction, Factor, contraction
 from cudaep._compiler.emit.dialect import StageCode
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name
 from cudaep._compiler.lower.expressions import Access, Expr, walk
-from cudaep._compiler.program import Slot
 from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, INT32, DType
 from cudaep._primitives import dims
 
@@ -24,8 +23,6 @@ _IN_FLIGHT = 8
 """Independent totals that it takes to keep the multiply-add units busy."""
 _MOST_ROWS = 8
 _SHORTEST_INNER_PRODUCT = 32
-_BLAS_SIDE, _BLAS_BYTES = 64, 1 << 21
-"""A BLAS repacks its operands on each call. That pays if no side is short and they overflow the second-level cache."""
 
 _STREAMED_BYTES, _STREAMS, _FEW_ROWS = 1 << 20, 8, 32
 """Weights beyond this come from memory. They arrive fastest as a few rows at a time, each read from end to end."""
@@ -38,13 +35,13 @@ Make = Callable[[int, Sequence[int]], Lines]
 
 
 def product(nest: Nest, target: Target) -> StageCode | None:
+    """The tiled code of a stage, if it is a sum of products whose operands lie to suit."""
     if (found := contraction(nest)) is None:
         return None
     for axis in nest.kept:
         strides = {access.stride(axis.number) for access in nest.stage.loads}
         if found.result.stride(axis.number) == 1 and strides in ({1}, {0, 1}):
-            code = _Tiling(nest, target, [found.a, found.b], found.result, axis).code()
-            return code._replace(shortcut=blas(nest, _BLAS_SIDE))
+            return _Tiling(nest, target, [found.a, found.b], found.result, axis).code()
     is_narrow = any(x.value.op != "load" for x in (found.a, found.b))
     depth, *more = found.depth
     runs_along = found.a.stride(depth) == found.b.stride(depth) == 1 and depth.size >= _SHORTEST_INNER_PRODUCT
@@ -60,7 +57,7 @@ def _inner_products(nest: Nest, found: Contraction, target: Target) -> StageCode
     # The larger factor is read once: its axis goes outside, and is the one that threads divide.
     sides = sorted((group[-1] for group in (found.rows, found.columns) if group), key=lambda axis: -axis.size)
     outer = [axis for axis in nest.kept if axis not in sides]
-    sharing = Sharing(nest, 1 / lanes)
+    sharing = WorkSharing(nest, 1 / lanes)
     sharing.choose(outer + sides[:1])
 
     def tile(counts: Sequence[int]) -> Lines:
@@ -111,29 +108,6 @@ def _inner_products(nest: Nest, found: Contraction, target: Target) -> StageCode
     return StageCode(body, sharing.condition)
 
 
-def blas(nest: Nest, least_rows: int) -> tuple[Slot, str, str] | None:
-    """The host's `gemm`, if the stage is a product that may be large enough for it."""
-    found = contraction(nest)
-    if (call := found and gemm(found)) is None:
-        return None
-    sides, dtype, write = (call.rows, call.columns, call.depth), call.result.buffer.dtype, nest.writer.dim
-    overflows = (call.rows + call.columns) * call.depth * dtype.itemsize >= _BLAS_BYTES
-    large = dims.all_of(call.is_valid, call.rows >= least_rows, *(x >= _BLAS_SIDE for x in sides[1:]), overflows)
-    if large == 0:
-        return None
-
-    def matrix(x: Operand) -> str:
-        start = f"&{nest.writer.element(Access(x.buffer, x.offset))} + item * {write(x.batch_stride)}"
-        return f"{start}, {write(x.row_stride if x.column_stride == 1 else x.column_stride)}"
-
-    slot = Slot.SGEMM if dtype == FLOAT32 else Slot.DGEMM
-    forms = ", ".join("AS_IS" if x.column_stride == 1 else "TRANSPOSED" for x in (call.a, call.b))
-    operands = f"1, {matrix(call.a)}, {matrix(call.b)}, 0, {matrix(call.result)}"
-    arguments = f"ROW_MAJOR, {forms}, {', '.join(map(write, sides))}, {operands}"
-    once = f"((Gemm_{nest.total_type} *)frame[{slot.name}])({arguments});"
-    return slot, f"{write(large)} && frame[{slot.name}]", f"{counting('item', write(call.batch))} {once}"
-
-
 def _is_streamed(nest: Nest, factors: list[Factor], columns: Axis) -> bool:
     """Whether a few rows meet one large matrix, so that the time goes into reading it."""
     depth, *more = nest.reduced
@@ -165,6 +139,7 @@ def _converted(value: Expr, writer: ExpressionWriter, columns: Axis, lanes: int)
 
 
 def _vector_cast(text: str, source: DType, target: DType, lanes: int) -> str:
+    """A C expression for a vector in another type."""
     if FLOAT16 in (source, target) and FLOAT32 in (source, target):
         return f"{'from' if source == FLOAT16 else 'to'}_float16x{lanes}({text})"
     if source == BFLOAT16:
@@ -178,7 +153,10 @@ def _vector_cast(text: str, source: DType, target: DType, lanes: int) -> str:
 
 
 class _Tiling:
-    """Vectors run along `columns`. Each is used for several `rows`, where the stage has another axis."""
+    """The tiles of one product.
+
+    Vectors run along `columns`. Each is used for several `rows`, where the stage has another axis.
+    """
 
     def __init__(self, nest: Nest, target: Target, factors: list[Factor], result: Access, columns: Axis) -> None:
         self._nest, self._factors, self._result, self._columns = nest, factors, result, columns
@@ -189,7 +167,7 @@ class _Tiling:
         self._streams = _is_streamed(nest, factors, columns)
         # Each pass over the result adds a few rows' total to it, so the passes must not be too many.
         self._rows_in_pass = max(_STREAMS, -(-nest.reduced[0].size // summation.LONGEST_UNBLOCKED))
-        self._sharing = Sharing(nest, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams)
+        self._sharing = WorkSharing(nest, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams)
         shapes = [
             (rows, height, width)
             for rows in others or [None]
@@ -200,13 +178,16 @@ class _Tiling:
         self._rows, self._height, self._width = min(shapes, key=lambda shape: self._cycles(*shape))
 
     def _length(self, rows: Axis | None) -> int:
-        """A decoder has one row on most trips, where any tile keeps up with memory, but many for its prompt."""
+        """The number of rows to choose a tile for.
+
+        A decoder has one row on most trips, where any tile keeps up with memory, but many for its prompt.
+        """
         if rows is None:
             return 1
         return max(rows.size, _FEW_ROWS) if self._streams and not isinstance(rows.extent, int) else rows.size
 
     def _cycles(self, rows: Axis | None, height: int, width: int) -> float:
-        """For each output, in each step of the sum."""
+        """A tile's cost for each output, in each step of the sum."""
         loads = 0.0
         for factor in self._factors:
             is_vector = factor.stride(self._columns) != 0
@@ -246,7 +227,10 @@ class _Tiling:
         return braced("", lines)
 
     def _cover_constant(self, axis: Axis, extent: int, lanes: int, count: int, make: Make) -> Lines:
-        """What does not divide steps back and computes some outputs twice, so that no scalar tail is needed."""
+        """Tiles along an axis of constant extent.
+
+        What does not divide steps back and computes some outputs twice, so that no scalar tail is needed.
+        """
         span, at = lanes * count, f"at{axis.number}"
         start, end = self._sharing.bounds(axis, span)
         if lanes == 1:
@@ -321,7 +305,10 @@ class _Tiling:
         return unroll + braced(counting(last.name, self._nest.extent(last), step=ways), step)
 
     def _blocked(self, lanes: int, ways: int, start: str, step: Lines, sums: list[tuple[str, str]]) -> Lines:
-        """`sums` has, for each vector of the tile, the result's element and a run's total."""
+        """A tile whose sum is cut into runs.
+
+        `sums` has, for each vector of the tile, the result's element and a run's total.
+        """
         nest, size = self._nest, len(sums) * lanes
         *outer, last = nest.reduced
         kept = [f"*({self._vector(lanes)} *)&some[{k}]" for k in range(0, size, lanes)]

@@ -81,7 +81,10 @@ class Rows:
         return self._may_repeat or inner.extent % self._lanes == 0
 
     def many(self, rows: Axis, start: str, end: str) -> Lines:
-        """Adding neighbours, again and again, joins the lanes of all the rows in a few vector instructions."""
+        """The reduction of many rows at once.
+
+        Adding neighbours, again and again, joins the lanes of all the rows in a few vector instructions.
+        """
         assert self._inner is not None
         nest, totals, lanes = self._nest, self._totals, self._lanes
         is_whole = rows.extent % ROWS_AT_ONCE == 0

@@ -16,6 +16,8 @@ _CYCLES_WORTH_THREADS = 300_000
 
 
 class Target(NamedTuple):
+    """A processor's vector registers: their size and their number."""
+
     vector_bytes: int
     registers: int
 
@@ -25,15 +27,15 @@ class Target(NamedTuple):
 
 @functools.cache
 def host_target() -> Target:
-    """A wrong guess costs only speed: the compiler splits or joins vectors as it must."""
+    """This machine's processor. A wrong guess costs only speed: the compiler splits or joins vectors as it must."""
     features = getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
     if features.get("AVX512F"):
         return Target(64, 32)
     return Target(32, 16) if features.get("AVX") else Target(16, 32 if features.get("ASIMD") else 16)
 
 
-class Sharing:
-    """Divides one of a stage's loops among threads, if the stage can be long enough to pay for waking them."""
+class WorkSharing:
+    """The division of one of a stage's loops among threads, if the stage can be long enough to pay for waking them."""
 
     def __init__(self, nest: Nest, cycles_per_point: float, in_long_runs: bool = False) -> None:
         self._nest, self._share = nest, "long_share" if in_long_runs else "share"

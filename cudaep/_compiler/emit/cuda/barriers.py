@@ -1,4 +1,4 @@
-"""Where threads must wait for each other: only before touching memory that another thread has touched since."""
+"""Barrier placement: threads wait for each other only before touching memory that another has touched since."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from cudaep._compiler.emit.dialect import Barrier, Spread
+from cudaep._compiler.emit.dialect import Barrier, ThreadMapping
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Access, Buffer
+from cudaep._compiler.lower.expressions import Access, Buffer, Variable, variables_of
 from cudaep._compiler.lower.liveness import BitVectors
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.trace.ir import Op, sources
 
 
 class _Span(NamedTuple):
@@ -28,14 +27,14 @@ class _Touch(NamedTuple):
     """A read or a write of a span that no barrier has yet made visible to all threads.
 
     Touches with one `owner` have each element in one thread. That holds while the `variables` keep their values.
-    A `solo` touch is the first block's, and is `fenced` once that block has passed a barrier of its own.
+    A `single_block` touch is the first block's, and is `fenced` once that block has passed a barrier of its own.
     """
 
     span: _Span
     is_write: bool
-    solo: bool
+    single_block: bool
     owner: Hashable = None
-    variables: frozenset[Op] = frozenset()
+    variables: frozenset[Variable] = frozenset()
     fenced: bool = False
 
 
@@ -56,21 +55,21 @@ class _Touches(BitVectors[_Touch]):
         for touch in items:
             mask |= (bit := super().mask([touch]))
             self.of_span[touch.span] |= bit
-            self.unfenced |= bit if touch.solo and not touch.fenced else 0
+            self.unfenced |= bit if touch.single_block and not touch.fenced else 0
             for variable in touch.variables:
                 self.of_variable[variable] |= bit
         return mask
 
     def changed(self, pending: int, chosen: int, change: Callable[[_Touch], _Touch]) -> int:
-        """`pending` with `change` applied to those of its touches that are `chosen`."""
+        """The set `pending`, with `change` applied to those of its touches that are `chosen`."""
         return pending & ~chosen | self.mask(map(change, self.members(pending & chosen)))
 
 
 def place(
-    program: s.Block, memory: Memory, spreads: Mapping[s.Statement, Spread], one_block: bool
+    program: s.Block, memory: Memory, mappings: Mapping[s.Statement, ThreadMapping], one_block: bool
 ) -> dict[s.Statement, Barrier]:
     """The barrier that must come before each statement."""
-    placer = _Placer(program, memory, spreads, one_block)
+    placer = _Placer(program, memory, mappings, one_block)
     placer.block(program, 0)
     return placer.before
 
@@ -79,9 +78,9 @@ class _Placer:
     """A forward pass over the program, whose state is the set of the touches that are `pending`."""
 
     def __init__(
-        self, program: s.Block, memory: Memory, spreads: Mapping[s.Statement, Spread], one_block: bool
+        self, program: s.Block, memory: Memory, mappings: Mapping[s.Statement, ThreadMapping], one_block: bool
     ) -> None:
-        self._memory, self._spreads, self._one_block = memory, spreads, one_block
+        self._memory, self._mappings, self._one_block = memory, mappings, one_block
         self.before: dict[s.Statement, Barrier] = {}
         self._at_top: dict[s.While, int] = {}
         self._sets = _Touches()
@@ -107,7 +106,10 @@ class _Placer:
         return self._sets.changed(pending, either, lambda x: x._replace(span=b if x.span == a else a))
 
     def _loop(self, loop: s.While, pending: int) -> int:
-        """Barriers are only ever added, and what may be pending at the top only grows, so this ends."""
+        """What is pending after a loop, as a fixed point.
+
+        Barriers are only ever added, and what may be pending at the top only grows, so this ends.
+        """
         # What came before the loop is waited for once, not on every trip.
         inside = functools.reduce(operator.or_, (self._touches[x] for x in s.every(loop.body)), 0)
         top = self._wait(loop, pending, inside) | self._at_top.get(loop, 0)
@@ -119,9 +121,9 @@ class _Placer:
     def _statement(self, statement: s.Statement, pending: int) -> int:
         sets, touches = self._sets, self._touches[statement]
         pending = self._wait(statement, pending, touches) | touches
-        if (spread := self._spreads.get(statement)) is not None:
-            pending = self._passed(pending, spread.ends_with)
-            if spread.ends_with == Barrier.GRID:
+        if (mapping := self._mappings.get(statement)) is not None:
+            pending = self._passed(pending, mapping.ends_with)
+            if mapping.ends_with == Barrier.GRID:
                 pending = sets.mask([_Touch(_PARTS, False, False)])
         for variable in statement.kills:
             pending = sets.changed(pending, sets.of_variable[variable], _disowned)
@@ -150,28 +152,28 @@ class _Placer:
             return _Span(memory.slots[buffer])
         if buffer in memory.offsets and buffer not in memory.swapped:
             start = memory.offsets[buffer]
-            return _Span("near" if buffer in memory.near else "arena", start, start + (buffer.size or 0))
+            return _Span("shared" if buffer in memory.shared else "arena", start, start + (buffer.size or 0))
         return _Span(buffer)
 
     def _touches_of(self, statement: s.Statement) -> list[_Touch]:
-        spread = self._spreads.get(statement)
-        if isinstance(statement, s.Stage) and spread is not None:
+        mapping = self._mappings.get(statement)
+        if isinstance(statement, s.Stage) and mapping is not None:
             accesses = [*((x, False) for x in statement.loads), *((x, True) for x in statement.targets)]
-            touches = [self._touch(x, is_write, spread) for x, is_write in accesses if x.buffer.is_writable]
-            return [*touches, _Touch(_PARTS, True, False)] if spread.ends_with == Barrier.GRID else touches
+            touches = [self._touch(x, is_write, mapping) for x, is_write in accesses if x.buffer.is_writable]
+            return [*touches, _Touch(_PARTS, True, False)] if mapping.ends_with == Barrier.GRID else touches
         written = set() if isinstance(statement, s.Reserve) else statement.writes
         buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and x.is_writable)
         return [_Touch(self._span(x), x in written, self._one_block) for x in buffers]
 
-    def _touch(self, access: Access, is_write: bool, spread: Spread) -> _Touch:
+    def _touch(self, access: Access, is_write: bool, mapping: ThreadMapping) -> _Touch:
         span = self._span(access.buffer)
-        if spread.owners is None or access.indirect:
-            return _Touch(span, is_write, spread.solo)
-        axes, width = spread.owners
+        if mapping.owners is None or access.indirect:
+            return _Touch(span, is_write, mapping.single_block)
+        axes, width = mapping.owners
         steps = tuple((axis.extent, access.stride(axis.number)) for axis in axes)
-        variables = frozenset(sources([access.offset, *(axis.extent for axis in axes)]))
+        variables = frozenset(variables_of([access.offset, *(axis.extent for axis in axes)]))
         owner = steps, access.start, width, access.buffer.dtype.itemsize
-        return _Touch(span, is_write, spread.solo, owner, variables)
+        return _Touch(span, is_write, mapping.single_block, owner, variables)
 
 
 def _disowned(touch: _Touch) -> _Touch:
@@ -195,8 +197,12 @@ def _needed(old: _Touch, new: _Touch) -> Barrier:
     """The barrier between two touches of spans that overlap."""
     if not (old.is_write or new.is_write):
         return Barrier.NONE
-    if old.owner is not None and (old.owner, old.solo, old.span.start) == (new.owner, new.solo, new.span.start):
+    if old.owner is not None and (old.owner, old.single_block, old.span.start) == (
+        new.owner,
+        new.single_block,
+        new.span.start,
+    ):
         return Barrier.NONE
-    if old.solo and new.solo:
+    if old.single_block and new.single_block:
         return Barrier.NONE if old.fenced else Barrier.BLOCK
     return Barrier.GRID

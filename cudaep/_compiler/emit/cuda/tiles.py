@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.contraction import Contraction, Factor
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, Team, count, positions
-from cudaep._compiler.emit.dialect import Spread, StageCode
+from cudaep._compiler.emit.cuda.stages import ONE_BLOCK, ThreadGroup, count, positions
+from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._devices import BLOCK_THREADS
 from cudaep._primitives import dims
@@ -27,30 +27,35 @@ def _size(axes: Sequence[Axis]) -> int:
 
 
 def pays(found: Contraction) -> bool:
+    """Whether a product is large enough on every side to fill a tile."""
     return min(_size(found.rows), _size(found.columns)) >= _SIDE and _size(found.depth) >= _SIDE // 2
 
 
-def _outputs_each(found: Contraction, team: Team) -> tuple[int, int]:
+def _outputs_each(found: Contraction, group: ThreadGroup) -> tuple[int, int]:
     sizes = _size(found.rows), _size(found.columns)
     each = [min(size // _SIDE, _MOST_EACH) for size in sizes]
     # Smaller tiles make more of them, for the blocks that would otherwise be idle.
-    while team is not ONE_BLOCK and max(each) > 2:
+    while group is not ONE_BLOCK and max(each) > 2:
         if _size(found.batch) * math.prod(sizes) >= _TILES_TO_FILL_A_GRID * math.prod(each) * BLOCK_THREADS:
             break
         each[each.index(max(each))] -= 1
     return each[0], each[1]
 
 
-def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
+def tiled(nest: Nest, found: Contraction, group: ThreadGroup, single_block: bool) -> StageCode:
+    """The code in which each block computes whole tiles of the result."""
     kind, step, write = nest.total_type, _STEP_BYTES // found.result.buffer.dtype.itemsize, nest.writer.dim
-    high, wide = _outputs_each(found, team)
+    high, wide = _outputs_each(found, group)
     height, width = high * _SIDE, wide * _SIDE
     down, across = dims.ceil_divide(count(found.rows), height), dims.ceil_divide(count(found.columns), width)
     tiles = count(found.batch) * down * across
     rows, columns, depth = (write(count(axes)) for axes in (found.rows, found.columns, found.depth))
 
     def fill(name: str, factor: Factor, axes: list[Axis], start: str, side: int) -> Lines:
-        """Neighbours load along whichever way the factor is contiguous. An odd pitch spreads the banks."""
+        """The loop that loads a factor's tile.
+
+        Neighbours load along whichever way the factor is contiguous. An odd pitch spreads the banks.
+        """
         along_depth = factor.stride(found.depth[-1]) == 1
         k, j = (f"n % {step}", f"n / {step}") if along_depth else (f"n / {side}", f"n % {side}")
         at, value = nest.at(), factor.value
@@ -107,6 +112,6 @@ def tiled(nest: Nest, found: Contraction, team: Team, solo: bool) -> StageCode:
     body = [
         f"{kind} *const a = ({kind} *)staging, *const b = a + {step * (height + 1)};",
         f"const int y = threadIdx.x / {_SIDE}, x = threadIdx.x % {_SIDE};",
-        *braced(counting("tile", write(tiles), team.block, team.blocks), tile),
+        *braced(counting("tile", write(tiles), group.block, group.blocks), tile),
     ]
-    return StageCode(body, spread=Spread(tiles * BLOCK_THREADS, solo))
+    return StageCode(body, mapping=ThreadMapping(tiles * BLOCK_THREADS, single_block))

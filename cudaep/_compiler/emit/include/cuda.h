@@ -86,28 +86,28 @@ template <typename T, typename Join> INLINE T block_total(T total, Join join) {
   return total;
 }
 
-template <typename T, typename Join> INLINE T parts_total(long long *meeting, T identity, Join join) {
+template <typename T, typename Join> INLINE T parts_total(long long *workspace, T identity, Join join) {
   T total = identity;
   for (unsigned block = threadIdx.x; block < gridDim.x; block += THREADS)
-    total = join(total, *(volatile T *)&meeting[1 + block]);
+    total = join(total, *(volatile T *)&workspace[1 + block]);
   return block_total(total, join);
 }
 
 #ifdef LAUNCH_STAGED
 
 /* The block that finishes last joins all the parts, and hands over the result. */
-template <typename T, typename Join> INLINE void last_total(long long *meeting, T *result, T total, T identity, Join join) {
+template <typename T, typename Join> INLINE void last_total(long long *workspace, T *result, T total, T identity, Join join) {
   __shared__ bool is_last;
   if (IS_LEADER) {
-    *(T *)&meeting[1 + blockIdx.x] = total;
+    *(T *)&workspace[1 + blockIdx.x] = total;
     __threadfence();
-    is_last = atomicAdd((unsigned long long *)meeting, 1ull) == gridDim.x - 1;
+    is_last = atomicAdd((unsigned long long *)workspace, 1ull) == gridDim.x - 1;
     __threadfence();
   }
   BARRIER;
   if (!is_last) return;
-  total = parts_total(meeting, identity, join);
-  if (IS_LEADER) *result = total, *meeting = 0;
+  total = parts_total(workspace, identity, join);
+  if (IS_LEADER) *result = total, *workspace = 0;
 }
 #define FULL_BARRIER BARRIER
 
@@ -115,14 +115,14 @@ template <typename T, typename Join> INLINE void last_total(long long *meeting, 
 
 /* Each block has a frame of its own, and all keep theirs alike. */
 __shared__ long long frame[FRAME_SIZE];
-alignas(16) __shared__ char near[NEAR_BYTES + 16];
+alignas(16) __shared__ char shared[SHARED_BYTES + 16];
 
 #ifdef LAUNCH_GRID
 /* The launch is cooperative, so every block is running. The counter only grows, by one for each block. */
 OUTLINE void grid_barrier() {
   BARRIER;
   if (IS_LEADER) {
-    unsigned long long *const counter = (unsigned long long *)frame[MEETING];
+    unsigned long long *const counter = (unsigned long long *)frame[WORKSPACE];
     __threadfence();
     const unsigned long long goal = (atomicAdd(counter, 1ull) / gridDim.x + 1) * gridDim.x;
     while (*(volatile unsigned long long *)counter < goal) __nanosleep(20);
@@ -133,10 +133,10 @@ OUTLINE void grid_barrier() {
 #define FULL_BARRIER grid_barrier()
 
 template <typename T, typename Join> INLINE T grid_total(T total, T identity, Join join) {
-  long long *const meeting = (long long *)frame[MEETING];
-  if (IS_LEADER) *(T *)&meeting[1 + blockIdx.x] = total;
+  long long *const workspace = (long long *)frame[WORKSPACE];
+  if (IS_LEADER) *(T *)&workspace[1 + blockIdx.x] = total;
   grid_barrier();
-  return parts_total(meeting, identity, join);
+  return parts_total(workspace, identity, join);
 }
 #else
 #define FULL_BARRIER BARRIER
