@@ -10,7 +10,7 @@ from cudaep._compiler.lower import memory
 from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
 from cudaep._compiler.lower.liveness import LiveRange
 from cudaep._compiler.lower.statements import Stage
-from tests.compiler.support import in_loops, noise, translated
+from tests.compiler.support import in_loops, noise, planned, translated
 from tests.session.support import parse
 
 
@@ -53,7 +53,7 @@ def _joins(count):
 
 
 def test_a_long_chain_of_concatenations_needs_no_deep_recursion():
-    assert in_loops(translated(*_joins(1100)), Stage)
+    assert in_loops(planned(*_joins(1100)), Stage)
 
 
 def _calls(model, feeds, strategy):

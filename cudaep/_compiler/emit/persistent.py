@@ -59,7 +59,7 @@ class PersistentCode(NamedTuple):
     services: set[Slot]
     threads: int
     loops: list[str]
-    reports: dict[int, s.Report]
+    reports: dict[int, s.WatchReport]
     """By the point at which the program resumes."""
     sections: list[Section]
     """What a profiled program times."""
@@ -100,7 +100,7 @@ class _Emitter:
         self._resumptions: Lines = []
         self._points = self._scratch_size = 0
         self._checks: list[s.Check] = []
-        self._reports: dict[int, s.Report] = {}
+        self._reports: dict[int, s.WatchReport] = {}
         self._around: list[s.While] = []
         self._loops: list[str] = []
         self._timing: dict[s.Statement, Lines] = {}
@@ -250,7 +250,7 @@ class _Emitter:
                 then, otherwise = map(self._block, statement.arms)
                 test = braced("", [*writer.lines, f"test = {condition};"])
                 return [*test, *braced("if (test)", then), *braced("else", otherwise)]
-            case s.Report():
+            case s.WatchReport():
                 numbers = list(map(writer.value, statement.numbers))
                 label, stop = self._suspend(Stop.REPORT, self._liveness.after[statement], numbers)
                 self._reports[self._points] = statement

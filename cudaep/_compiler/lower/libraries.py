@@ -49,7 +49,7 @@ def gemm(product: s.Stage) -> s.Call | None:
         else:
             return None
         valid.append(between >= 0)
-        operands.append(s.Operand(access.buffer, access.start, (between, pitch, step)))
+        operands.append(s.LibraryOperand(access.buffer, access.start, (between, pitch, step)))
     sizes = tuple(map(extent, (batch, rows, columns, depth)))
     return s.Call("gemm", operands, sizes, dims.all_of(*valid), product)
 

@@ -65,7 +65,9 @@ class _Lowering:
         watch, values, trips = op.detail
         numbers, buffers = self._deliver(op.args, self._delivered)
         watched = Watched(watch.path, watch.names, watch.ends_trip, watch.among, watch.appended)
-        self._emit(s.Report([e.index(trips), *numbers], buffers, self._delivered, tuple(map(spec_of, values)), watched))
+        self._emit(
+            s.WatchReport([e.index(trips), *numbers], buffers, self._delivered, tuple(map(spec_of, values)), watched)
+        )
         self._delivered += len(buffers)
 
     def _region(self, region: Region) -> None:

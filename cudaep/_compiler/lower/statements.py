@@ -201,7 +201,7 @@ class Stage(Statement):
         return replace(self, stores=stores, reduction=reduction)
 
 
-class Operand(NamedTuple):
+class LibraryOperand(NamedTuple):
     """A tensor as a library takes it. The offset and the strides are in elements."""
 
     buffer: Buffer
@@ -218,7 +218,7 @@ class Call(Statement):
     """
 
     library: str
-    operands: Sequence[Operand]
+    operands: Sequence[LibraryOperand]
     sizes: Shape
     is_valid: Dim
     fallback: Stage
@@ -403,7 +403,7 @@ class Finish(Deliver):
     """The last statement, with the outputs."""
 
 
-class Report(Deliver):
+class WatchReport(Deliver):
     """A stop that delivers what a watch shows. Its first number is the trips made."""
 
     @property
