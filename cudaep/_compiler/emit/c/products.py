@@ -23,6 +23,8 @@ _IN_FLIGHT = 8
 """Independent totals that it takes to keep the multiply-add units busy."""
 _MOST_ROWS = 8
 _SHORTEST_INNER_PRODUCT = 32
+_WIDE_TILE, _NARROW_TILE = (5, 4), (4, 2)
+"""The sides of a tile of inner products, with 32 vector registers and with 16."""
 
 _STREAMED_BYTES, _STREAMS, _FEW_ROWS = 1 << 20, 8, 32
 """Weights beyond this come from memory. They arrive fastest as a few rows at a time, each read from end to end."""
@@ -95,7 +97,7 @@ def _inner_products(nest: Nest, found: Contraction, target: Target) -> StageCode
     def cover(counts: list[int]) -> Lines:
         if len(counts) == len(sides):
             return tile(counts)
-        axis, most = sides[len(counts)], 4 if not counts or target.registers >= 32 else 2
+        axis, most = sides[len(counts)], (_WIDE_TILE if target.registers >= 32 else _NARROW_TILE)[len(counts)]
         start, end = sharing.bounds(axis, most)
         lines = [f"long long {axis.name} = {start};"]
         for count in [most, 1] if axis.extent % most != 0 else [most]:
@@ -165,8 +167,10 @@ class _Tiling:
             self._lanes = min(self._lanes, 1 << columns.extent.bit_length() - 1)
         others: list[Axis | None] = [axis for axis in nest.kept if axis != columns]
         self._streams = _is_streamed(nest, factors, columns)
+        # Narrow weights that may be repacked come from the last-level cache, which serves more rows at a time.
+        is_cached = any(x.value.op != "load" and x.access.buffer.may_move for x in factors)
         # Each pass over the result adds a few rows' total to it, so the passes must not be too many.
-        self._rows_in_pass = max(_STREAMS, -(-nest.reduced[0].size // summation.LONGEST_UNBLOCKED))
+        self._rows_in_pass = max(_STREAMS * (1 + is_cached), -(-nest.reduced[0].size // summation.LONGEST_UNBLOCKED))
         self._sharing = WorkSharing(nest, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams)
         shapes = [
             (rows, height, width)
@@ -188,14 +192,15 @@ class _Tiling:
 
     def _cycles(self, rows: Axis | None, height: int, width: int) -> float:
         """A tile's cost for each output, in each step of the sum."""
-        loads = 0.0
+        loads, conversions = 0.0, 0
         for factor in self._factors:
             is_vector = factor.stride(self._columns) != 0
             count = (width if is_vector else 1) * (height if rows and factor.stride(rows) != 0 else 1)
             loads += count * (1 if is_vector else 0.5)
+            conversions += count * sum(bool(node.args) for node in walk([factor.value]))
         length = self._length(rows)
         tiles = math.ceil(length / height) * math.ceil(self._columns.size / (width * self._lanes))
-        return tiles / length * (max(height * width / 2, loads, _IN_FLIGHT / 2) + loads / 8)
+        return tiles / length * (max((height * width + conversions) / 2, loads, _IN_FLIGHT / 2) + loads / 8)
 
     def code(self) -> StageCode:
         rows, columns, lanes = self._rows, self._columns, self._lanes
