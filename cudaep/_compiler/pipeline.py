@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from cudaep._compiler.emit import persistent
 from cudaep._compiler.emit.c.dialect import CDialect
 from cudaep._compiler.emit.c.target import host_target
@@ -93,6 +95,7 @@ class _Inputs:
         return self.dimensions[dim].as_dim((0, dims.MAX_EXTENT))
 
 
+@np.errstate(all="ignore")
 def translate(graph: Graph, request: Request) -> Program:
     """A graph's program, or an `UncompilableError`. A fault that is certain is compiled, to be raised when reached."""
     strategy, lowered, plan, inputs, listing = planned(graph, request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -129,6 +130,10 @@ class Device(ABC):
         self.meter.require(nbytes, what or (dtype, shape))
         self.meter.charge(array := self._allocate(shape, dtype, nbytes))
         return array
+
+    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
+        """A function that gives fresh memory of one type, for a caller that needs such memory in every run."""
+        return functools.partial(self.empty, shape, dtype)
 
     @abstractmethod
     def _allocate(self, shape: Sequence[int], dtype: DType, nbytes: int) -> Array: ...

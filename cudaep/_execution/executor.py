@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cudaep._compiler import Spec
-from cudaep._devices import Array, Counters, Device, OutOfMemoryError
+from cudaep._devices import Array, Device, OutOfMemoryError
 from cudaep._dtypes import describe
 from cudaep._errors import DeviceError, FeedError, UncompilableError
 from cudaep._execution.compiled import BrokenAssumption
@@ -19,8 +19,6 @@ from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Model, Node, Value
 from cudaep._primitives import Datum
 from cudaep._primitives.randomness import Draws
-
-Result = TypeVar("Result")
 
 TIERS = ("auto", "compiled", "eager")
 
@@ -49,12 +47,11 @@ class Executor:
         self.programs = ProgramCache(model, device, weights, tier, launch)
         self._eager = EagerModel(model, device, weights, fallback)
         self._instances: dict[Any, Any] = {}
-        self._draws = draws or Draws()
+        self._draws, self._runs = draws or Draws(), 0
         self.defaults = self._eager.constants.defaults
         # Without control flow, the array library's own kernels are nearly as fast, and need no compiler.
         is_stepwise = any(node.subgraphs or node.op_type in _RECURRENT for node in model.graph.walk())
         self.compiles_graph = tier == "compiled" or (tier == "auto" and is_stepwise)
-        self.last_run = Counters()
         self.records: Mapping[str, LoopRecord] | None = None
         """Those of the latest run of the graph itself, with no watches or checks added."""
         self.lock = RunLock(device, memory_limit)
@@ -65,40 +62,34 @@ class Executor:
             del self.programs, self._eager, self._instances
             self.device.trim()
 
-    def perform(self, run: Run, action: Callable[..., Result], *arguments: Any) -> Result:
-        """`action(*arguments)` in the run's turn, after which that run is the `last_run`."""
-        return self.lock.hold(run, self._as_last_run, run, action, arguments)  # type: ignore[no-any-return]
-
-    def _as_last_run(self, run: Run, action: Callable[..., Result], arguments: Sequence[Any]) -> Result:
-        try:
-            return action(*arguments)
-        finally:
-            self.last_run = run.counters
-
     def outputs(
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
     ) -> list[Raw]:
         """The outputs of the model's graph, or of a copy with checks. `bound` has the caller's arrays for some."""
-        draws, run.instances = self._draws, self._instances
+        run.instances = self._instances
         results = finish(self.work(run, graph, inputs, bound))
         if bound:
             try:
                 _copy_to_bound(results, bound, graph.outputs, self.device)
             except FeedError:
-                self._draws = draws
+                self._runs -= 1  # Not even a seeded node's draws have moved on.
                 raise
         return results
 
     def work(
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
     ) -> Work[list[Raw]]:
-        """A run of a graph that may have watches. It must be advanced only inside `perform`."""
-        run.draws = self._draws = self._draws.next_run()
+        """A run of a graph that may have watches. It must be advanced only while it holds the `lock`."""
+        self._runs += 1
+        run.first_draws, run.number = self._draws, self._runs
         if graph is self.graph:
             self.records = run.records
-        if self.compiles_graph and (outputs := (yield from self._compiled(run, graph, inputs, (), bound))) is not None:
-            return outputs
-        return (yield from Interpreter(self._eager, run, self._loop).run(graph, inputs))
+        return (
+            self._compiled(run, graph, inputs, (), bound) if self.compiles_graph else self._eagerly(run, graph, inputs)
+        )
+
+    def _eagerly(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
+        return Interpreter(self._eager, run, self._loop).run(graph, inputs)
 
     def foresee(self, inputs: Sequence[Raw]) -> Sequence[Spec]:
         """The types of the outputs that a run on these inputs is certain to have, or none."""
@@ -122,8 +113,8 @@ class Executor:
 
     def _compiled(
         self, run: Run, unit: Unit, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None = None
-    ) -> Work[list[Raw] | None]:
-        """A unit's outputs from a compiled program, or None if it is to run eagerly."""
+    ) -> Work[Any]:
+        """A unit's outputs from a compiled program. Failing that, a graph runs eagerly and a loop gives None."""
         programs, trips, snapshots = self.programs, run.counters.trips, run.snapshots
         # A run changes none of its inputs, so it can start again with another program.
         while programs.disabled is None:
@@ -157,7 +148,7 @@ class Executor:
                 return outputs
             run.instances.clear()
             run.counters.trips, run.snapshots = trips, snapshots
-        return None
+        return (yield from self._eagerly(run, unit, inputs)) if isinstance(unit, Graph) else None
 
     def _timed(self, run: Run, unit: Unit, inputs: Sequence[Raw]) -> Any:
         assert run.profiler is not None

@@ -107,20 +107,21 @@ class ProgramCache:
     """A session's programs, in memory and on disk, under the best launch strategy that works on its device."""
 
     def __init__(self, model: Model, device: Device, weights: Weights, tier: str, launch: str) -> None:
-        self._model, self._device, self._weights = model, device, weights
+        self._device, self._weights = device, weights
         self._files = ProgramFiles(model, weights)
         self._strategies = _strategies_of(device, launch)
         self._may_fall_back = tier == launch == "auto"
         self._most_programs = _MOST_PROGRAMS if tier == "auto" else math.inf
         # The programs of a watched copy of the graph go with that copy.
         self._units: weakref.WeakKeyDictionary[Unit, _Variants] = weakref.WeakKeyDictionary()
+        self._graph, self._of_graph = model.graph, self._variants(model.graph)
         self.limits = LaunchLimits()
         self.disabled = "the session was made with tier='eager'" if tier == "eager" else None
         """Why nothing is compiled, if that is so."""
 
     def find(self, unit: Unit, inputs: Sequence[Raw], is_run: bool = True) -> Executable | str:
         """The program for these inputs, or why there is none."""
-        variants = self._units.get(unit) or self._units.setdefault(unit, _Variants(self._most_programs))
+        variants = self._of_graph if unit is self._graph else self._variants(unit)  # A weak lookup is slow.
         try:
             # A plain tuple equals a `TensorSpec`, and is made in a third of the time.
             key = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else _key(x) for x in inputs])
@@ -133,13 +134,13 @@ class ProgramCache:
 
     def decisions(self) -> dict[Unit, Decision]:
         """What each unit of the model's own graph got in the latest run that reached it."""
-        units: list[Unit] = [self._model.graph, *(node for node in self._model.graph.walk() if node.subgraphs)]
+        units: list[Unit] = [self._graph, *(node for node in self._graph.walk() if node.subgraphs)]
         return {unit: x.decision for unit in units if (x := self._units.get(unit)) and x.decision is not None}
 
     def preview(self, graph: Graph, specs: Sequence[Spec], sizes: Mapping[str, int]) -> Decision:
         """What inputs of these types would get. `sizes` are typical of the dimensions that are only named."""
         # No run would use a program with such dimensions, so it is not kept.
-        variants = _Variants(1) if sizes else self._units.setdefault(graph, _Variants(self._most_programs))
+        variants = _Variants(1) if sizes else self._variants(graph)
         found = self._variant(graph, variants, tuple(specs), sizes)
         return found if isinstance(found, str) else found.program
 
@@ -164,6 +165,9 @@ class ProgramCache:
             self._abandon(strategy, error)
         except DeviceError as last:
             self._fall_back(last, everywhere=True)
+
+    def _variants(self, unit: Unit) -> _Variants:
+        return self._units.get(unit) or self._units.setdefault(unit, _Variants(self._most_programs))
 
     def _add(self, unit: Unit, variants: _Variants, key: Hashable, exact: Sequence[Spec]) -> Executable | str:
         found = self._variant(unit, variants, *variants.generalised(exact, _as_graph(unit)))
@@ -217,7 +221,7 @@ class ProgramCache:
                 return executable
 
     def _load(self, unit: Unit, program: Program) -> Executable:
-        graph, inside = self._model.graph, {node.path for node in _as_graph(unit).walk()}
+        graph, inside = self._graph, {node.path for node in _as_graph(unit).walk()}
         arrays = graph.all_constants()
         outside = (value for node in graph.walk() if node.path not in inside for value in node.inputs)
         read_elsewhere = {id(arrays[value]) for value in outside if value in arrays}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import signal
 import threading
@@ -63,11 +64,16 @@ class Run:
     The tiers come back to `poll` many times a second, and that is where a run is stopped. Its time starts now.
     """
 
-    draws: Draws
+    number = 0
+    """Its place among the runs of its executor, counted from 1."""
+    first_draws: Draws
+    """Those from which that executor's runs count on."""
     profiler: Profiler | None = None
     on_progress: Callable[[Position], None] | None = None
     instances: dict[Any, Any]
     """The idle instances of programs, by their executables. A run takes one out for as long as it uses it."""
+    is_counted = True
+    """False for a turn on the device that does not run the model, and so is nobody's `last_run`."""
     snapshots = 0
     """How many trips its watches have shown. A program that starts again takes its own back."""
     _position: tuple[str, int, float] | None = None
@@ -79,6 +85,10 @@ class Run:
         self.max_trips = _UNLIMITED if max_trips is None else max_trips
         self._lock, self._epoch, self._timeout = lock, lock.epoch, timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+    @functools.cached_property
+    def draws(self) -> Draws:
+        return self.first_draws.later(self.number)
 
     @property
     def position(self) -> Position | None:
@@ -164,10 +174,18 @@ class RunLock:
         self.epoch = object()
         """A run that began in another epoch has been cancelled."""
         self.mutex = forking.Lock()
+        self.last_run = Counters()
+        """What the latest run of the model has cost."""
 
     def cancel(self) -> None:
         """Stop every run that has begun, from any thread."""
         self.epoch = object()
+
+    def aside(self, action: Callable[..., Result], *arguments: Any) -> Result:
+        """`action(*arguments)` in a turn of its own, for work on the device that is no run of the model."""
+        run = Run(self)
+        run.is_counted = False
+        return self.hold(run, action, *arguments)
 
     def hold(self, run: Run, action: Callable[..., Result], *arguments: Any) -> Result:
         """`action(*arguments)` in the run's turn, with the device active and charging its work to that run."""
@@ -190,8 +208,11 @@ class RunLock:
                     return action(*arguments)
             finally:
                 mutex.holder = None
+                if run.is_counted:
+                    self.last_run = run.counters
                 cancellation.current_run.reset(token)
-                run.allow_interrupts()
+                if run._interrupts is not None:
+                    run.allow_interrupts()
         finally:
             # Ctrl-C can come between any two lines, so only the lock knows whether this thread has it.
             try:  # noqa: SIM105

@@ -30,8 +30,11 @@ Trips: TypeAlias = tuple[tuple[str, int], ...]
 
 
 def for_caller(values: list[Raw]) -> list[Any]:
-    """The values with each sequence as a plain list."""
-    return [list(x) if type(x) is RawSequence else x for x in values]
+    """The same list, with each sequence made a plain list."""
+    for k, x in enumerate(values):
+        if type(x) is RawSequence:
+            values[k] = list(x)
+    return values
 
 
 def spec_of(raw: Raw) -> Spec:

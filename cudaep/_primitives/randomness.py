@@ -28,8 +28,9 @@ class Draws:
         self._counts: dict[str, int] = {}
         self._process = _process  # A run that is under way keeps to its series.
 
-    def next_run(self) -> Draws:
-        return Draws(self._entropy, self._run + 1, self._session)
+    def later(self, runs: int) -> Draws:
+        """Those of the same session so many runs on."""
+        return Draws(self._entropy, self._run + runs, self._session)
 
     def peek(self, path: str, seed: float | None) -> int:
         """The next draw of the node at `path`, below 2**63. The one after it is one more."""

@@ -37,7 +37,14 @@ class Feeds:
             close = difflib.get_close_matches(str(unknown[0]), [name for name in known if name not in feeds], 1)
             mend = f"; did you mean {quoted(close)}?" if close else ""
             raise FeedError(f"the model has no input {quoted(unknown)}; its inputs are {quoted(known) or 'none'}{mend}")
-        return [x.bind(feeds[x.name]) if x.name in feeds else self._absent(x, feeds) for x in self._inputs]
+        bound = []
+        for x in self._inputs:
+            if x.name not in feeds:
+                bound.append(self._absent(x, feeds))
+            else:
+                is_as_before = type(feed := feeds[x.name]) is np.ndarray and (feed.dtype, feed.shape) == x.accepted
+                bound.append(feed if is_as_before else x.bind(feed))
+        return bound
 
     def _absent(self, wanted: _Input, feeds: Mapping[str, Any]) -> Raw:
         if wanted.name in self._defaults or wanted.type.optional:
@@ -55,22 +62,20 @@ class _Input:
 
     def __init__(self, value: Value, device: Device) -> None:
         self.name, self.type, self._device = value.name, value.type or ValueType(), device
-        self._accepted: tuple[DType, tuple[int, ...]] | None = None
+        self.accepted: tuple[DType, tuple[int, ...]] | None = None
 
     def bind(self, feed: Any) -> Raw:
-        if type(feed) is np.ndarray and (feed.dtype, feed.shape) == self._accepted:
-            return feed
         if feed is None and self.type.optional:
             return None
         if self.type.host:
             return self._on_host(feed)
         if self.type.kind == "tensor":
-            array = self._tensor(feed, f"the input '{self.name}'")
-            self._accepted = array.dtype, array.shape
+            array = self._tensor(feed)
+            self.accepted = array.dtype, array.shape
             return array
         if not isinstance(feed, list | tuple):
             raise FeedError(f"the input '{self.name}': expected a list of arrays, found {type(feed).__name__}")
-        items = [self._tensor(item, f"item {k} of the input '{self.name}'") for k, item in enumerate(feed)]
+        items = [self._tensor(item, k) for k, item in enumerate(feed)]
         dtype = items[0].dtype if items else FLOAT32 if self.type.dtype is None else self.type.dtype
         if any(item.dtype != dtype for item in items):
             raise FeedError(f"the input '{self.name}': expected items of one type, found {dtype} and others")
@@ -87,24 +92,30 @@ class _Input:
             raise FeedError(f"{expected} of shape {list(shape)}, found {list(bound.value.shape)}")
         return bound
 
-    def _tensor(self, feed: Any, what: str) -> Array:
+    def _tensor(self, feed: Any, item: int | None = None) -> Array:
+        """The feed, or an `item` of it, as an array of the declared type."""
         dtype, shape = self.type.dtype, self.type.shape if self.type.kind == "tensor" else None
-        wanted = describe("a tensor" if dtype is None else dtype, ("?" if d is None else d for d in shape or ()))
-        expected = f"{what}: expected {wanted if shape is not None else wanted[:-2]}"
+
+        def refusal(found: str) -> FeedError:
+            wanted = describe("a tensor" if dtype is None else dtype, ("?" if d is None else d for d in shape or ()))
+            what = f"{'' if item is None else f'item {item} of '}the input '{self.name}'"
+            return FeedError(f"{what}: expected {wanted if shape is not None else wanted[:-2]}, found {found}")
+
         try:
             array = self._array(feed)
         except (Error, TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
-            raise FeedError(f"{expected}, found a {type(feed).__name__} that cannot be used: {error}") from None
-        found = f"{expected}, found {describe(array.dtype, array.shape)}"
+            raise refusal(f"a {type(feed).__name__} that cannot be used: {error}") from None
         if array.dtype not in SUPPORTED or (dtype is not None and array.dtype != dtype):
-            raise FeedError(found + ("" if dtype is None else f"; convert it with {_conversion(feed, dtype)}"))
-        if array.ndim > MAX_RANK:
-            raise FeedError(f"{found}; the limit is {MAX_RANK} axes")
-        if shape in ((), (1,)) and array.shape in ((), (1,)) and array.shape != shape:
+            mend = "" if dtype is None else f"; convert it with {_conversion(feed, dtype)}"
+        elif array.ndim > MAX_RANK:
+            mend = f"; the limit is {MAX_RANK} axes"
+        elif shape in ((), (1,)) and array.shape in ((), (1,)) and array.shape != shape:
             return self._device.xp.reshape(array, shape) if not isinstance(array, np.ndarray) else array.reshape(shape)
-        if shape is not None and not _fits(array.shape, shape):
-            raise FeedError(f"{found}; {_reshaping(array.shape, shape)}")
-        return array
+        elif shape is not None and not _fits(array.shape, shape):
+            mend = f"; {_reshaping(array.shape, shape)}"
+        else:
+            return array
+        raise refusal(describe(array.dtype, array.shape) + mend)
 
     def _array(self, feed: Any) -> Array:
         if isinstance(feed, NUMBER_FEEDS):

@@ -79,7 +79,7 @@ class InferenceSession:
     @property
     def last_run(self) -> Counters:
         """What the latest run cost: `trips`, `launches`, `host_syncs`, `bytes_to_device` and `bytes_to_host`."""
-        return self._executor.last_run
+        return self._executor.lock.last_run
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no initializer, each with a `name`, a `type` and a `shape`."""
@@ -123,9 +123,9 @@ class InferenceSession:
         )
         if progress:
             with progress_bar(run):
-                outputs = executor.perform(run, self._run, run, input_feed, out, check_finite)
+                outputs = executor.lock.hold(run, self._run, run, input_feed, out, check_finite)
         else:
-            outputs = executor.perform(run, self._run, run, input_feed, out, check_finite)
+            outputs = executor.lock.hold(run, self._run, run, input_feed, out, check_finite)
         outputs = (
             self._hand_out_unbound(for_caller(outputs), out) if out else self._device.hand_out(for_caller(outputs))
         )
@@ -154,7 +154,7 @@ class InferenceSession:
         """
         names, every, executor = _names(watch), _whole_number("every", every, 1), self._executor
         graph, run = self._watched_graph(every, names), Run(executor.lock)
-        return executor.perform(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
+        return executor.lock.hold(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
 
     def cancel(self) -> None:
         """End, with an `Error`, every run that has begun or is waiting for its turn. Any thread may call it."""
@@ -189,7 +189,7 @@ class InferenceSession:
 
         if input_feed is None and is_settled(self._executor):
             return look()  # It need not wait for a run in another thread.
-        return self._executor.lock.hold(Run(self._executor.lock), look)
+        return self._executor.lock.aside(look)
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Run the model once, and give the time and the calls of each node or fused stage, summed over the trips.
@@ -197,7 +197,7 @@ class InferenceSession:
         The result prints as a table. It has `rows`, the run's `seconds`, and `save_trace(path)` for a Chrome trace.
         """
         executor, run = self._executor, Run(self._executor.lock)
-        return executor.perform(run, lambda: profile(executor, self._title, self._feeds.bind(input_feed), run))
+        return executor.lock.hold(run, lambda: profile(executor, self._title, self._feeds.bind(input_feed), run))
 
     def plot(self, input_feed: Mapping[str, Any], watch: str | Iterable[str], every: int = 1, ax: Any = None) -> Any:
         """Run the model, and plot the named values of its loops' bodies against the trips. It needs matplotlib.

@@ -52,7 +52,7 @@ class Steps:
 
     def __next__(self) -> Step:
         walk = self._walk
-        if walk is None or (step := walk.executor.perform(walk.run, self._advance)) is None:
+        if walk is None or (step := walk.executor.lock.hold(walk.run, self._advance)) is None:
             raise StopIteration
         return step
 
@@ -131,7 +131,7 @@ class _History:
 
     def prefix(self, length: int) -> Any:
         """A copy of the first items or rows, which is the caller's."""
-        return self._lock.device.hand_out([self._lock.hold(Run(self._lock), self._copy, length)])[0]
+        return self._lock.device.hand_out([self._lock.aside(self._copy, length)])[0]
 
     def _copy(self, length: int) -> Any:
         device = self._lock.device

@@ -89,9 +89,9 @@ class OperatorKernel(Releasable):
     @implements("Compute", CallbackKind.WORK)
     def compute(self, context: int) -> None:
         target, backend, node, known = self._target, self._backend, self._node, self._known
-        with target.working(target.stream_of(context)), using(backend):
+        with target.working(target.stream_of(context)), using(backend), np.errstate(all="ignore"):
             backend.forget_checks()
-            backend.draws = backend.draws.next_run()
+            backend.draws = backend.draws.later(1)
             inputs = [
                 known[k] if k in known else value and self._tensor(api.KernelContext_GetInput(context, k))
                 for k, value in enumerate(node.inputs)

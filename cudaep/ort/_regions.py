@@ -36,13 +36,13 @@ class FusedNode(Native):
 
     def explain(self) -> str:
         title = f"A fused region on {self._device.name}"
-        return self._executor.lock.hold(Run(self._executor.lock), explain, self._executor, title, None, False)
+        return self._executor.lock.aside(explain, self._executor, title, None, False)
 
     @implements("Compute", CallbackKind.WORK)
     def compute(self, state: int, context: int) -> None:
         run = Run(self._executor.lock)
         with self._target.between(self._target.stream_of(context)):
-            self._executor.perform(run, self._run, run, context)
+            self._executor.lock.hold(run, self._run, run, context)
         if not self._is_explained and logger.isEnabledFor(logging.INFO):
             self._is_explained = True
             logger.info("%s", self.explain())

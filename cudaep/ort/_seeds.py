@@ -63,8 +63,8 @@ class _DrawsWithDropout(Draws):
         super().__init__(entropy, run)
         self._dropouts, self._probe = dropouts, probe
 
-    def next_run(self) -> Draws:
-        return _DrawsWithDropout(self._entropy, self._run + 1, self._dropouts, self._probe)
+    def later(self, runs: int) -> Draws:
+        return _DrawsWithDropout(self._entropy, self._run + runs, self._dropouts, self._probe)
 
     @functools.cached_property
     def _shared(self) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -14,7 +16,7 @@ from cudaep._devices import checks, dlpack, toolchain
 from cudaep._devices.base import PROGRAM_ENTRY, Array, Counters, Device, Helper
 from cudaep._devices.cpu.erf import erf
 from cudaep._devices.cpu.functions import HOST_FUNCTIONS
-from cudaep._devices.meter import OutOfMemoryError
+from cudaep._devices.meter import LEAST_METERED_BYTES, OutOfMemoryError
 from cudaep._devices.namespace import Namespace
 from cudaep._dtypes import UINT8, DType, HostArray, describe
 from cudaep._errors import DeviceError
@@ -57,20 +59,19 @@ def _bytes_of(array: HostArray) -> HostArray:
 
 
 class _Activation:
-    """Silences NumPy's floating-point warnings: in a model, overflow and NaN are values like any other."""
-
-    __slots__ = ("_errstate",)
+    """The stretch in which NumPy's running out of memory is the device's."""
 
     def __enter__(self) -> None:
-        self._errstate = np.errstate(all="ignore")
-        self._errstate.__enter__()
+        pass
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._errstate.__exit__(None, None, None)
-        if isinstance(error, MemoryError):
+        if kind is not None and isinstance(error, MemoryError):
             raise OutOfMemoryError(f"cpu: out of memory: {error}") from error
+
+
+_ACTIVATION = _Activation()
 
 
 class CpuHelper(Helper):
@@ -85,9 +86,12 @@ class CpuHelper(Helper):
 
     def copy(self, sources: Sequence[Array], destinations: Sequence[Array]) -> None:
         checks.check_copy(sources, destinations)
-        self._device.counters.launches += any(source.size for source in sources)
+        has_moved = False
         for source, destination in zip(sources, destinations, strict=True):
-            _transfer(source, destination)
+            if source.size:
+                _transfer(source, destination)
+                has_moved = True
+        self._device.counters.launches += has_moved
 
     def transpose(self, source: Array, permutation: Sequence[int], output: Array) -> None:
         checks.check_transpose(source, permutation, output)
@@ -103,7 +107,9 @@ def _transfer(source: HostArray, destination: HostArray) -> None:
     if source.dtype == destination.dtype and source.shape == destination.shape:
         destination[...] = source
     else:
-        _bytes_of(destination)[:] = _bytes_of(np.ascontiguousarray(source))
+        _bytes_of(destination)[:] = (
+            source if source.dtype == UINT8 and source.ndim == 1 else _bytes_of(np.ascontiguousarray(source))
+        )
 
 
 class CpuDevice(Device):
@@ -119,7 +125,7 @@ class CpuDevice(Device):
     def activate(self) -> AbstractContextManager[None]:
         if self.host_waits:
             self.do_host_waits()
-        return _Activation()
+        return _ACTIVATION
 
     def _allocate(self, shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
         try:
@@ -129,6 +135,10 @@ class CpuDevice(Device):
         except (MemoryError, ValueError) as error:
             raise OutOfMemoryError(f"cpu: cannot allocate {describe(dtype, shape)}: {error}") from error
         return np.ndarray(shape, dtype, padded, -_address(padded) % _ALIGNMENT)
+
+    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
+        is_small = math.prod(shape) * dtype.itemsize < min(_ALIGNED_FROM_BYTES, LEAST_METERED_BYTES) and all(shape)
+        return functools.partial(np.empty, shape, dtype) if is_small else super().allocator(shape, dtype)
 
     address = staticmethod(_address)
 
@@ -147,6 +157,20 @@ class CpuDevice(Device):
         array = self.empty(host.shape, host.dtype)
         array[...] = host
         return array
+
+    def upload_all(self, arrays: list[HostArray]) -> list[int]:
+        """Replace arrays with what `upload` gives, and return their addresses. It is a good part of a short run."""
+        addresses = []
+        for k, array in enumerate(arrays):
+            try:
+                address = ctypes.addressof(_first_byte(array))
+            except (TypeError, ValueError):
+                address = -1
+            if address < 0 or address % array.itemsize:
+                arrays[k] = self.upload(array)
+                address = _address(arrays[k])
+            addresses.append(address)
+        return addresses
 
     def pinned(self, shape: Sequence[int], dtype: DType) -> HostArray:
         try:
@@ -175,11 +199,10 @@ class CpuDevice(Device):
             entry = library[PROGRAM_ENTRY]
         except AttributeError:
             raise DeviceError(f"the program does not define {PROGRAM_ENTRY}") from None
-        entry.argtypes = (ctypes.c_void_p,)
         entry.restype = None
 
         def launch(frame: HostArray) -> None:
             self.counters.launches += 1
-            entry(_address(frame))  # ctypes releases the GIL.
+            entry(ctypes.byref(_first_byte(frame)))  # ctypes releases the GIL.
 
         return launch

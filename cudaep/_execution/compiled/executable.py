@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from cudaep._compiler.program import Check, Delivery, Known, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._devices import Array, Device
+from cudaep._devices.cpu.device import CpuDevice
 from cudaep._devices.meter import ITEM_BYTES
 from cudaep._dtypes import INT64
 from cudaep._errors import RunError
@@ -54,12 +55,8 @@ class Executable(ABC):
         """Fresh memory for one run at a time."""
 
 
-class Arguments(NamedTuple):
-    """A run's arrays, which must be kept alive, and what the program gets: their addresses, then its parameters."""
-
-    inputs: list[Array]
-    outputs: list[Array]
-    numbers: list[int]
+Arguments: TypeAlias = tuple[list[Array], list[Array], list[int]]
+"""A run's inputs and outputs, which must be kept alive, and what the program gets: their addresses, then parameters."""
 
 
 class Instance(ABC):
@@ -73,6 +70,9 @@ class Instance(ABC):
         self._pinned: Any = device.pinned((program.inputs.count,), INT64) if device.is_gpu else None
         self._outputs, *self._watched = self._deliveries = [_Destination(x, device) for x in program.deliveries]
         self._has_parameters = bool(program.inputs.dimensions or program.draws)
+        self._outputs_are_ready = self._outputs.has_only_tensors and not (
+            self._outputs.growing or self._watched or program.draws
+        )
 
     @abstractmethod
     def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
@@ -99,23 +99,24 @@ class Instance(ABC):
                 arrays += raw
             elif raw is not None and type(raw) is not Known:
                 arrays.append(raw)
-        if self._pinned is None:
-            placed = list(map(device.upload, arrays))
-            numbers = list(map(device.address, placed))
+        if self._has_parameters:
+            parameters = [arrays[position].shape[axis] for position, axis in program.inputs.dimensions]
+            parameters += [run.draws.peek(*node) for node in program.draws]
+        if type(device) is CpuDevice:
+            numbers = device.upload_all(arrays)
         else:
-            placed = [self._place(position, array) for position, array in enumerate(arrays)]
-            numbers = [x.ctypes.data if isinstance(x, np.ndarray) else device.address(x) for x in placed]
+            arrays = [self._place(position, array) for position, array in enumerate(arrays)]
+            numbers = [x.ctypes.data if isinstance(x, np.ndarray) else device.address(x) for x in arrays]
         self.writes_to_input = False
-        outputs = self._outputs.allocate(self._writable(bound, placed, numbers) if bound else None)
-        numbers += [0 if array is None else device.address(array) for array in outputs]
+        given, outputs = self._writable(bound, arrays, numbers) if bound else {}, []
+        for position, allocate in enumerate(self._outputs.allocators):
+            outputs.append(array := given[position] if position in given else allocate and allocate())
+            numbers.append(0 if array is None else device.address(array))
         for destination in self._watched:
             fresh, addresses = destination.from_batch()
             outputs += fresh
             numbers += addresses
-        if self._has_parameters:
-            numbers += [arrays[position].shape[axis] for position, axis in program.inputs.dimensions]
-            numbers += [run.draws.peek(*node) for node in program.draws]
-        return Arguments(placed, outputs, numbers)
+        return arrays, outputs, numbers + parameters if self._has_parameters else numbers
 
     def _stack(self, items: Any) -> Array:
         device, shape = self._device, (len(items), *items[0].shape)
@@ -155,18 +156,20 @@ class Instance(ABC):
                 self.writes_to_input |= bool(overlaps)
         return writable
 
-    def _results(self, run: Run, arguments: Arguments, numbers: Iterator[int]) -> list[Raw]:
-        """The outputs, from the numbers that the program has finished with."""
-        results = self._collect(self._outputs, arguments.outputs, numbers)
+    def _results(self, run: Run, outputs: list[Array], numbers: Iterable[int]) -> list[Raw]:
+        """The program's outputs, from its arrays and the numbers that it has finished with."""
+        if self._outputs_are_ready:
+            return outputs
+        results = self._collect(self._outputs, outputs, numbers := iter(numbers))
         for node in self._program.draws:
             run.draws.advance(node[0], next(numbers) - run.draws.peek(*node))
         return results
 
     def _snapshot(self, delivery: int, arguments: Arguments, numbers: Iterator[int]) -> Snapshot:
         """What a watch shows. The memory that the program has written is given away, and it gets fresh memory."""
-        destination, count, trips = self._deliveries[delivery], len(arguments.inputs), next(numbers)
-        span, values = destination.span, self._collect(destination, arguments.outputs, numbers)
-        arguments.outputs[span], arguments.numbers[count + span.start : count + span.stop] = destination.from_batch()
+        destination, (inputs, outputs, addresses), trips = self._deliveries[delivery], arguments, next(numbers)
+        span, values = destination.span, self._collect(destination, outputs, numbers)
+        outputs[span], addresses[len(inputs) + span.start : len(inputs) + span.stop] = destination.from_batch()
         assert destination.delivery.watch is not None
         return Snapshot(destination.delivery.watch, trips, values)
 
@@ -216,6 +219,7 @@ class _Destination:
             if buffer is not None
         ]
         self._fixed = [x if buffer is None else None for x, buffer in zip(self.tensors, delivery.growing, strict=True)]
+        self.allocators = [x and device.allocator(x.shape, x.dtype) for x in self._fixed]
         self._unbatched = [k for k, x in enumerate(self._fixed) if x and not self._can_batch(math.prod(x.shape))]
         self._batch: list[tuple[list[Array], list[int]]] = []
 
@@ -223,15 +227,8 @@ class _Destination:
         is_aligned = not self._device.is_gpu or count < _WIDE_ELEMENTS or count % _WIDE_ELEMENTS == 0
         return is_aligned and count < _MOST_BATCHED_ELEMENTS
 
-    def allocate(self, given: Mapping[int, Array] | None) -> list[Array]:
-        """An array for each tensor of constant size. `given` has those that have their memory already."""
-        empty = self._device.empty
-        if given:
-            return [given[k] if k in given else x and empty(x.shape, x.dtype) for k, x in enumerate(self._fixed)]
-        return [x and empty(x.shape, x.dtype) for x in self._fixed]
-
     def from_batch(self) -> tuple[list[Array], list[int]]:
-        """Such arrays, with their addresses. Allocating each small one on its own would be most of a step's cost."""
+        """A step's arrays, with their addresses. Allocating each small one on its own would be most of its cost."""
         if not self._batch:
             columns = [self._column(k) for k in range(len(self.tensors))]
             self._batch = [([x[0][k] for x in columns], [x[1][k] for x in columns]) for k in range(_STEPS_PER_BATCH)]

@@ -81,8 +81,10 @@ class Heap:
         return sum(chunk.size for _, chunk in self._chunks)
 
     def bytes_at(self, address: int, size: int) -> Array:
-        start, chunk = next((a, chunk) for a, chunk in self._chunks if a <= address < a + chunk.size)
-        return chunk[address - start : address - start + size]
+        for start, chunk in self._chunks:
+            if start <= address < start + chunk.size:
+                return chunk[address - start : address - start + size]
+        raise AssertionError(address)
 
     def consolidate(self) -> None:
         """Let the next run have all this room in one piece, so that it need not stop."""

@@ -25,6 +25,7 @@ _STATUS = struct.Struct(f"5q{8 * (Slot.LOOP - Slot.NEEDED - 1)}x3q")
 
 # Looking up a member of an enumeration would be a good part of a short run's time.
 _BUDGET, _CYCLES, _FIRST_ARGUMENT = int(Slot.BUDGET), int(Slot.CYCLES), 8 * len(Slot)
+_HEAP, _HEAP_END = int(Slot.HEAP), int(Slot.HEAP_END)
 _FINISHED, _REPORTED, _BEFORE_TRIP = int(Stop.FINISHED), int(Stop.REPORT), int(Stop.BUDGET_USED)
 _MOST = 2**60
 
@@ -81,6 +82,7 @@ class PersistentInstance(Instance):
         self._frame: Any = device.pinned((code.frame_size,), INT64)
         self._slots = self._frame.data
         """The frame again. This is quicker to index."""
+        self._scratch = self._slots[code.scratch :]
         self._arena = memory.arena(device, program.arena_size)
         self._heap = memory.Heap(device, limits) if code.has_heap else None
         blank = np.zeros(code.frame_size, INT64)
@@ -95,19 +97,21 @@ class PersistentInstance(Instance):
 
     def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
         code, slots, heap, counters = self._code, self._slots, self._heap, run.counters
-        arguments, launch = self._arguments(run, inputs, bound), self._executable.launch
+        arguments = _, outputs, numbers = self._arguments(run, inputs, bound)
+        launch = self._executable.launch
         slots[:] = self._blank
-        self._pack(slots, _FIRST_ARGUMENT, *arguments.numbers)
+        self._pack(slots, _FIRST_ARGUMENT, *numbers)
         if self._program.arena_size >= LEAST_METERED_BYTES:
             run.meter.charge(self._arena)
         if heap is not None:
-            slots[Slot.HEAP], slots[Slot.HEAP_END] = heap.start()
+            slots[_HEAP], slots[_HEAP_END] = heap.start()
         if run.profiler is not None and code.timer_slot is not None:
             slots[code.timer_slot] = run.profiler.timer_address(self._executable, code.sections, around)
             launch = run.profiler.spanned(launch, Total(PROGRAM_ENTRY))
         trips, cycles = self._first_grant
         while True:
-            granted = slots[_BUDGET] = min(run.max_trips - counters.trips, trips)
+            allowed = run.max_trips - counters.trips
+            granted = slots[_BUDGET] = trips if trips < allowed else allowed
             slots[_CYCLES] = cycles
             start = time.perf_counter()
             launch(self._frame)
@@ -117,18 +121,18 @@ class PersistentInstance(Instance):
             if loop and not around:
                 run.reach(code.loops[loop - 1], made, limit)
             if stop == _FINISHED:
-                results = self._results(run, arguments, iter(slots[code.scratch :]))
+                results = self._results(run, outputs, self._scratch)
                 if heap is not None:
                     heap.consolidate()
                 return results
             if stop == _REPORTED:
-                snapshot = self._snapshot(code.reports[point], arguments, iter(slots[code.scratch :]))
-                self._pack(slots, _FIRST_ARGUMENT, *arguments.numbers)
+                snapshot = self._snapshot(code.reports[point], arguments, iter(self._scratch))
+                self._pack(slots, _FIRST_ARGUMENT, *numbers)
                 yield snapshot
             elif stop == Stop.FAULT:
-                raise failure(self._program.checks[point], slots[code.scratch :].tolist(), around)
+                raise failure(self._program.checks[point], self._scratch.tolist(), around)
             elif stop == Stop.OUT_OF_ROOM and heap is not None:
-                slots[Slot.HEAP], slots[Slot.HEAP_END] = heap.extend(needed)
+                slots[_HEAP], slots[_HEAP_END] = heap.extend(needed)
             else:
                 growth = self._executable.limits.growth
                 affordable = (cycles - unspent) * _AIMED_SECONDS / max(time.perf_counter() - start, 1e-9)

@@ -32,6 +32,9 @@ _TRIPS_PER_LOOK = 4096
 Formula = Callable[[list[Any]], Any]
 """An expression, as a function of the list of values."""
 
+_OPERATORS = {"less": operator.lt, "bitwise_and": operator.and_}
+"""What a loop's condition is made of. On NumPy's scalars these are many times quicker than the eager rules."""
+
 
 def _formula(expression: p.Expression, earlier: Sequence[Formula]) -> Formula:
     op, dtype, _, data = expression
@@ -52,6 +55,9 @@ def _formula(expression: p.Expression, earlier: Sequence[Formula]) -> Formula:
             return lambda v: np.asarray(args[0](v)).astype(dtype)[()]
     if dtype is None:
         return lambda v: dims.wrapped(int(dims.BUILDERS[op](*(arg(v) for arg in args))))
+    if op in _OPERATORS:
+        function, (a, b) = _OPERATORS[op], args
+        return lambda v: function(a(v), b(v))
     xp = host_namespace()
     return lambda v: np.asarray(eager_rules.apply(xp, op, [np.asarray(arg(v)) for arg in args], dtype))[()]
 
@@ -164,14 +170,15 @@ class StagedInstance(Instance):
     def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
         if self._reads_pinned:  # The last run's kernels may have yet to read the feeds that are about to be replaced.
             self._device.synchronize()
-        arguments, self._around = self._arguments(run, inputs, bound), around
+        arguments = placed, outputs, numbers = self._arguments(run, inputs, bound)
+        self._around = around
         self._pass(arguments)
         self._reads_pinned = any(isinstance(self._arrays[k], np.ndarray) for k in self._passed)
-        parameters = arguments.numbers[len(arguments.inputs) + len(arguments.outputs) :]
+        parameters = numbers[len(placed) + len(outputs) :]
         for position, number in zip(self._code.parameters, parameters, strict=True):
             self._values[position] = np.int64(number)
         self._stale.update(self._executable.on_device)
-        self._read_elements(arguments.inputs)
+        self._read_elements(placed)
         for position in self._arrays.keys() & self._growing:
             run.meter.charge(self._arrays[position])
         run.meter.charge(self._arena)
@@ -182,9 +189,10 @@ class StagedInstance(Instance):
         return results  # type: ignore[return-value]
 
     def _pass(self, arguments: Arguments) -> None:
-        arrays = [*arguments.inputs, *arguments.outputs]
+        inputs, outputs, addresses = arguments
+        arrays = inputs + outputs
         for position, k in self._passed.items():
-            self._arrays[position], self._values[position] = arrays[k], np.uintp(arguments.numbers[k])
+            self._arrays[position], self._values[position] = arrays[k], np.uintp(addresses[k])
 
     def _read_elements(self, inputs: Sequence[Array]) -> None:
         """Learn M, the condition and their like. Those on the device come through pinned memory, with one wait."""
@@ -214,7 +222,7 @@ class StagedInstance(Instance):
                     self._fetch()
                 numbers = iter([int(self._read(k)) for k in step.numbers])
                 if not step.delivery:
-                    return self._results(run, arguments, numbers)
+                    return self._results(run, arguments[1], numbers)
                 snapshot = self._snapshot(step.delivery, arguments, numbers)
                 self._pass(arguments)
                 yield snapshot

@@ -36,13 +36,15 @@ class EagerTensor(Tensor):
     on the host. The copy of any other, such as a feed, only saves a wait.
     """
 
-    __slots__ = ("__weakref__", "array", "derived", "host")
+    __slots__ = ("array", "derived", "host", "is_fresh")
     shape: tuple[int, ...]
 
     def __init__(self, array: Array | None, host: HostArray | None = None, derived: bool = False) -> None:
         self.array: Any = array
         self.host: Any = host
         self.derived = derived
+        self.is_fresh = False
+        """Whether nothing else refers to its memory, so that it can become an output without a copy."""
         either: Any = array if host is None else host
         self.dtype, self.shape = either.dtype, either.shape
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,7 +50,6 @@ class Boundary:
 
     def __init__(self, backend: EagerBackend, constants: Constants) -> None:
         self._backend, self._device, self._constants, self._known = backend, backend.device, constants, constants.known
-        self._fresh: weakref.WeakValueDictionary[int, EagerTensor] = weakref.WeakValueDictionary()
 
     def fed(self, raw: Raw) -> Datum:
         if isinstance(raw, HostValue):
@@ -77,7 +75,7 @@ class Boundary:
         if raw is None or isinstance(raw, RawSequence):
             return None if raw is None else ListSequence(raw.dtype, map(self.computed, raw))
         tensor = self._backend.wrap(raw)
-        self._fresh[id(tensor)] = tensor
+        tensor.is_fresh = True
         return tensor
 
     def own(self, state: Sequence[Datum]) -> list[Datum]:
@@ -100,7 +98,10 @@ class Boundary:
     def outputs(self, results: Sequence[Datum]) -> list[Raw]:
         """Arrays that the caller may keep and change."""
         tensors: list[Any] = [x for datum in results for x in tensors_of(datum)]
-        is_fresh = [self._fresh.pop(id(x), None) is x for x in tensors]
+        is_fresh = []
+        for x in tensors:  # One that comes twice is copied the second time.
+            is_fresh.append(x.is_fresh)
+            x.is_fresh = False
         copies = iter(self._copy([x for x, fresh in zip(tensors, is_fresh, strict=True) if not fresh]))
         arrays = iter([x.array if fresh else next(copies) for x, fresh in zip(tensors, is_fresh, strict=True)])
         return [_raw(datum, [next(arrays) for _ in tensors_of(datum)]) for datum in results]

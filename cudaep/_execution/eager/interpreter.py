@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cudaep import _ops
 from cudaep._devices import Device, OutOfMemoryError
 from cudaep._dtypes import BOOL
@@ -60,7 +62,8 @@ class Interpreter:
         """The outputs of a model's graph. Primitives go to this run's backend only while it is not suspended."""
         work = self._outputs(graph, inputs)
         while True:
-            with using(self.backend):
+            # In a model, overflow and NaN are values like any other.
+            with using(self.backend), np.errstate(all="ignore"):
                 try:
                     snapshot = next(work)
                 except StopIteration as end:
