@@ -100,7 +100,7 @@ class Watched(NamedTuple):
     names: tuple[str, ...]
     ends_trip: bool
     among: tuple[str, ...]
-    appended: frozenset[str]
+    appended: Mapping[str, bool]
 
 
 class Delivery(NamedTuple):

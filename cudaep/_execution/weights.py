@@ -78,6 +78,7 @@ class Weights:
             return rest
         if value.dtype != whole.dtype or not value.ndim or min(value.strides) < 0:
             return self._copy(constant)
-        array = xp.full((*value.shape[:-1], value.shape[-1] + padding), 0, dtype=value.dtype)
-        xp.assign(array, (..., slice(value.shape[-1])), xp.as_strided(rest, value.shape, value.strides))
-        return array
+        array = xp.as_strided(rest, value.shape, value.strides)
+        if padding:
+            array = xp.concatenate([array, xp.full((*value.shape[:-1], padding), 0, dtype=value.dtype)], axis=-1)
+        return xp.copy(array, order="C")

@@ -75,8 +75,8 @@ class Watch(Node):
     every: int
     ends_trip: bool
     among: tuple[str, ...] = ()
-    appended: frozenset[str] = frozenset()
-    """The names of the carried values that a trip only appends to."""
+    appended: Mapping[str, bool] = field(default_factory=dict)
+    """The carried values that a trip only appends to, and whether each goes on so when the loop starts again."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,11 +23,13 @@ _FINITE, _INFINITE, _NAN = range(3)
 def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
     """A copy in which each loop shows its carried values, and those of its body's values that have these `names`."""
     seen: set[str] = set()
+    appended = _appended(graph)
 
     def watch(loop: Node, values: dict[str, Value], ends_trip: bool) -> Watch:
         inputs = tuple(values.values())
-        appended = frozenset(_appended(loop) if ends_trip else ())
-        fields: Any = {"names": tuple(values), "every": every, "ends_trip": ends_trip, "appended": appended}
+        carried = _iteration(loop).carried_inputs if ends_trip else ()
+        growing = {x.name: appended[x] for x in carried if x in appended}
+        fields: Any = {"names": tuple(values), "every": every, "ends_trip": ends_trip, "appended": growing}
         return Watch("Watch", "", 0, loop.path, inputs, (), **fields)
 
     def rewritten(inner: Graph, loop: Node | None, is_body: bool) -> Graph:
@@ -70,34 +72,57 @@ def _carried(loop: Node) -> dict[str, Value]:
     return {first.name: last for first, last in zip(model.carried_inputs, model.carried_outputs, strict=True)}
 
 
-def _appended(loop: Node) -> list[str]:
-    """The names of the carried values that a trip changes, but only by appending items, or rows along axis 0."""
-    model, prefixes = _iteration(loop), _prefixes(loop.attributes["body"], {})
-    unchanged, pairs = model.passed_through, zip(model.carried_inputs, model.carried_outputs, strict=True)
-    return [first.name for k, (first, last) in enumerate(pairs) if prefixes.get(last) is first and k not in unchanged]
+def _appended(graph: Graph) -> dict[Value, bool]:
+    """The bodies' inputs that a trip changes only by appending items, or rows along axis 0.
+
+    With each comes whether that holds from one time through its loop to the next as well.
+    """
+    starts, found = _starts(graph, {}), dict[Value, bool]()
+
+    def visit(inner: Graph, lasting: Collection[Value] | None) -> None:
+        """`lasting` are the values that all later trips go on from, or None where no loop is around."""
+        for node in inner.nodes:
+            kept: list[Value] | None = None if lasting is None and bodies.is_branch(node) else []
+            if bodies.is_loop(node):
+                model, kept = _iteration(node), []
+                unchanged = model.passed_through
+                for k, (first, last) in enumerate(zip(model.carried_inputs, model.carried_outputs, strict=True)):
+                    if k not in unchanged and first in (chain := _prefixes(last, starts)):
+                        found[first] = lasting is None or any(x in lasting for x in node.outputs[k : k + 1])
+                        kept += chain if found[first] else ()
+            for subgraph in node.subgraphs:
+                visit(subgraph, kept)
+
+    visit(graph, None)
+    return found
 
 
-def _prefixes(graph: Graph, found: dict[Value, Value]) -> dict[Value, Value]:
-    """For the values of a graph that certainly start with all of an earlier value, the earliest such."""
+def _starts(graph: Graph, found: dict[Value, Value]) -> dict[Value, Value]:
+    """For the values at every depth that certainly start with all of an earlier value, that value."""
     for node in (node for node in graph.nodes if not node.domain):
+        for inner in node.subgraphs:
+            _starts(inner, found)
         starts: Sequence[Value | None] = ()
         is_append = node.op_type == "SequenceInsert" and not any(node.inputs[2:])
         if is_append or node.op_type == "Identity" or (node.op_type == "Concat" and node.attributes.get("axis") == 0):
             starts = node.inputs[:1]
         elif bodies.is_branch(node):
-            for arm in node.subgraphs:
-                _prefixes(arm, found)
-            arms = [[found.get(x, x) for x in arm.outputs] for arm in node.subgraphs]
-            starts = [a if a is b else None for a, b in zip(*arms, strict=True)]
+            arms = ([_prefixes(x, found) for x in arm.outputs] for arm in node.subgraphs)
+            starts = [next((x for x in a if x in b), None) for a, b in zip(*arms, strict=True)]
         elif node.op_type == "Loop":
-            inner = _iteration(node)
-            _prefixes(inner.body, found)
-            carried = zip(node.inputs[2:], inner.carried_inputs, inner.carried_outputs, strict=True)
-            starts = [given if found.get(last, last) is first else None for given, first, last in carried]
-        found.update(
-            (x, found.get(start, start)) for x, start in zip(node.outputs, starts, strict=False) if x and start
-        )
+            model = _iteration(node)
+            carried = zip(node.inputs[2:], model.carried_inputs, model.carried_outputs, strict=True)
+            starts = [given if first in _prefixes(last, found) else None for given, first, last in carried]
+        found.update((x, start) for x, start in zip(node.outputs, starts, strict=False) if x and start)
     return found
+
+
+def _prefixes(value: Value, starts: Mapping[Value, Value]) -> list[Value]:
+    """A value and those that it starts with, longest first."""
+    chain = [value]
+    while chain[-1] in starts:
+        chain.append(starts[chain[-1]])
+    return chain
 
 
 def _with_subgraphs(node: Node, change: Callable[[Graph, Node], Graph]) -> Node:

@@ -102,12 +102,12 @@ class _Walk:
 
     def _values(self, snapshot: Snapshot) -> dict[str, Any]:
         watch, trips, shown = snapshot
-        if watch.ends_trip and trips == self._every:  # The loop has started afresh.
-            self._histories[watch.path] = {}
+        histories = self._histories.setdefault(watch.path, {})
+        if watch.ends_trip and trips == self._every:  # The loop has started again.
+            histories = self._histories[watch.path] = {name: x for name, x in histories.items() if watch.appended[name]}
         values = dict(zip(watch.names, self.executor.device.hand_out(for_caller(shown)), strict=True))
         for name in watch.appended:
             if isinstance(growing := values.get(name), Growing):
-                histories = self._histories[watch.path]
                 history = histories.get(name) or histories.setdefault(name, _History(self.executor.lock))
                 values[name] = history.extend(growing)
         return values
@@ -123,10 +123,12 @@ class _History:
         self._is_sequence = False
 
     def extend(self, growing: Growing) -> _Prefix:
-        tail, self._length = growing.tail(self._length), growing.length
-        self._is_sequence = isinstance(tail, RawSequence)
-        self._parts += tail if isinstance(tail, RawSequence) else [tail]
-        self._lock.device.meter.require(len(self._parts) * ITEM_BYTES, "keeping what a watched value has appended")
+        # A program that has started again shows what is here already.
+        if growing.length > self._length or not self._length:
+            tail, self._length = growing.tail(self._length), growing.length
+            self._is_sequence = isinstance(tail, RawSequence)
+            self._parts += tail if isinstance(tail, RawSequence) else [tail]
+            self._lock.device.meter.require(len(self._parts) * ITEM_BYTES, "keeping what a watched value has appended")
         return _Prefix(self, growing.length)
 
     def prefix(self, length: int) -> Any:

@@ -172,3 +172,14 @@ def test_the_models_weights_are_left_out(limited):
     x = np.ones((1, 1024), np.float32)
     session = limited(parse(text, weights=2 * np.eye(1024, dtype=np.float32)))
     assert_same(run(session, n=2, x=x), [4 * x])
+
+
+def test_the_items_of_a_sequence_output_count(device, tier):
+    model = parse(
+        """(int64 n, float x) => (q) {
+          e = SequenceEmpty()  q = Loop(n, , e) <body = g (i, c, a) => (c, b) { b = SequenceInsert(a, x) }>
+        }"""
+    )
+    session = cudaep.InferenceSession(model, device, tier, memory_limit=1 << 17)
+    assert_fails(lambda: session.run(None, {"n": 1000, "x": 1}), "sequences", "memory_limit")
+    assert len(session.run(None, {"n": 100, "x": 1})[0]) == 100

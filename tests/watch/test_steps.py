@@ -1,11 +1,13 @@
 """`session.steps` shows the same values in every tier."""
 
 import itertools
+import weakref
 
 import numpy as np
 import pytest
 
 import cudaep
+from cudaep._execution.compiled import memory
 from tests.compiler.support import SMALL_WORKLOADS, STOP_EVERYWHERE, assert_close, count_translations
 from tests.session.support import (
     FOREVER,
@@ -173,3 +175,115 @@ def test_a_small_watched_value_can_be_loaded_sixteen_bytes_at_a_time():
     x = np.arange(6, dtype=np.float32)
     steps = session.steps({"n": 2, "x": x, "z": np.zeros((512, 4), np.float32)}, watch=["bent"])
     assert_close(cudaep.asnumpy([step.values["bent"] for step in steps]), [np.tanh(x), np.tanh(-x)])
+
+
+def test_the_feeds_are_taken_as_they_are_at_the_call(load):
+    model = parse(
+        """(int64 n, float[3] x, seq(float[3]) q) => (y) {
+          y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w) { item = SequenceAt(q, i)  w = Add(v, item) }>
+        }"""
+    )
+    session, n, item = load(model), np.array(1), f32(1, 1, 1)
+    with session._device.activate():
+        x, ten = map(session._device.upload, (f32(1, 2, 3), f32(10, 10, 10)))
+    steps = session.steps({"n": n, "x": x, "q": [item]})
+    n[...], item[:] = 0, 5
+    with session._device.activate():
+        session._device.helper.copy([ten], [x])
+    assert_same([step.values["v"] for step in steps], [f32(2, 3, 4)])
+
+
+def test_a_finished_or_closed_run_keeps_no_buffers(monkeypatch):
+    arenas, allocate = [], memory.arena
+    monkeypatch.setattr(memory, "arena", lambda *given: arenas.append(weakref.ref(x := allocate(*given))) or x)
+    session = cudaep.InferenceSession(accumulator(), "cpu")
+    finished, closed = (session.steps({"n": 2, **START}) for _ in range(2))
+    next(finished), next(closed)
+    assert [arena() is None for arena in arenas] == [False, False]
+    list(finished), closed.close()
+    assert [arena() is None for arena in arenas] == [True, True]
+
+
+APPENDING = {
+    "a list": ("e = SequenceEmpty()", "longer = SequenceInsert(log, w)", lambda n: n),
+    "rows": ("e = Identity(none)", "row = Unsqueeze(w, front)  longer = Concat<axis = 0>(log, row)", lambda n: n),
+    "in a branch": (
+        "e = SequenceEmpty()",
+        """early = Less(i, two)
+        longer = If(early) <then_branch = a () => (log) {},
+          else_branch = b () => (l) { l = SequenceInsert(log, w) }>""",
+        lambda n: max(n - 2, 0),
+    ),
+    "in an inner loop": (
+        "e = SequenceEmpty()",
+        "longer = Loop(two, , log) <body = h (j, d, l) => (d, l2) { l2 = SequenceInsert(l, w) }>",
+        lambda n: 2 * n,
+    ),
+}
+
+
+def _appending(start, append, times=2):
+    """The loop `grow`, inside another that starts it afresh unless it is to run once."""
+    grow = f"""{start}
+      [grow] z, all = Loop(n, , u, e) <body = g (int64 i, bool c, v, log) => (c, w, longer) {{
+        w = Add(v, one)  {append}
+      }}>"""
+    again = f"y = Loop(two, , x) <body = again (int64 k, bool going, u) => (going, z) {{ {grow} }}>"
+    nodes = again if times == 2 else f"u = Identity(x)  {grow}  y = Identity(z)"
+    constants = {"two": 2, "one": np.float32(1), "front": [0], "none": np.zeros((0, 3), np.float32)}
+    return parse(f"(int64 n, float[3] x) => (y) {{ {nodes} }}", **constants)
+
+
+def _logs(session, n, every=1):
+    return [step for step in session.steps({"n": n, **START}, every) if step.loop.endswith("grow")]
+
+
+@pytest.mark.parametrize("how", APPENDING)
+def test_a_value_that_grows_is_shown_whole_and_is_the_callers(load, how):
+    start, append, length = APPENDING[how]
+    steps = _logs(load(_appending(start, append)), 6, every=2)
+    assert len(steps) == 6
+    for number, step in reversed(list(enumerate(steps))):
+        trips = np.array([trip for trip in range(1, step.trip + 1) for _ in range(length(trip) - length(trip - 1))])
+        shown = np.reshape(cudaep.asnumpy(log := step.values["log"]), (-1, 3))
+        assert (shown[:, 0] - 6 * (number // 3)).tolist() == trips.tolist()
+        assert isinstance(log, list) == (how != "rows")
+        assert dict(step.values)["log"] is log
+        for row in log if isinstance(step.values["v"], np.ndarray) else ():
+            row[...] = np.nan
+
+
+@pytest.mark.parametrize("how", APPENDING)
+def test_steps_copy_what_a_trip_has_appended_and_no_more(load, how, monkeypatch):
+    session, copied = load(_appending(*APPENDING[how][:2], times=1)), []
+    helper = type(session._device.helper)
+    copy = helper.copy
+    monkeypatch.setattr(helper, "copy", lambda self, a, b: copied.extend(x.nbytes for x in a) or copy(self, a, b))
+
+    def cost(n):
+        copied.clear()
+        assert len(_logs(session, n)) == n
+        return sum(copied)
+
+    assert 0 < cost(80) < 5 * cost(20)
+
+
+@pytest.mark.parametrize("kept", ["inner", "log"])
+def test_an_inner_loops_list_goes_on_only_if_the_outer_loop_keeps_it(load, kept):
+    model = parse(
+        f"""(int64 n, float x) => (all) {{
+          e = SequenceEmpty()
+          y, all = Loop(n, , x, e) <body = g (int64 i, bool c, v, log) => (c, w, longer) {{
+            w = Add(v, one)
+            ten = Mul(w, factor)
+            [within] inner = Loop(once, , log) <body = h (j, d, l) => (d, l2) {{ l2 = SequenceInsert(l, ten) }}>
+            longer = SequenceInsert({kept}, w)
+          }}>
+        }}""",
+        one=np.float32(1),
+        factor=np.float32(10),
+        once=1,
+    )
+    steps = [step for step in load(model).steps({"n": 3, "x": 0}) if step.loop.endswith("within")]
+    expected = [[10], [10, 1, 20], [10, 1, 20, 2, 30]] if kept == "inner" else [[10], [1, 20], [1, 2, 30]]
+    assert [np.array(cudaep.asnumpy(step.values["l"])).tolist() for step in steps] == expected
