@@ -29,17 +29,24 @@ def poll() -> None:
         run.poll(is_compiling=True)
 
 
-def in_thread(job: Callable[[], Result]) -> Result:
-    """The result of a library call that cannot be interrupted. A run that stops leaves it to finish on its own."""
+def in_thread(job: Callable[[threading.Event], Result]) -> Result:
+    """The result of a job that blocks. If the run stops first, the job's event is set and it is left to end alone.
+
+    On a thread of its own, no Ctrl-C can come between its starting a process and its taking care of that.
+    """
     future: futures.Future[Result] = futures.Future()
+    stop = threading.Event()
 
     def work() -> None:
         try:
-            future.set_result(job())
+            future.set_result(job(stop))
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name="cudaep compiler").start()
-    while not futures.wait([future], SECONDS_PER_POLL).done:
-        poll()
-    return future.result()
+    try:
+        threading.Thread(target=work, name="cudaep compiler").start()
+        while not futures.wait([future], SECONDS_PER_POLL).done:
+            poll()
+        return future.result()
+    finally:
+        stop.set()

@@ -12,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +65,9 @@ def load_library(language: Language, source: str, flags: Sequence[str]) -> ctype
     """The loaded library of some source, built through the cache."""
     command = find_compiler(language)
     key = (source, *_identity(command), shlex.join(flags), _processor())
-    entry = cache.fetch(key, ".so", lambda: _build(language, command, source, flags))
+    entry = cache.fetch(
+        key, ".so", lambda: cancellation.in_thread(functools.partial(_build, language, command, source, flags))
+    )
     try:
         return ctypes.CDLL(str(entry.path))
     except OSError as error:
@@ -103,14 +106,16 @@ def _processor() -> str:
     return f"{platform.system()} {platform.machine()} {''.join(lines) or platform.node()}"
 
 
-def _build(language: Language, command: Sequence[str], source: str, flags: Sequence[str]) -> bytes:
+def _build(
+    language: Language, command: Sequence[str], source: str, flags: Sequence[str], stop: threading.Event
+) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="cudaep-") as scratch:
             source_path, library = Path(scratch, "source" + language.suffix), Path(scratch, "library.so")
             source_path.write_text(source, encoding="utf-8")
             # The flags follow the source because libraries among them must.
             arguments = [*command, str(source_path), "-o", str(library), *flags]
-            status, log = _run(arguments, scratch)
+            status, log = _run(arguments, scratch, stop)
             if status == 0:
                 return library.read_bytes()
             complaint = log.decode(errors="replace").replace(scratch + os.sep, "").strip() or f"exit status {status}"
@@ -119,20 +124,17 @@ def _build(language: Language, command: Sequence[str], source: str, flags: Seque
     raise DeviceError(f"the {language.name} compiler ({shlex.join(command)}) failed:\n{complaint[:_MESSAGE_LIMIT]}")
 
 
-def _run(arguments: Sequence[str], scratch: str) -> tuple[int, bytes]:
-    """A compiler's exit status and its messages. If the run is stopped, the compiler ends, with all that it started."""
+def _run(arguments: Sequence[str], scratch: str, stop: threading.Event) -> tuple[int, bytes]:
+    """A compiler's exit status and its messages. On `stop` the compiler is killed, with all that it started."""
     # In a session of its own it does not hear a terminal's Ctrl-C, which may be meant for another thread.
     options: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(
         arguments, env={**os.environ, "TMPDIR": scratch}, start_new_session=True, **options
     ) as process:
-        try:
-            while True:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    log = process.communicate(timeout=cancellation.SECONDS_PER_POLL)[1]
-                    return process.returncode, log
-                cancellation.poll()
-        except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
-            raise
+        while not stop.is_set():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                log = process.communicate(timeout=cancellation.SECONDS_PER_POLL)[1]
+                return process.returncode, log
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+    return -1, b""

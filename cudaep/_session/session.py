@@ -178,9 +178,9 @@ class InferenceSession:
         """The tree of loops: each one's tier and why, where its values live, and what a trip costs.
 
         It describes the latest run or, with feeds, what a run on them would get. Before any run it goes by the declared
-        inputs. It may compile, but never runs the model. `source` adds the generated code.
+        inputs. It may compile, but never runs the model. `source` adds the IRs and the generated code.
 
-        The result is a `str`, which a notebook shows as HTML. Its attribute `ir` has the compiler's two IRs.
+        The result is a `str`, which a notebook shows as HTML.
         """
 
         def look() -> Explanation:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cudaep._compiler.program import RUN_TIME, LoopPlacement, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._dtypes import ON_HOST, describe
 from cudaep._execution import Decision, EagerState, Executor, LoopRecord, Raw, ValueInfo
-from cudaep._graph import Graph, Node, plural, printable
+from cudaep._graph import Graph, Node, plural
 from cudaep._ops import bodies
 from cudaep._watch.report import Entry, Report, Row, as_html, as_text
 
@@ -16,8 +16,6 @@ from cudaep._watch.report import Entry, Report, Row, as_html, as_text
 class Explanation(str):
     """Text that a prompt shows as it prints, and a notebook as HTML."""
 
-    ir: str
-    """The traced IR and the lowered IR of each program."""
     _html: str
 
     def __repr__(self) -> str:
@@ -29,15 +27,13 @@ class Explanation(str):
 
 def explain(executor: Executor, title: str, inputs: Sequence[Raw] | None, source: bool) -> Explanation:
     """The explanation of a run on `inputs`, or of the latest. It needs a turn, unless that run's tier `is_settled`."""
-    outline = _Outline(executor, _basis_of(executor, inputs))
-    report = outline.report(title)
+    report = _Outline(executor, _basis_of(executor, inputs)).report(title)
     if not source:
         report.sources.clear()
     elif not report.sources:
         report.notes.append("There is no generated source to show.")
     explanation = Explanation(as_text(report))
     explanation._html = as_html(report)
-    explanation.ir = "\n\n".join(printable(f"The program of {name}") + f"\n{x}" for name, x in outline.programs.items())
     return explanation
 
 
@@ -131,7 +127,7 @@ class _Outline:
     def __init__(self, executor: Executor, basis: _Basis) -> None:
         self._executor, self._basis = executor, basis
         self._disabled, self._is_cuda = executor.programs.disabled, executor.device.is_gpu
-        self.programs: dict[str, Program] = {}
+        self._sources: dict[str, str] = {}
         self._notes = dict.fromkeys([basis.note] if basis.note else [])
 
     def report(self, title: str) -> Report:
@@ -150,11 +146,11 @@ class _Outline:
             else:
                 why = self._disabled or "the array library's own kernels are about as fast"
                 entries.append(Entry("No loops", "eager", f"because {why}"))
-        return Report(title, entries, list(self._notes), {name: x.source for name, x in self.programs.items()})
+        return Report(title, entries, list(self._notes), self._sources)
 
     def _unit(self, name: str, program: Program) -> _Unit:
         if self._basis.is_exact:
-            self.programs[name] = program
+            self._sources |= {f"IR of {name}": str(program), f"Generated source of {name}": program.source}
             if self._is_cuda:
                 self._note("A program reads a host feed of one element, such as a trip count, from pinned host memory.")
         return _Unit(name, program)

@@ -30,7 +30,7 @@ class Entry:
 
 
 class Report(NamedTuple):
-    """The tree of loops, with notes. `sources` are generated code, by what it was generated for."""
+    """The tree of loops, with notes. `sources` are IRs and generated code, by their headings."""
 
     title: str
     entries: list[Entry]
@@ -42,7 +42,7 @@ def as_text(report: Report) -> str:
     lines = [report.title, *(line for entry in report.entries for line in _lines(entry)), *report.notes]
     lines = list(map(printable, lines))
     for name, source in report.sources.items():
-        lines += ["", printable(f"Generated source of {name}:"), source.rstrip()]
+        lines += ["", printable(f"{name}:"), source.rstrip()]
     return "\n".join(lines)
 
 
@@ -55,7 +55,7 @@ def _lines(entry: Entry) -> Iterator[str]:
 
 def as_html(report: Report) -> str:
     sources = (
-        f'<details><summary style="cursor:pointer">Generated source of {escaped(name)}</summary>'
+        f'<details><summary style="cursor:pointer">{escaped(name)}</summary>'
         f'<pre style="max-height:30em;overflow:auto;padding:6px;border:{RULE}">{html.escape(source)}</pre></details>'
         for name, source in report.sources.items()
     )

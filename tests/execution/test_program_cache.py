@@ -35,7 +35,7 @@ def test_a_warm_start_traces_nothing(way, monkeypatch):
     warm = _session(workload.model, way)
     assert_same(run(warm, **workload.feeds), expected)
     assert len(made) == compilations > 0
-    assert (warm.explain(source=True), warm.explain().ir) == (cold.explain(source=True), cold.explain().ir)
+    assert warm.explain(source=True) == cold.explain(source=True)
 
 
 @pytest.mark.parametrize("way", ["c", "staged"])
@@ -216,9 +216,9 @@ def test_a_library_call_that_cannot_be_interrupted_is_left_behind():
 
     release, token = threading.Event(), cancellation.current_run.set(Stopped())
     try:
-        assert_fails(lambda: cancellation.in_thread(release.wait), "stopped")
+        assert_fails(lambda: cancellation.in_thread(lambda _: release.wait()), "stopped")
     finally:
         cancellation.current_run.reset(token)
         release.set()
     with pytest.raises(ZeroDivisionError):
-        cancellation.in_thread(lambda: 1 / 0)
+        cancellation.in_thread(lambda _: 1 / 0)

@@ -88,7 +88,7 @@ class CupyRuntime(Runtime):
             self.gpu_index = self._gpu.id
             self._name = f"cuda:{self._gpu.id}"
             self._architecture = nvrtc.architecture_for(int(self._gpu.compute_capability))
-        with self._on_gpu():
+        with self.selected():
             self._stream = stream = self._open_stream(given_stream)
             self._handover = cupy.cuda.Event(disable_timing=True)
             self._pool = CupyPool(self._gpu, None if given_stream else stream)
@@ -105,7 +105,7 @@ class CupyRuntime(Runtime):
         self._lenders_streams: set[int] = set()
 
     @contextlib.contextmanager
-    def _on_gpu(self) -> Iterator[None]:
+    def selected(self) -> Iterator[None]:
         with _failures_translated(self._name), self._gpu:
             # Entering does nothing if the GPU is the default, and a new thread would have no context for the driver.
             self._gpu.use()
@@ -123,7 +123,7 @@ class CupyRuntime(Runtime):
         return int(self._stream.ptr)
 
     def describe(self) -> Properties:
-        with self._on_gpu():
+        with self.selected():
             model = cupy.cuda.runtime.getDeviceProperties(self._gpu.id)["name"].decode(errors="replace")
             attributes, version = self._gpu.attributes, cupy.cuda.runtime.driverGetVersion()
         multiprocessors = attributes["MultiProcessorCount"]
@@ -241,10 +241,10 @@ class CupyRuntime(Runtime):
         array.data.copy_to_host_async(host.ctypes.data, host.nbytes, self._stream)
 
     def load(self, source: str, names: Sequence[str]) -> list[Function]:
-        with self._on_gpu():
+        with self.selected():
             if source not in self._modules:
                 module = cupy.cuda.Module()
-                module.load(cancellation.in_thread(lambda: nvrtc.compile_image(source, self._architecture)))
+                module.load(cancellation.in_thread(lambda _: nvrtc.compile_image(source, self._architecture)))
                 self._modules[source] = module
             return [self._wrap(self._modules[source].get_function(name)) for name in names]
 
@@ -255,7 +255,7 @@ class CupyRuntime(Runtime):
             function((blocks,), block, arguments, 0, stream, cooperative)
 
         def count_resident_blocks() -> int:
-            with self._on_gpu():
+            with self.selected():
                 each = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, BLOCK_THREADS, 0)
                 return int(each * self._gpu.attributes["MultiProcessorCount"])
 
@@ -263,7 +263,7 @@ class CupyRuntime(Runtime):
 
     def blas_problem(self) -> str | None:
         try:
-            with self._on_gpu():
+            with self.selected():
                 cupy.cuda.cublas.getPointerMode(self._gpu.cublas_handle)
         except (DeviceError, ImportError) as error:
             return str(error)
@@ -287,8 +287,7 @@ class CupyRuntime(Runtime):
             cublas.setMathMode(handle, math_mode)
 
     def stamp(self) -> object:
-        with self._gpu:
-            return self._stream.record(cupy.cuda.Event())
+        return self._stream.record(cupy.cuda.Event())
 
     def seconds_between(self, start: Any, end: Any) -> float:
         end.synchronize()

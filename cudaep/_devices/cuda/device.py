@@ -171,12 +171,10 @@ class CudaDevice(Device):
 
         It waits, and no counter sees that. It does not activate the device.
         """
-        start = self.runtime.stamp()
-        call()
-        end = self.runtime.stamp()
-        with self.failures():
-            self.runtime.synchronize()
-            return self.runtime.seconds_between(start, end)
+        with self.runtime.selected():
+            start = self.runtime.stamp()
+            call()
+            return self.runtime.seconds_between(start, self.runtime.stamp())
 
     def _launch_from_file(self, file: str, name: str, blocks: int, arguments: tuple[Any, ...]) -> None:
         if name not in self._kernels:

@@ -66,6 +66,10 @@ class Runtime(ABC):
     def activate(self) -> AbstractContextManager[None]:
         """As `Device.activate`."""
 
+    def selected(self) -> AbstractContextManager[None]:
+        """A stretch in which the GPU is the current one, but the stream need not be."""
+        return nullcontext()
+
     def failures(self) -> AbstractContextManager[None]:
         """As `Device.failures`."""
         return nullcontext()
@@ -120,7 +124,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def stamp(self) -> object:
-        """Queue an event that keeps the time."""
+        """Queue an event that keeps the time. The GPU is `selected`."""
 
     @abstractmethod
     def seconds_between(self, start: Any, end: Any) -> float:

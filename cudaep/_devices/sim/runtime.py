@@ -255,6 +255,8 @@ class SimRuntime(Runtime):
         return object()
 
     def seconds_between(self, start: Any, end: Any) -> float:
+        self._finish()
+        self._raise_hazard()
         return math.nan
 
     def push_range(self, label: str) -> None:
