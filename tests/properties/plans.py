@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
-from hypothesis.lowlevel import weighted_booleans
 
 from tests.properties import arithmetic as a
 from tests.properties import movement as m
@@ -78,9 +77,14 @@ def _choices(count):
     return st.binary(min_size=count, max_size=count)
 
 
+def _chance(probability):
+    """It shrinks to False. Only the newest releases of hypothesis have a weighted boolean of their own."""
+    return _choices(1).map(lambda drawn: drawn[0] >= 256 * (1 - probability))
+
+
 @st.composite
 def _optional(draw, part, probability):
-    return [draw(part)] if draw(weighted_booleans(p=probability)) else []
+    return [draw(part)] if draw(_chance(probability)) else []
 
 
 @st.composite
@@ -100,12 +104,12 @@ def _step(draw, depth, nests):
 
     The draws are the same at every depth, and only their odds differ, so a step can replace the one that encloses it.
     """
-    if not draw(weighted_booleans(p=nests)):
+    if not draw(_chance(nests)):
         return Operation(draw(st.sampled_from(_OPERATIONS)), draw(_choices(64)))
     inner = _step(depth + 1, 0.12 / (depth + 1) if depth + 1 < DEEPEST else 0)
-    if draw(weighted_booleans(p=0.5 if depth else 0.01)):
+    if draw(_chance(0.5 if depth else 0.01)):
         return Branch([draw(_some(inner, 0.67, 0.4)) for _ in range(2)], draw(_choices(64)))
-    is_scan = draw(weighted_booleans(p=0.5 if depth else 0.2))
+    is_scan = draw(_chance(0.5 if depth else 0.2))
     carried = _carried(_OF_FIXED_SHAPE if is_scan else _OF_ANY_SHAPE)
     return Loop(
         is_scan,

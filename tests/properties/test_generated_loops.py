@@ -12,7 +12,7 @@ from tests.conftest import DEVICES
 from tests.properties.cases import try_seed
 from tests.properties.checks import check
 
-_QUICK = {"cpu": "96:112", "sim": "866:872", "cuda": "96:112"}
+_QUICK = {"cpu": "241:257", "sim": "42:48", "cuda": "241:257"}
 """Short stretches of seeds that are rich in nested loops, branches, and kinds of carried value."""
 
 

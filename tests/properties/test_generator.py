@@ -31,7 +31,7 @@ def _contents(case):
 
 @pytest.fixture(scope="module")
 def survey():
-    return [generate(seed) for seed in range(50)]
+    return [generate(seed) for seed in range(100)]
 
 
 def test_most_seeds_reach_onnxruntime(survey):
@@ -44,8 +44,8 @@ def test_the_models_are_rich(survey):
     assert found.total() >= 100 * len(survey)
     assert len({op for op, _ in found}) >= 58
     assert found["Loop", 0] >= 0.7 * len(survey)
-    assert min(found[op, 1] for op in ("Loop", "Scan", "If", "SequenceInsert", "Compress")) >= 2
-    assert min(found["Scan", 0], found["If", 2], found["Loop", 2]) >= 2
+    assert min(found[op, 1] for op in ("Loop", "Scan", "If", "SequenceInsert", "Compress")) >= 4
+    assert min(found["Scan", 0], found["If", 2], found["Loop", 2]) >= 4
     assert {x.dtype for case in survey for x in case.feeds[0].values()} == set(DTYPES)
     assert sum(len(case.feeds) == 4 for case in survey) >= 0.85 * len(survey)
 
