@@ -79,9 +79,7 @@ class _Linker:
         return self.checks.position(check, lambda: check.description)
 
     def _constant(self, buffer: Buffer) -> int:
-        value = buffer.value
-        assert value is not None
-        return self.constants.position(buffer, lambda: out.Constant(value, 0, buffer.may_move))
+        return self.constants.position(buffer, lambda: self._lowered.constants[buffer])
 
     def _growing(self, buffer: Buffer) -> int:
         return self._code.layout.moving[buffer]  # type: ignore[no-any-return]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -100,13 +101,16 @@ def translate(graph: Graph, request: Request) -> Program:
     """A graph's program, or an `UncompilableError`. A fault that is certain is compiled, to be raised when reached."""
     strategy, lowered, plan, inputs, listing = planned(graph, request)
     code: PersistentCode | StagedCode
-    if strategy == "staged":
-        code = staged.emit(lowered, plan)
-    else:
-        dialect = CDialect(host_target()) if strategy == "c" else CudaDialect(strategy)
-        price = functools.partial(costs.price, strategy=strategy, machine=request.machine)
-        code = persistent.emit(lowered, plan, dialect, inputs.count, price, request.is_timed)
-    return link(strategy, code, lowered, plan, inputs, listing)
+    try:
+        if strategy == "staged":
+            code = staged.emit(lowered, plan)
+        else:
+            dialect = CDialect(host_target()) if strategy == "c" else CudaDialect(strategy)
+            price = functools.partial(costs.price, strategy=strategy, machine=request.machine)
+            code = persistent.emit(lowered, plan, dialect, inputs.count, price, request.is_timed)
+        return link(strategy, code, lowered, plan, inputs, listing)
+    finally:
+        lowered.constants.clear()  # The emitters are in cycles, which must not keep the weights.
 
 
 def planned(graph: Graph, request: Request) -> Planned:
@@ -114,23 +118,32 @@ def planned(graph: Graph, request: Request) -> Planned:
     specs, machine, sizes, disproved, _ = request
     tracer = Tracer(lambda path: disproved is not None and path not in disproved, machine.memory_limit)
     inputs = _Inputs(tracer, dict(sizes))
-    with using(tracer):
+    with _tracing(tracer):
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
-        outputs = [leaf for result in results for leaf in forms.leaves(result)]
-    parameters = list(inputs.dimensions.values())
-    traced = format_trace(tracer.builder.root, outputs)
-    lowered = lower(tracer.builder.root, parameters, results)
+        traced = format_trace(tracer.builder.root, [leaf for result in results for leaf in forms.leaves(result)])
+        parameters = list(inputs.dimensions.values())
+        lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
     strategy = costs.choose(lowered.block, machine)
     if strategy in ("block", "grid"):
         libraries.drop_calls(lowered.block)
-    plan = memory.plan(lowered.block, _shared_bytes(lowered, inputs.count) if strategy == "block" else 0)
+    shared_bytes = _shared_bytes(lowered, inputs.count) if strategy == "block" else 0
+    plan = memory.plan(lowered.block, shared_bytes, machine.memory_limit)
     lowered.shareable = memory.shareable(lowered.block)
     stacked = frozenset(k for k, spec in enumerate(specs) if isinstance(spec, SequenceSpec) and spec.stacked)
     dimensions = tuple((op.detail.position, op.detail.axis) for op in parameters)
     taken = Inputs(inputs.count, stacked, frozenset(inputs.resized), dimensions)
     listing = f"Traced:\n{traced}\nLowered, for the strategy '{strategy}':\n{format_lowered(lowered, plan)}"
     return Planned(strategy, lowered, plan, taken, listing)
+
+
+@contextmanager
+def _tracing(tracer: Tracer) -> Iterator[None]:
+    try:
+        with using(tracer):
+            yield
+    finally:
+        tracer.builder.release()
 
 
 def _shared_bytes(lowered: Lowered, inputs: int) -> int:
@@ -146,7 +159,7 @@ def infer_rows(node: Node, specs: Sequence[Spec], *vaguer: Sequence[Spec]) -> li
     """
     tracer = Tracer(lambda _: True, GPU_LIMIT)
     inputs, graphs = _Inputs(tracer, {}), GraphTracer(tracer)
-    with using(tracer):
+    with _tracing(tracer):
         graphs.values.update(zip(node.reads, map(inputs.make, specs), strict=True))
         model = bodies.iteration(node, [None if value is None else graphs.values[value] for value in node.inputs])
         try:

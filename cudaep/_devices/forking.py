@@ -6,6 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
 
 
 def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
@@ -45,3 +48,16 @@ def _free_locks() -> None:
             lock.rlock.release()
         else:
             lock.rlock, lock.holder = threading.RLock(), None
+
+
+class cached_property(Generic[Value]):
+    """A property that is computed once. Python 3.11's own does that under a lock, which a fork can leave held."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value

@@ -6,7 +6,6 @@ holds only what was folded from them. Its key has all that a translation depends
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import io
 import pickle
@@ -15,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import Known, Program, Request, translate
-from cudaep._compiler.emit.c.target import host_target
+from cudaep._compiler import Known, Program, Request, host_target, translate
 from cudaep._devices import cache, cancellation
 from cudaep._devices.cache import build_id
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import UINT8
 from cudaep._errors import UncompilableError, UnsupportedError
 from cudaep._execution.weights import Weights
@@ -56,7 +55,7 @@ class ProgramFiles:
             raise UncompilableError(found)
         return found
 
-    @functools.cached_property
+    @cached_property
     def _digest(self) -> str | None:
         """That of the model with its weights, or None for a model that is too large for protobuf to write."""
         try:

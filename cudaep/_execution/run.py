@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import signal
 import threading
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from cudaep._devices import Counters, Device, Meter, cancellation, forking
+from cudaep._devices.forking import cached_property
 from cudaep._devices.meter import default_limit
 from cudaep._dtypes import DType
 from cudaep._errors import Error, StoppedError
@@ -86,7 +86,7 @@ class Run:
         self._lock, self._epoch, self._timeout = lock, lock.epoch, timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
 
-    @functools.cached_property
+    @cached_property
     def draws(self) -> Draws:
         return self.first_draws.later(self.number)
 

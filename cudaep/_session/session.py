@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from cudaep._devices import Counters, open_device
+from cudaep._devices.forking import cached_property
 from cudaep._errors import FeedError
 from cudaep._execution import LAUNCHES, TIERS, Executor, Raw, Run, RunLock, for_caller
 from cudaep._graph import Graph, ModelLike, NodeArg, load, node_arg
@@ -136,7 +137,7 @@ class InferenceSession:
         bound = None if out is None else bind_outputs(out, graph.outputs, self._device)
         return self._executor.outputs(run, graph, inputs, bound)
 
-    @functools.cached_property
+    @cached_property
     def _checked_graph(self) -> Graph:
         return instruments.with_finite_checks(self._model.graph)
 

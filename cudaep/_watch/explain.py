@@ -10,7 +10,7 @@ from cudaep._dtypes import ON_HOST, describe
 from cudaep._execution import Decision, EagerState, Executor, LoopRecord, Raw, ValueInfo
 from cudaep._graph import Graph, Node, plural
 from cudaep._ops import bodies
-from cudaep._watch.report import Entry, Report, Row, as_html, as_text
+from cudaep._watch.report import Report, ReportEntry, Row, as_html, as_text
 
 
 class Explanation(str):
@@ -137,15 +137,15 @@ class _Outline:
         entries = list(self._entries(graph, unit))
         if isinstance(whole, str):
             why = "for the same reason" if entries and entries[-1].why.endswith(whole) else f"because {whole}"
-            entries.append(Entry("The graph around the loops" if entries else "No loops", "eager", why))
+            entries.append(ReportEntry("The graph around the loops" if entries else "No loops", "eager", why))
         elif not any(map(bodies.is_loop, graph.walk())):
             if unit is not None:
-                entries.append(Entry("No loops", "compiled", f"in one program{self._how(unit)}"))
+                entries.append(ReportEntry("No loops", "compiled", f"in one program{self._how(unit)}"))
             elif self._executor.compiles_graph:
-                entries.append(Entry("No loops", "undecided", f"because {self._basis.undecided}"))
+                entries.append(ReportEntry("No loops", "undecided", f"because {self._basis.undecided}"))
             else:
                 why = self._disabled or "the array library's own kernels are about as fast"
-                entries.append(Entry("No loops", "eager", f"because {why}"))
+                entries.append(ReportEntry("No loops", "eager", f"because {why}"))
         return Report(title, entries, list(self._notes), self._sources)
 
     def _unit(self, name: str, program: Program) -> _Unit:
@@ -161,7 +161,7 @@ class _Outline:
     def _how(self, unit: _Unit) -> str:
         return _HOW[unit.program.strategy] if self._basis.is_exact else ""
 
-    def _entries(self, graph: Graph, unit: _Unit | None) -> Iterator[Entry]:
+    def _entries(self, graph: Graph, unit: _Unit | None) -> Iterator[ReportEntry]:
         for node in graph.nodes:
             if bodies.is_loop(node):
                 yield self._loop(node, unit)
@@ -170,7 +170,7 @@ class _Outline:
             else:
                 yield from (entry for inner in node.subgraphs for entry in self._entries(inner, unit))
 
-    def _branch(self, node: Node, unit: _Unit | None) -> Entry:
+    def _branch(self, node: Node, unit: _Unit | None) -> ReportEntry:
         children = [entry for arm in node.subgraphs for entry in self._entries(arm, unit)]
         if unit is not None:
             tier, why = "compiled", "and settled while compiling"
@@ -181,25 +181,27 @@ class _Outline:
             tier, why = "eager", "and the host chooses the branch"
         else:
             tier, why = "undecided", "like the graph around it"
-        return Entry(f"If '{node.path}'", tier, why, children=children)
+        return ReportEntry(f"If '{node.path}'", tier, why, children=children)
 
-    def _loop(self, node: Node, unit: _Unit | None) -> Entry:
+    def _loop(self, node: Node, unit: _Unit | None) -> ReportEntry:
         subject, own = f"{node.op_type} '{node.path}'", self._disabled or self._basis.decisions.get(node)
         record = self._basis.records.get(node.path)
         if unit is not None:
-            entry = self._compiled(Entry(subject, "compiled", f"in one program with {unit.name}"), node, unit, record)
+            entry = self._compiled(
+                ReportEntry(subject, "compiled", f"in one program with {unit.name}"), node, unit, record
+            )
         elif isinstance(own, Program):
             unit = self._unit(f"'{node.path}'", own)
-            entry = self._compiled(Entry(subject, "compiled", "in a program of its own"), node, unit, record)
+            entry = self._compiled(ReportEntry(subject, "compiled", "in a program of its own"), node, unit, record)
         elif own is None and (obstacle := self._obstacle(node)):
             tier = "refused" if self._executor.tier == "compiled" else "eager"
-            entry = Entry(subject, tier, f"going by types and shapes alone, because {obstacle}")
+            entry = ReportEntry(subject, tier, f"going by types and shapes alone, because {obstacle}")
         elif own is None:
-            entry = Entry(subject, "undecided", f"because {self._basis.undecided}")
+            entry = ReportEntry(subject, "undecided", f"because {self._basis.undecided}")
         elif self._executor.tier == "compiled":
-            entry = Entry(subject, "refused", f"because the session was made with tier='compiled', and {own}")
+            entry = ReportEntry(subject, "refused", f"because the session was made with tier='compiled', and {own}")
         else:
-            entry = Entry(subject, "eager", f"because {own}", self._counted(record))
+            entry = ReportEntry(subject, "eager", f"because {own}", self._counted(record))
             if record is not None and record.state is not None:
                 entry.values = _eager_rows(node, record.state, self._is_cuda)
         entry.children = list(self._entries(node.attributes["body"], unit))
@@ -213,7 +215,7 @@ class _Outline:
         inside = (loop, *loop.attributes["body"].walk())
         return whole if any(whole.startswith(f"node '{node.path}' (") for node in inside) else None
 
-    def _compiled(self, entry: Entry, node: Node, unit: _Unit, record: LoopRecord | None) -> Entry:
+    def _compiled(self, entry: ReportEntry, node: Node, unit: _Unit, record: LoopRecord | None) -> ReportEntry:
         if (facts := unit.program.loops.get(node.path)) is None:
             entry.why = "but left out, since the program can never reach it"
             return entry

@@ -18,7 +18,7 @@ Row = tuple[str, str, str, str]
 
 
 @dataclass
-class Entry:
+class ReportEntry:
     """A loop or an If in the report. It reads "`subject`: `tier`, `why`"."""
 
     subject: str
@@ -26,14 +26,14 @@ class Entry:
     why: str = ""
     cost: str = ""
     values: list[Row] = field(default_factory=list)
-    children: list[Entry] = field(default_factory=list)
+    children: list[ReportEntry] = field(default_factory=list)
 
 
 class Report(NamedTuple):
     """The tree of loops, with notes. `sources` are IRs and generated code, by their headings."""
 
     title: str
-    entries: list[Entry]
+    entries: list[ReportEntry]
     notes: list[str]
     sources: dict[str, str]
 
@@ -46,7 +46,7 @@ def as_text(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _lines(entry: Entry) -> Iterator[str]:
+def _lines(entry: ReportEntry) -> Iterator[str]:
     yield f"  {entry.subject}: {entry.tier}, {entry.why}"
     yield from [f"    {entry.cost}."] if entry.cost else []
     yield from (f"    {line}" for line in text_table(entry.values))
@@ -62,7 +62,7 @@ def as_html(report: Report) -> str:
     return page(f"<b>{escaped(report.title)}</b>", *map(_block, report.entries), *map(remark, report.notes), *sources)
 
 
-def _block(entry: Entry) -> str:
+def _block(entry: ReportEntry) -> str:
     colour = _COLOURS[entry.tier]
     badge = f'<span style="background:rgba({colour},.3);border-radius:4px;padding:1px 6px">{entry.tier}</span>'
     columns = 4 if any(row[3] for row in entry.values) else 3

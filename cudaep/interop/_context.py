@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import gc
 import threading
 import weakref
@@ -14,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self, TypeAlias
 
 from cudaep._devices import CudaDevice, Device, open_device
+from cudaep._devices.forking import cached_property
 from cudaep._session import InferenceSession, lock_of
 from cudaep.interop import _driver
 from cudaep.interop._config import GraphicsInteropConfig, identity, luid_of_queue
@@ -36,7 +36,7 @@ class Context:
         self.config: GraphicsInteropConfig | None = None
         self.users: weakref.WeakSet[Resource] = weakref.WeakSet()
 
-    @functools.cached_property
+    @cached_property
     def driver(self) -> Driver:
         return _open_driver(self._key)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ctypes import byref
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, TypeProto, helper, numpy_helper
 
+from cudaep._devices.forking import cached_property
 from cudaep._graph.declared import element_type
 from cudaep._graph.schemas import find_schema
 from cudaep._graph.serialization import as_model
@@ -126,7 +126,7 @@ class NodeView:
         name = self.name or next((value.name for value in self.writes), "")
         return f"{self.domain + '.' if self.domain else ''}{self.op_type} '{name}'"
 
-    @functools.cached_property
+    @cached_property
     def bodies(self) -> dict[str, GraphView]:
         count = api.Node_GetNumSubgraphs(self.pointer)
         graphs, names = (Word * count)(), (Word * count)()
@@ -186,16 +186,16 @@ class GraphView:
         self.inputs: list[ValueView] = _values(pointer, api.Graph_GetNumInputs, api.Graph_GetInputs)
         self.outputs: list[ValueView] = _values(pointer, api.Graph_GetNumOutputs, api.Graph_GetOutputs)
 
-    @functools.cached_property
+    @cached_property
     def initializers(self) -> list[ValueView]:
         return _values(self.pointer, api.Graph_GetNumInitializers, api.Graph_GetInitializers)
 
-    @functools.cached_property
+    @cached_property
     def parent(self) -> NodeView | None:
         pointer = api.Graph_GetParentNode(self.pointer)
         return NodeView(pointer) if pointer else None
 
-    @functools.cached_property
+    @cached_property
     def opsets(self) -> dict[str, int]:
         count = api.Graph_GetNumOperatorSets(self.pointer)
         domains, versions = (Word * count)(), (Word * count)()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import threading
 from collections import defaultdict
@@ -12,6 +11,7 @@ import numpy as np
 
 from cudaep._devices import Array, Device, open_device
 from cudaep._devices.cuda.quarantine import BATCH_BLOCKS, BATCH_BYTES
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import UINT8, DType
 from cudaep._errors import DeviceError
 from cudaep.ort._abi import HOST_ACCESSIBLE, STRUCTS, api, host_view, words
@@ -73,7 +73,7 @@ class Allocator(Native):
         self._spare: defaultdict[int, list[tuple[int, Array]]] = defaultdict(list)
         super().__init__(target.pinned_info if pinned else target.memory_info)
 
-    @functools.cached_property
+    @cached_property
     def _device(self) -> Device:
         # Not the shared one: onnxruntime may hold a lock of its own here, which that one's user is waiting for.
         return open_device(self._target.name, self._target.stream)

@@ -5,7 +5,6 @@ No API gives that seed, so it is read through what small models draw on the CPU 
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -13,6 +12,7 @@ from typing import Any
 
 import onnx.parser
 
+from cudaep._devices.forking import cached_property
 from cudaep._graph import Graph, Node
 from cudaep._graph.schemas import find_schema
 from cudaep._primitives.randomness import Draws
@@ -41,7 +41,7 @@ class Seeds:
     def __init__(self) -> None:
         self._named: Counter[tuple[str, ...]] = Counter()
 
-    @functools.cached_property
+    @cached_property
     def _entropy(self) -> str:
         return _sample(_open(_SEEDED_AT_OPENING))
 
@@ -66,7 +66,7 @@ class _DrawsWithDropout(Draws):
     def later(self, runs: int) -> Draws:
         return _DrawsWithDropout(self._entropy, self._run + runs, self._dropouts, self._probe)
 
-    @functools.cached_property
+    @cached_property
     def _shared(self) -> str:
         return _sample(self._probe)
 

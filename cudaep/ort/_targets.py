@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
 import threading
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import numpy as np
 from cudaep._devices import Array, Device, open_device
 from cudaep._devices.cuda import driver
 from cudaep._devices.cuda.runtime import Event, Runtime
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import DType
 from cudaep._errors import DeviceError, OperandError
 from cudaep.interop import SyncStream
@@ -52,7 +52,7 @@ class EpTarget:
     def _describe_memory(self) -> int:
         return api.CreateMemoryInfo_V2(b"Cpu", CPU, 0, 0, DEVICE_MEMORY, 0, DEVICE_ALLOCATOR)
 
-    @functools.cached_property
+    @cached_property
     def _first_device(self) -> Device:
         return open_device(self.name)
 
@@ -125,7 +125,7 @@ class GpuTarget(EpTarget):
         name = b"CudaPinned" if kind == HOST_ACCESSIBLE else b"Cuda"
         return api.CreateMemoryInfo_V2(name, GPU, NVIDIA, self.ordinal, kind, 0, allocator)
 
-    @functools.cached_property
+    @cached_property
     def runtime(self) -> Runtime:
         return runtime_of(self.device)
 

@@ -5,8 +5,8 @@ import pytest
 
 import cudaep
 from cudaep._compiler.lower import statements
-from tests.compiler.support import assert_agrees, in_loops, noise, planned
-from tests.session.support import parse
+from tests.compiler.support import assert_agrees, assert_close, in_loops, noise, planned
+from tests.session.support import assert_fails, parse, run
 
 # Each gives the scalar `work`, by way of a tensor with the square of `column`'s elements.
 OUTER_PRODUCT = """row = Transpose(column)  square = MatMul(column, row)  sums = CumSum(square, zero)
@@ -135,3 +135,25 @@ def test_a_long_product_of_constants_in_a_branch_is_left_until_it_is_taken():
         return sum(len(x.extents) == 3 for x in map(statements.stage_of, statements.every(block)) if x)
 
     assert (products(40), products(300)) == (0, 1)
+
+
+@pytest.mark.parametrize("condition", ["rare", "late"], ids=["hoisted", "in place"])
+def test_a_branch_that_is_not_taken_needs_no_memory_even_of_a_constant_size(device, condition):
+    model = parse(
+        f"""(int64 n, bool rare, float[600, 8] points, float x) => (float y) {{
+          y = Loop(n, , x) <body = g (int64 i, bool c, float a) => (c, b) {{
+            never = Less(a, a)  late = Or(never, rare)
+            b = If({condition}) <then_branch = t () => (u) {{
+              turned = Transpose(points)  gram = MatMul(points, turned)  square = MatMul(gram, gram)
+              scaled = Mul(square, a)  top = ReduceMax<keepdims = 0>(scaled)  u = Add(a, top)
+            }}, else_branch = e () => (v) {{ v = Neg(a) }}>
+          }}>
+        }}"""
+    )
+    feeds = {"n": 3, "points": np.full((600, 8), 0.01, np.float32), "x": 1}
+    tight = cudaep.InferenceSession(model, device, "compiled", memory_limit=2 << 20)
+    assert run(tight, rare=False, **feeds) == [-1]
+    assert_fails(lambda: run(tight, rare=True, **feeds), "memory_limit")
+    if device == "cpu":  # The simulator would take minutes.
+        roomy = cudaep.InferenceSession(model, device, "compiled", memory_limit=10 << 20)
+        assert_close(run(roomy, rare=True, **feeds), [np.array((1 + 600 * 8e-4**2) ** 3, np.float32)])

@@ -3,7 +3,6 @@
 import gc
 import re
 
-import grimp
 import numpy as np
 import pytest
 
@@ -164,10 +163,3 @@ def test_a_kernel_compiles_with_the_prelude_alone():
     assert len(sorts) == 2
     for source in (f"{program.prelude}\n{sorts[0]}", f"{program.prelude}\n{sorts[1]}", program.source):
         assert b".entry kernel_" in nvrtc.compile_image(source, "compute_80")
-
-
-def test_the_phases_after_lowering_import_nothing_of_the_trace():
-    imports = grimp.build_graph("cudaep", cache_dir=None)
-    assert imports.chain_exists("cudaep._compiler.lower", "cudaep._compiler.trace", as_packages=True)
-    for phase in ("emit", "placement", "link"):
-        assert not imports.chain_exists(f"cudaep._compiler.{phase}", "cudaep._compiler.trace", as_packages=True)

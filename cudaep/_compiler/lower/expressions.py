@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cudaep._dtypes import INT64, DType, HostArray, extremes
+from cudaep._dtypes import INT64, DType, extremes
 from cudaep._primitives import Dim, Sym, dims
 
 AXES = [dims.symbol(0, 2**48) for _ in range(128)]
@@ -72,7 +72,6 @@ class Buffer:
     dtype: DType
     size: int | None
     position: int = 0
-    value: HostArray | None = None
     may_move: bool = True
     """Whether a constant is worth a second copy on the host, to start on a cache line."""
 

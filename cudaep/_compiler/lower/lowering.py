@@ -15,6 +15,7 @@ from cudaep._compiler.lower.values import Values, natural_order
 from cudaep._compiler.program import Spec, Watched
 from cudaep._compiler.trace import forms
 from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region
+from cudaep._devices import cancellation
 from cudaep._dtypes import BOOL, INT64
 from cudaep._primitives import Datum, Shape, dims
 
@@ -45,7 +46,7 @@ class _Lowering:
         numbers, buffers = self._deliver(outputs, 0)
         self._emit(s.Finish([*numbers, *map(e.variable, self._draws.values())], buffers, 0, specs))
         given = [*map(self._variable, parameters), *self._draws.values()]
-        return s.Lowered(self._values.block, given, list(self._draws))
+        return s.Lowered(self._values.block, given, list(self._draws), self._values.contents)
 
     def _deliver(self, tensors: Sequence[Op], first: int) -> tuple[list[e.Expr], list[Buffer]]:
         """The shapes that are known only at run time, and row-major buffers."""
@@ -76,6 +77,7 @@ class _Lowering:
             if op.kind == "concat" and op not in self._schedule.inlined and (found := updates.Restack.find(op)):
                 self._restacks.update(dict.fromkeys([op, *found.pieces], found))
         for op in ops:
+            cancellation.poll()
             self._values.current = None if op.kind in ("loop", "if") else op
             if op in self._restacks and (place := self._restacks[op].lower(self._values, op)):
                 self._values.places[op] = place

@@ -15,6 +15,9 @@ from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
 from cudaep._compiler.lower.liveness import Liveness, LiveRange, live_ranges
 from cudaep._compiler.program import Shareable
 
+_MOST_SET_ASIDE, _LEAST_DEFERRED = 1 << 28, 1 << 16
+"""The most bytes that a run takes ahead for branches that it may not reach, and the least that are worth a pause."""
+
 
 @dataclass
 class Memory:
@@ -45,7 +48,7 @@ class Memory:
         return buffer
 
 
-def plan(program: s.Block, shared_bytes: int = 0) -> Memory:
+def plan(program: s.Block, shared_bytes: int, memory_limit: int) -> Memory:
     """Coalesce the program's copies, and place its temporaries. `shared_bytes` of shared memory may be used."""
     memory = Memory()
     _coalesce(program, memory, lambda a, b: a.kind == b.kind == "temporary")
@@ -62,6 +65,7 @@ def plan(program: s.Block, shared_bytes: int = 0) -> Memory:
     for buffer in swapped:
         # Two that swap hand their memory back and forth, so neither is ever free for a third.
         ranges[buffer] = LiveRange(-1, -1)
+    _defer_branches(program, [x for x in buffers if x not in swapped], min(memory_limit // 4, _MOST_SET_ASIDE))
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
     memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
     fixed = [buffer for buffer in buffers if buffer.size is not None]
@@ -71,6 +75,24 @@ def plan(program: s.Block, shared_bytes: int = 0) -> Memory:
     memory.offsets |= offsets
     memory.arena_size = size + memory.shared_state_size
     return memory
+
+
+def _defer_branches(program: s.Block, buffers: list[Buffer], most_bytes: int) -> None:
+    """Let the buffers that only branches write get their memory when they are reached, largest first.
+
+    That costs a pause, so it stops once the others are within `most_bytes`.
+    """
+
+    def always(block: s.Block) -> Iterator[s.Statement]:
+        for statement in block:
+            yield statement
+            yield from always(statement.body) if isinstance(statement, s.While) else ()
+
+    needed = {buffer for statement in always(program) for buffer in statement.writes}
+    optional = sorted((x for x in buffers if x.size and x not in needed), key=lambda x: x.size or 0)
+    total = sum(x.size or 0 for x in optional)
+    while total > most_bytes and (size := optional[-1].size or 0) >= _LEAST_DEFERRED:
+        optional.pop().size, total = None, total - size
 
 
 def _place_in_shared(

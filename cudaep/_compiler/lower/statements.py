@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from cudaep._compiler import program
@@ -20,6 +19,8 @@ from cudaep._compiler.lower.expressions import (
     walk,
 )
 from cudaep._compiler.program import Shareable, Spec, Watched
+from cudaep._devices import cancellation
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import DType
 from cudaep._primitives import Dim, Shape
 
@@ -85,6 +86,7 @@ Block: TypeAlias = list[Statement]
 def every(block: Block) -> Iterator[Statement]:
     """The statements of a block at every depth, each before those inside it."""
     for statement in block:
+        cancellation.poll()  # Nearly every pass comes this way.
         yield statement
         for inner in statement.blocks:
             yield from every(inner)
@@ -424,8 +426,9 @@ class Lowered:
     block: Block
     parameters: list[Variable] = field(default_factory=list)
     draws: list[tuple[str, float | None]] = field(default_factory=list)
+    constants: dict[Buffer, program.Constant] = field(default_factory=dict)
     shareable: Shareable = field(default_factory=Shareable)
-    """The inputs and outputs that may be one array, as `aliasing.shareable` finds once memory is planned."""
+    """The inputs and outputs that may be one array, as `memory.shareable` finds once memory is planned."""
 
     @property
     def deliveries(self) -> list[Deliver]:

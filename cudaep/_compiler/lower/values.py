@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from cudaep._compiler.lower.expressions import ALIGNMENT, Access, Buffer, Expr, 
 from cudaep._compiler.lower.places import Order, Place, dense, domain, order_of, row_major, stage_axes, temporary
 from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.statements import Block, Reserve, Stage, Statement, Store
+from cudaep._compiler.program import Constant
 from cudaep._compiler.trace.folding import compact, evaluate, is_converted
 from cudaep._compiler.trace.ir import Carry, Op
 from cudaep._compiler.trace.views import affine_steps
@@ -38,14 +40,20 @@ class Values:
         self.block: Block = []
         self.places: ChainMap[Op, Place] = ChainMap()
         self._constants: dict[tuple[Op, Order, bool], Place] = {}
+        self.contents: dict[Buffer, Constant] = {}
         self._widened: dict[Op, Op] = {}
         self._affine: dict[Op, Any] = {}
         constants = (op for op in schedule.live if op.kind == "constant")
         self._is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
         self._variables: dict[Op, Variable] = {}
-        for op in schedule.live:
-            if op.symbol is not None:
-                self.variable(op)
+        symbols = [op for op in schedule.live if op.symbol is not None]
+        for op in symbols:
+            self.variable(op)
+        # A variable for a long formula is expected to have that formula's value, which may name earlier ones.
+        for op in sorted(symbols, key=lambda op: dims.newest(op.as_dim())):
+            for atom in dims.symbols(op.as_dim()):
+                if atom.definition is not None:
+                    self._variables[op].typical = e.estimate(atom.definition)
         self.current: Op | None = None
         """The operation that is being lowered, unless that is a loop or an If."""
 
@@ -153,10 +161,11 @@ class Values:
             value = compact(op.detail).transpose(order)
             spare = -value.shape[-1] % (ALIGNMENT // value.itemsize) if aligned else 0
             lengths = value.shape
-            if spare and 2 * spare <= lengths[-1]:
-                value = np.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, spare)])
-            buffer = Buffer("constant", op.dtype, value.nbytes, value=value, may_move=self.may_repack(op))
-            strides = dense(buffer, value.shape, row_major(op.rank)).strides
+            spare = spare if spare and 2 * spare <= lengths[-1] else 0
+            padded = (*lengths[:-1], lengths[-1] + spare) if spare else lengths
+            buffer = Buffer("constant", op.dtype, math.prod(padded) * value.itemsize, may_move=self.may_repack(op))
+            self.contents[buffer] = Constant(value, spare, buffer.may_move)
+            strides = dense(buffer, padded, row_major(op.rank)).strides
             kept = tuple(strides[k] if lengths[k] > 1 else 0 for k in map(order.index, range(op.rank)))
             self._constants[op, order, aligned] = Place(buffer, 0, kept)
         return self._constants[op, order, aligned]

@@ -66,6 +66,13 @@ class Builder:
             self._made[key] = self.declare(Op("constant", (), value, value.dtype, value.shape), self.root)
         return self._made[key]
 
+    def release(self) -> None:
+        """Let go of the constants' arrays. The trace is full of cycles, so they would stay until a collection."""
+        for op in self._made.values():
+            if op.kind == "constant":
+                op.detail = None
+        self._made.clear()
+
     def scalar(self, dim: Dim, dtype: DType) -> Op:
         """A dimension as a rank-0 tensor."""
         if not isinstance(dim, Sym):

@@ -10,6 +10,7 @@ from cudaep import _primitives as p
 from cudaep._compiler.trace import branches, forms, hoisting, loops
 from cudaep._compiler.trace.ir import Loop, Op, traced
 from cudaep._compiler.trace.tracer import Tracer
+from cudaep._devices import cancellation
 from cudaep._dtypes import BOOL
 from cudaep._errors import OperandError, UncompilableError, UnsupportedError
 from cudaep._graph import Graph, Node, Value, Watch
@@ -53,6 +54,7 @@ class GraphTracer:
         return [self.values[value] for value in graph.outputs]
 
     def _node(self, node: Node) -> Sequence[Datum] | None:
+        cancellation.poll()
         self._tracer.builder.node = node.path, node.op_type
         inputs = [None if value is None else self.values[value] for value in node.inputs]
         try:

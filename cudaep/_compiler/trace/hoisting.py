@@ -110,8 +110,7 @@ class _Group:
         """The value that nothing reads, in the arm that does no work. A size of 0 keeps it from taking memory."""
         if not op.shape:
             return self._builder.constant(np.zeros((), op.dtype))
-        shape = op.shape if dims.is_static(op.shape) else (0, *op.shape[1:])
-        return _put(Op("empty", (), None, op.dtype, shape), self._branch.regions[1])
+        return _put(Op("empty", (), None, op.dtype, (0, *op.shape[1:])), self._branch.regions[1])
 
 
 def _put(op: Op, region: Region) -> Op:

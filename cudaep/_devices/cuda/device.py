@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +19,7 @@ from cudaep._devices.cuda.pinned import PinnedAllocator
 from cudaep._devices.cuda.products import product
 from cudaep._devices.cuda.runtime import Properties, Runtime
 from cudaep._devices.cuda.sources import kernel_names, kernel_source
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import FLOAT32, DType, HostArray
 from cudaep._errors import DeviceError
 
@@ -57,11 +57,11 @@ class CudaDevice(Device):
         self._pinned = PinnedAllocator(runtime)
         self._kernels: dict[str, Kernel] = {}
 
-    @functools.cached_property
+    @cached_property
     def properties(self) -> Properties:
         return self.runtime.describe()
 
-    @functools.cached_property
+    @cached_property
     def _blas_problem(self) -> str | None:
         return self.runtime.blas_problem()
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from cudaep._devices.base import Device
 from cudaep._devices.cuda.runtime import Function
+from cudaep._devices.forking import cached_property
 from cudaep._errors import DeviceError
 
 
@@ -16,7 +16,7 @@ class Kernel:
         self._device = device
         self._launch, self._count_resident_blocks = function
 
-    @functools.cached_property
+    @cached_property
     def resident_blocks(self) -> int:
         """The most blocks that the whole GPU can hold at once."""
         return self._count_resident_blocks()

@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from cudaep._devices import Device
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import BFLOAT16, NARROW, SUPPORTED, HostArray
 from cudaep._errors import OperandError, UnsupportedError
 from cudaep._execution.eager.backend import EagerBackend, EagerTensor, tensors_of
@@ -62,7 +63,7 @@ class Fallback:
             message = f"cudaep runs {', '.join(new)} on onnxruntime's CPU provider: {copies}, and a loop that holds one"
             warnings.warn(f"{message} runs eagerly. fallback=False forbids this", RuntimeWarning, stacklevel=6)
 
-    @functools.cached_property
+    @cached_property
     def _constants(self) -> Mapping[Value, HostArray]:
         """The model's constants. They go into onnxruntime's model, where each is copied and packed once."""
         graph = self._model.graph
