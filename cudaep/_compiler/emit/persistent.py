@@ -17,7 +17,7 @@ from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.sections import divide
 from cudaep._compiler.program import Section, Slot, Stop
-from cudaep._devices import PROGRAM_ENTRY
+from cudaep._devices import PROGRAM_ENTRY, cancellation
 from cudaep._primitives import Dim, Shape, Sym, dims
 
 _BARRIERS = {Barrier.NONE: [], Barrier.BLOCK: ["BARRIER;"], Barrier.GRID: ["FULL_BARRIER;"]}
@@ -208,6 +208,7 @@ class _Emitter:
         lines: Lines = []
         fixed = 1
         for statement in block:
+            cancellation.poll()
             lines += _BARRIERS[self._barriers.get(statement, Barrier.NONE)]
             lines += self._timing.get(statement, [])
             if isinstance(price := self._price(statement) if self._around else 0, Sym):

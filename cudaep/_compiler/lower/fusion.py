@@ -19,6 +19,7 @@ from cudaep._compiler.lower.statements import (
     every,
     stage_of,
 )
+from cudaep._devices import cancellation
 
 _FARTHEST = 48
 _LARGEST = 300
@@ -30,6 +31,7 @@ def fuse(program: Block) -> None:
     for block in [program, *(inner for statement in every(program) for inner in statement.blocks)]:
         done: Block = []
         for statement in block:
+            cancellation.poll()
             done.append(statement)
             position: int | None = len(done) - 1
             while position is not None:

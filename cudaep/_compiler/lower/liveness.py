@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer
+from cudaep._devices import cancellation
 
 T = TypeVar("T", bound=Hashable)
 
@@ -57,6 +58,7 @@ class Liveness(BitVectors[s.Resource]):
 
     def _block(self, block: s.Block, live: int) -> int:
         for statement in reversed(block):
+            cancellation.poll()
             self.after[statement] = live
             if isinstance(statement, s.While):
                 if statement not in self._exposed:

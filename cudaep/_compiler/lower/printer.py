@@ -24,6 +24,7 @@ import numpy as np
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer, Expr, Variable, walk
 from cudaep._compiler.lower.memory import Memory
+from cudaep._devices import cancellation
 from cudaep._errors import printable
 from cudaep._primitives import Dim, dims
 
@@ -67,6 +68,7 @@ class _Printer:
 
     def block(self, block: s.Block, indent: str) -> None:
         for statement in block:
+            cancellation.poll()
             self._statement(statement, indent)
 
     def _statement(self, statement: s.Statement, indent: str) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from cudaep._compiler.lower.places import Order, leading, row_major
 from cudaep._compiler.trace.folding import is_converted
 from cudaep._compiler.trace.ir import Carry, Merge, Op, Region, flatten, live_ops
+from cudaep._devices import cancellation
 from cudaep._primitives import Shape, dims
 
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "cast", "invert", "less", "equal"})
@@ -52,6 +53,7 @@ class Schedule:
         for op in outputs:
             self._handed_on(op, row_major(op.rank), root, len(ops))
         for position, op in reversed(list(enumerate(ops))):
+            cancellation.poll()
             if op in self.live:
                 self._visit(op, position)
         for op in ops:

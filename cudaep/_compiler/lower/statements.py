@@ -98,7 +98,11 @@ def origins_of(statements: Iterable[Statement]) -> frozenset[str]:
 
 def edit(block: Block, change: Callable[[Statement], Statement | None]) -> None:
     """Replace or drop statements at every depth."""
-    block[:] = [new for new in map(change, block) if new is not None]
+    changed = []
+    for statement in block:
+        cancellation.poll()
+        changed.append(change(statement))
+    block[:] = [new for new in changed if new is not None]
     for statement in block:
         for inner in statement.blocks:
             edit(inner, change)

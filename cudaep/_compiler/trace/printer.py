@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from cudaep._compiler.trace.ir import Branch, Carry, Check, Loop, Merge, Op, Region, View, flatten, live_ops
+from cudaep._devices import cancellation
 from cudaep._dtypes import describe
 from cudaep._errors import printable
 from cudaep._primitives import Dim, dims
@@ -65,6 +66,7 @@ class _Printer:
 
     def region(self, region: Region, indent: str) -> None:
         for op in region.ops:
+            cancellation.poll()
             if op not in self._live or op.kind == "dim":
                 continue
             if op.kind == "loop":

@@ -13,6 +13,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, Buffer, Variable, variables_of
 from cudaep._compiler.lower.liveness import BitVectors
 from cudaep._compiler.lower.memory import Memory
+from cudaep._devices import cancellation
 
 
 class _Span(NamedTuple):
@@ -89,6 +90,7 @@ class _Placer:
 
     def block(self, block: s.Block, pending: int) -> int:
         for statement in block:
+            cancellation.poll()
             if isinstance(statement, s.While):
                 pending = self._loop(statement, pending)
             elif isinstance(statement, s.If):

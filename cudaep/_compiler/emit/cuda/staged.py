@@ -19,6 +19,7 @@ from cudaep._compiler.emit.scalars import type_name
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, variables_of, walk
 from cudaep._compiler.lower.memory import Memory
+from cudaep._devices import cancellation
 from cudaep._dtypes import FLOATS
 from cudaep._primitives import Dim
 
@@ -109,6 +110,7 @@ class _Emitter:
         steps: s.Block = []
         run = _ScalarRun()
         for statement in (part for whole in block for part in self._divided(whole)):
+            cancellation.poll()
             on_device = self._is_device_scalar(statement)
             if run.statements and (len(run.reads) > _MOST_ARGUMENTS if on_device else _ends_run(statement, run)):
                 steps.append(self._scalars(run))
