@@ -11,7 +11,7 @@ PAGE = Path(__file__).with_suffix(".md")
 def with_table(page: str) -> str:
     families: dict[str, list[str]] = {}
     for (domain, name), module in sorted(_ops.registered().items()):
-        if module.startswith("cudaep._ops."):
+        if module.startswith("cudaep._ops.") and module != "cudaep._ops.custom":
             families.setdefault(module.rpartition(".")[2], []).append(f"{name} ({domain})" if domain else name)
     rows = "".join(f"| `{family}.py` | {', '.join(names)} |\n" for family, names in sorted(families.items()))
     return re.sub(r"(?<=\| File \| Operators \|\n\| --- \| --- \|\n)(\|.*\n)*", rows, page)

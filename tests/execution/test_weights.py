@@ -9,12 +9,13 @@ import pytest
 import cudaep
 from cudaep._devices import sim
 from tests.compiler.support import SMALL_WORKLOADS, assert_close, noise
+from tests.session.fixtures import own_registry  # noqa: F401
 from tests.session.support import WAYS, parse
 
 
-@cudaep.kernel("local", "KeepsTheGraphEager")
-def _keep_eager(device, x):
-    return x
+@pytest.fixture(autouse=True)
+def kernel_that_keeps_a_graph_eager(own_registry):  # noqa: F811
+    cudaep.kernel("local", "KeepsTheGraphEager")(lambda device, x: x)
 
 
 def _both_tiers(weights, product, eager_first):

@@ -5,9 +5,9 @@ import pytest
 
 import cudaep
 from cudaep._devices import sim
-from cudaep._ops import custom, registry
 from tests.ort.models import FEEDS, loop_of
 from tests.ort.support import plugin, session_options
+from tests.session.fixtures import own_registry  # noqa: F401
 from tests.session.support import assert_fails, assert_same, f32, parse
 
 SCALE = """
@@ -16,12 +16,6 @@ extern "C" __global__ void scale(const float *x, float *y, float factor, long lo
   if (i < count) y[i] = factor * x[i];
 }
 """
-
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_versions", {key: dict(x) for key, x in registry._versions.items()})
-    monkeypatch.setattr(custom, "registered", {})
 
 
 @pytest.fixture(params=["session", "fused", "kernel"])

@@ -87,7 +87,7 @@ class PersistentInstance(Instance):
         self._heap = memory.Heap(device, limits) if code.has_heap else None
         blank = np.zeros(code.frame_size, INT64)
         blank[list(executable.slots)] = list(executable.slots.values())
-        blank[Slot.ARENA] = device.address(self._arena)
+        blank[Slot.ARENA] = device.address(self._arena) if program.arena_size else 0
         if program.strategy == "grid":
             self._workspace = device.xp.full((WORKSPACE_SLOTS,), 0, dtype=INT64)
             blank[Slot.WORKSPACE] = device.address(self._workspace)

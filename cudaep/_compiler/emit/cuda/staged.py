@@ -1,4 +1,4 @@
-"""A program as one kernel for each stage, and the steps by which the orchestrator launches them.
+"""A program as one kernel for each stage, and the steps by which the host launches them.
 
 Counters and shapes that need no data are the host's variables, and reach kernels as arguments. Every other variable
 has a slot in `state`, an array on the device. A failed check writes its number to slot 0, after which no kernel acts.
