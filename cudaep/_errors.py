@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """With control codes, line breaks and the like spelled out, so that a terminal obeys none."""
+    """A text with control codes, line breaks and the like spelled out, so that a terminal obeys none."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

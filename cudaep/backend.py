@@ -26,6 +26,8 @@ _SESSION_OPTIONS = ("tier", "launch", "fallback")
 
 
 class _Prepared(BackendRep):
+    """A session behind ONNX's backend interface."""
+
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
         self._inputs = [x.name for x in session.get_inputs()]
@@ -45,7 +47,7 @@ def prepare(model: ModelLike, device: str = "CPU", **options: Any) -> BackendRep
 
 
 def run_model(model: ModelLike, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
-    """`prepare`, and run once."""
+    """The outputs of one run of a model that is prepared for it."""
     return prepare(model, device, **options).run(inputs)
 
 

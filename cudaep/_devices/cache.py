@@ -43,6 +43,8 @@ _written_since_sweep: dict[Path, int] = {}
 
 @dataclass(frozen=True)
 class Entry:
+    """A file of the cache, and its contents without the digest."""
+
     path: Path
     content: bytes
 

@@ -12,6 +12,8 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 class _Group(NamedTuple):
+    """A control group with a memory limit."""
+
     limit: int
     usage: Path
     reclaimable: tuple[str, ...]

@@ -45,6 +45,8 @@ def too_large(what: str, size: int, limit: float, held: int = 0) -> str:
 
 
 class _Charge(weakref.ref[Any]):
+    """A weak reference to an array, with the bytes that it was charged."""
+
     __slots__ = ("key", "size")
     key: int
     size: int
@@ -75,7 +77,7 @@ class Meter:
         return self.limit - self._held
 
     def require(self, size: int, what: str | tuple[DType, Sequence[int]]) -> None:
-        """Raises `OutOfMemoryError` unless `size` more bytes fit."""
+        """Raise `OutOfMemoryError` unless `size` more bytes fit."""
         if self._held + size <= self._unquestioned:
             return
         name = what if isinstance(what, str) else describe(*what)

@@ -37,7 +37,7 @@ class Namespace:
     """A call that computes counts as one launch, however many kernels the library spends on it. A view is free."""
 
     def __init__(self, device: Device, library: Any, erf: Callable[[Array], Array], **instead: Any) -> None:
-        """`instead` has functions to use in place of the library's."""
+        """Wrap a library's functions, or those that `instead` has in their place."""
         self._device = device
         self._library = library
         for name, keywords in FUNCTIONS.items():
@@ -66,7 +66,7 @@ class Namespace:
         return x.astype(dtype)
 
     def assign(self, x: Array, index: Any, values: Array) -> None:
-        """`x[index] = values`."""
+        """Store `values` at `x[index]`."""
         self._device.counters.launches += 1
         x[index] = values
 

@@ -17,7 +17,7 @@ _MOST_PENDING = 256
 
 @dataclass(eq=False, slots=True)
 class Total:
-    """`seconds` is NaN on `sim`."""
+    """The calls and the seconds of one timed stretch. The seconds are NaN on `sim`."""
 
     label: str
     calls: int = 0

@@ -32,6 +32,8 @@ class NoCompilerError(DeviceError):
 
 @dataclass(frozen=True)
 class Language:
+    """A language's file suffix, the variable that names its compiler, and the compilers to look for."""
+
     name: str
     suffix: str
     variable: str

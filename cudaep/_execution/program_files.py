@@ -105,6 +105,8 @@ class ProgramFiles:
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes a reference in place of each of the model's arrays."""
+
     def __init__(self, file: io.BytesIO, reference: Any) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._reference = reference
@@ -114,6 +116,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that follows those references."""
+
     def __init__(self, file: io.BytesIO, dereference: Any) -> None:
         super().__init__(file)
         self._dereference = dereference

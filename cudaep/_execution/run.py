@@ -182,13 +182,13 @@ class RunLock:
         self.epoch = object()
 
     def aside(self, action: Callable[..., Result], *arguments: Any) -> Result:
-        """`action(*arguments)` in a turn of its own, for work on the device that is no run of the model."""
+        """Call `action` in a turn of its own, for work on the device that is no run of the model."""
         run = Run(self)
         run.is_counted = False
         return self.hold(run, action, *arguments)
 
     def hold(self, run: Run, action: Callable[..., Result], *arguments: Any) -> Result:
-        """`action(*arguments)` in the run's turn, with the device active and charging its work to that run."""
+        """Call `action` in the run's turn, with the device active and charging its work to that run."""
         thread, mutex, device = threading.get_ident(), self.mutex, self.device
         if mutex.holder == thread:
             raise Error(

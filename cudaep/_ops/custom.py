@@ -121,7 +121,7 @@ def _call(
 
 
 def _read_only(array: Array | None) -> Array | None:
-    """Only NumPy can enforce it."""
+    """An array that a kernel cannot write to, if it is NumPy's. No other library can enforce that."""
     if isinstance(array, np.ndarray):
         array = array.view()
         array.flags.writeable = False

@@ -80,7 +80,7 @@ def _appended(graph: Graph) -> dict[Value, bool]:
     starts, found = _starts(graph, {}), dict[Value, bool]()
 
     def visit(inner: Graph, lasting: Collection[Value] | None) -> None:
-        """`lasting` are the values that all later trips go on from, or None where no loop is around."""
+        """Note a graph's loops. Later trips go on from the `lasting` values, which are None outside all loops."""
         for node in inner.nodes:
             kept: list[Value] | None = None if lasting is None and bodies.is_branch(node) else []
             if bodies.is_loop(node):

@@ -169,7 +169,7 @@ def _curves(series: Series, sizes: bool) -> HostArray:
 
 
 def _spans_orders_of_magnitude(series: Series) -> bool:
-    """It goes by the envelope of the largest element, so that a wave's passing through zero does not count."""
+    """Whether a series needs a logarithmic axis. Going by an envelope, a wave's passing through zero does not count."""
     sizes = np.fmax.reduce(_curves(series, sizes=True), axis=1)
     if not (sizes := sizes[sizes > 0]).size:
         return False

@@ -34,7 +34,7 @@ class Steps:
     """An iterator of `Step`s. The run advances only inside `next`, so it can be left, and taken up again."""
 
     def __init__(self, executor: Executor, run: Run, graph: Graph, inputs: Sequence[Raw], every: int) -> None:
-        """It is made in the run's turn, and `graph` has the watches."""
+        """Copy the inputs, in the run's turn, for a run of a graph that has watches."""
         run.instances = {}  # Its own, so that they go with it.
         copies = [_copy(executor.device, x) for x in inputs]
         self._walk: _Walk | None = _Walk(executor, run, executor.work(run, graph, copies), every)
@@ -150,6 +150,8 @@ class _History:
 
 @dataclass(frozen=True)
 class _Prefix:
+    """The first items or rows of a history, not yet copied."""
+
     history: _History
     length: int
 

@@ -29,7 +29,7 @@ def remark(text: str) -> str:
 
 
 def text_table(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> list[str]:
-    """`numbers` are the columns that align to the right."""
+    """A table as lines of text. `numbers` are the columns that align to the right."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_ALIGNED) for column in zip(*cells, strict=True)]
     return [
@@ -41,7 +41,7 @@ def text_table(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> 
 def html_table(
     head: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collection[int] = (), bars: Sequence[float] = ()
 ) -> str:
-    """`bars` are the fractions of each row that are shaded."""
+    """A table as HTML. `bars` are the fractions of each row that are shaded."""
 
     def cell(tag: str, text: str, side: str) -> str:
         wrap = "overflow-wrap:anywhere" if len(text) > _WIDEST_UNBROKEN else "white-space:nowrap"

@@ -256,10 +256,14 @@ class _Handle(Releasable):
 
 
 class MemoryHandle(_Handle):
+    """Imported memory, as onnxruntime holds it."""
+
     layout = STRUCTS["OrtExternalMemoryHandle"]
 
 
 class SemaphoreHandle(_Handle):
+    """An imported semaphore, as onnxruntime holds it."""
+
     layout = STRUCTS["OrtExternalSemaphoreHandle"]
 
 

@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 from cudaep._devices import open_device

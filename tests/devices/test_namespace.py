@@ -14,7 +14,6 @@ from tests.devices.support import open_sim
 
 
 @pytest.mark.parametrize("name", UFUNCS)
-@np.errstate(invalid="ignore")
 def test_ufuncs_agree_with_numpy(active, name):
     reference = getattr(np, name)
     on_floats = "f" * reference.nin in {types.partition("-")[0] for types in reference.types}

@@ -75,6 +75,8 @@ _ACTIVATION = _Activation()
 
 
 class CpuHelper(Helper):
+    """The helper's moves, done by NumPy."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
 
@@ -113,6 +115,8 @@ def _transfer(source: HostArray, destination: HostArray) -> None:
 
 
 class CpuDevice(Device):
+    """The host as a device. Its work is done when a call returns."""
+
     name = "cpu"
     is_gpu = False
 

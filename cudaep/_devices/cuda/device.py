@@ -44,6 +44,8 @@ def _pointer(pinned: HostArray) -> np.uintp:
 
 
 class CudaDevice(Device):
+    """A stream on a GPU or on the simulator, which counts and checks what it asks of its runtime."""
+
     is_gpu = True
 
     def __init__(self, name: str, runtime: Runtime) -> None:

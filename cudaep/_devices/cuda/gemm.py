@@ -33,7 +33,7 @@ class Operand(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`gemmStridedBatched` with alpha 1 and beta 0: c[m, n] = op(a)[m, k] op(b)[k, n], all column-major."""
+    """A call of `gemmStridedBatched`: c[m, n] = op(a)[m, k] op(b)[k, n], all column-major."""
 
     dtype: DType
     transpose_a: bool

@@ -11,6 +11,8 @@ from cudaep._errors import DeviceError
 
 
 class Kernel:
+    """A loaded CUDA kernel, whose launches its device counts."""
+
     def __init__(self, device: Device, name: str, function: Function) -> None:
         self.name = name
         self._device = device

@@ -17,6 +17,8 @@ from cudaep._dtypes import DType, HostArray
 
 @dataclass(frozen=True)
 class Properties:
+    """What the compiler needs to know of a GPU."""
+
     model: str
     identity: str
     """Tells this GPU model, architecture, driver and compiler from others, for use as a cache key."""
@@ -33,6 +35,8 @@ class Function(NamedTuple):
 
 
 class Event(Protocol):
+    """A point in a stream's queue."""
+
     @property
     def done(self) -> bool:
         """Whether the work queued before it has finished. Asking does not wait."""
@@ -64,14 +68,14 @@ class Runtime(ABC):
 
     @abstractmethod
     def activate(self) -> AbstractContextManager[None]:
-        """As `Device.activate`."""
+        """The stretch in which the GPU and the stream are current, as `Device.activate` says."""
 
     def selected(self) -> AbstractContextManager[None]:
         """A stretch in which the GPU is the current one, but the stream need not be."""
         return nullcontext()
 
     def failures(self) -> AbstractContextManager[None]:
-        """As `Device.failures`."""
+        """A stretch in which the libraries' failures become `DeviceError`."""
         return nullcontext()
 
     @abstractmethod
@@ -80,11 +84,11 @@ class Runtime(ABC):
 
     @abstractmethod
     def address(self, array: Array) -> int:
-        """As `Device.address`."""
+        """Where an array's first element lies."""
 
     @abstractmethod
     def adopt(self, value: object) -> Array | None:
-        """As `Device.adopt`."""
+        """A caller's value as an array of this GPU without a copy, or None if it lies elsewhere."""
 
     @abstractmethod
     def hand_out(self, array: Array) -> Array:
