@@ -27,8 +27,9 @@ def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
 
     def watch(loop: Node, values: dict[str, Value], ends_trip: bool) -> Watch:
         inputs = tuple(values.values())
-        carried = _iteration(loop).carried_inputs if ends_trip else ()
-        growing = {x.name: appended[x] for x in carried if x in appended}
+        growing = {
+            name: appended[loop.path, x] for name, x in values.items() if ends_trip and (loop.path, x) in appended
+        }
         fields: Any = {"names": tuple(values), "every": every, "ends_trip": ends_trip, "appended": growing}
         return Watch("Watch", "", 0, loop.path, inputs, (), **fields)
 
@@ -72,12 +73,12 @@ def _carried(loop: Node) -> dict[str, Value]:
     return {first.name: last for first, last in zip(model.carried_inputs, model.carried_outputs, strict=True)}
 
 
-def _appended(graph: Graph) -> dict[Value, bool]:
-    """The bodies' inputs that a trip changes only by appending items, or rows along axis 0.
+def _appended(graph: Graph) -> dict[tuple[str, Value], bool]:
+    """The values of each loop's body that change from trip to trip only by appending items, or rows along axis 0.
 
     With each comes whether that holds from one time through its loop to the next as well.
     """
-    starts, found = _starts(graph, {}), dict[Value, bool]()
+    starts, found = _starts(graph, {}, _appends_by_position(graph)), dict[tuple[str, Value], bool]()
 
     def visit(inner: Graph, lasting: Collection[Value] | None) -> None:
         """Note a graph's loops. Later trips go on from the `lasting` values, which are None outside all loops."""
@@ -88,8 +89,9 @@ def _appended(graph: Graph) -> dict[Value, bool]:
                 unchanged = model.passed_through
                 for k, (first, last) in enumerate(zip(model.carried_inputs, model.carried_outputs, strict=True)):
                     if k not in unchanged and first in (chain := _prefixes(last, starts)):
-                        found[first] = lasting is None or any(x in lasting for x in node.outputs[k : k + 1])
-                        kept += chain if found[first] else ()
+                        lasts = lasting is None or any(x in lasting for x in node.outputs[k : k + 1])
+                        found.update(((node.path, x), lasts) for x in chain)
+                        kept += chain if lasts else ()
             for subgraph in node.subgraphs:
                 visit(subgraph, kept)
 
@@ -97,13 +99,39 @@ def _appended(graph: Graph) -> dict[Value, bool]:
     return found
 
 
-def _starts(graph: Graph, found: dict[Value, Value]) -> dict[Value, Value]:
+def _appends_by_position(graph: Graph) -> set[Node]:
+    """The `SequenceInsert` nodes whose position is plainly the end.
+
+    That is the sequence's length, or the trip number in a loop that adds one item a trip to an empty sequence.
+    """
+    nodes = [node for node in graph.walk() if not node.domain]
+    makers = {value: node for node in nodes for value in node.outputs}
+
+    def made_by(value: Value | None, op_type: str) -> Node | None:
+        while (node := makers.get(value)) is not None and node.op_type == "Identity":
+            value = node.inputs[0]
+        return node if value and node and node.op_type == op_type else None
+
+    found = set()
+    for node in nodes:
+        if node.op_type == "SequenceInsert" and (length := made_by([*node.inputs, None][2], "SequenceLength")):
+            found |= {node} if length.inputs[0] is node.inputs[0] else set()
+        elif node.op_type == "Loop":
+            model = _iteration(node)
+            for given, first, last in zip(node.inputs[2:], model.carried_inputs, model.carried_outputs, strict=True):
+                insert = made_by(last, "SequenceInsert")
+                if insert and made_by(given, "SequenceEmpty") and insert.inputs[::2] == (first, model.body.inputs[0]):
+                    found.add(insert)
+    return found
+
+
+def _starts(graph: Graph, found: dict[Value, Value], at_end: Collection[Node]) -> dict[Value, Value]:
     """For the values at every depth that certainly start with all of an earlier value, that value."""
     for node in (node for node in graph.nodes if not node.domain):
         for inner in node.subgraphs:
-            _starts(inner, found)
+            _starts(inner, found, at_end)
         starts: Sequence[Value | None] = ()
-        is_append = node.op_type == "SequenceInsert" and not any(node.inputs[2:])
+        is_append = node.op_type == "SequenceInsert" and (node in at_end or not any(node.inputs[2:]))
         if is_append or node.op_type == "Identity" or (node.op_type == "Concat" and node.attributes.get("axis") == 0):
             starts = node.inputs[:1]
         elif bodies.is_branch(node):

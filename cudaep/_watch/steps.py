@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._devices import Array, Device
+from cudaep._devices import Array, Device, open_device
+from cudaep._devices.forking import cached_property
 from cudaep._devices.meter import ITEM_BYTES
 from cudaep._errors import Error
 from cudaep._execution import Executor, Growing, Raw, RawSequence, Run, RunLock, Snapshot, Work, for_caller
@@ -83,6 +84,11 @@ class _Walk:
         self._from_branches: dict[str, dict[str, Any]] = {}
         self._histories: dict[str, dict[str, _History]] = {}
 
+    @cached_property
+    def _reader(self) -> RunLock:
+        """A second handle on the device, so that reading a step's value need not wait for a run of the session."""
+        return RunLock(open_device(self.executor.device.name))
+
     def advance(self) -> Step:
         """The next step, or `StopIteration` with the outputs."""
         while True:
@@ -98,7 +104,9 @@ class _Walk:
                 self.run.snapshots += 1
                 if self.run.snapshots > self._shown:
                     self._shown += 1
-                    return Step(watch.path, trips, _LazyValues(values) if self._histories[watch.path] else values)
+                    return Step(
+                        watch.path, trips, _LazyValues(values) if _Prefix in map(type, values.values()) else values
+                    )
 
     def _values(self, snapshot: Snapshot) -> dict[str, Any]:
         watch, trips, shown = snapshot
@@ -108,8 +116,8 @@ class _Walk:
         values = dict(zip(watch.names, self.executor.device.hand_out(for_caller(shown)), strict=True))
         for name in watch.appended:
             if isinstance(growing := values.get(name), Growing):
-                history = histories.get(name) or histories.setdefault(name, _History(self.executor.lock))
-                values[name] = history.extend(growing)
+                history = histories.get(name) or histories.setdefault(name, _History(self._reader))
+                values[name] = history.extend(growing, self.executor.device)
         return values
 
 
@@ -122,13 +130,13 @@ class _History:
         """A sequence's items, or runs of a tensor's rows."""
         self._is_sequence = False
 
-    def extend(self, growing: Growing) -> _Prefix:
+    def extend(self, growing: Growing, device: Device) -> _Prefix:
         # A program that has started again shows what is here already.
         if growing.length > self._length or not self._length:
             tail, self._length = growing.tail(self._length), growing.length
             self._is_sequence = isinstance(tail, RawSequence)
-            self._parts += tail if isinstance(tail, RawSequence) else [tail]
-            self._lock.device.meter.require(len(self._parts) * ITEM_BYTES, "keeping what a watched value has appended")
+            self._parts += device.hand_out(tail if isinstance(tail, RawSequence) else [tail])
+            device.meter.require(len(self._parts) * ITEM_BYTES, "keeping what a watched value has appended")
         return _Prefix(self, growing.length)
 
     def prefix(self, length: int) -> Any:
@@ -138,8 +146,8 @@ class _History:
     def _copy(self, length: int) -> Any:
         device = self._lock.device
         if not self._is_sequence:
-            if len(self._parts) > 1:
-                self._parts = [device.xp.concatenate(self._parts, axis=0)]
+            if len(parts := self._parts[:]) > 1:  # The run may add to them meanwhile.
+                self._parts[: len(parts)] = [device.xp.concatenate(parts, axis=0)]
             return _copy(device, self._parts[0][:length])
         items = self._parts[:length]
         if len({item.shape for item in items}) != 1:

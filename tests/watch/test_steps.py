@@ -206,6 +206,12 @@ def test_a_finished_or_closed_run_keeps_no_buffers(monkeypatch):
 
 APPENDING = {
     "a list": ("e = SequenceEmpty()", "longer = SequenceInsert(log, w)", lambda n: n),
+    "at its length": (
+        "e = SequenceEmpty()",
+        "end = SequenceLength(log)  longer = SequenceInsert(log, w, end)",
+        lambda n: n,
+    ),
+    "at the trip": ("e = SequenceEmpty()", "longer = SequenceInsert(log, w, i)", lambda n: n),
     "rows": ("e = Identity(none)", "row = Unsqueeze(w, front)  longer = Concat<axis = 0>(log, row)", lambda n: n),
     "in a branch": (
         "e = SequenceEmpty()",
@@ -235,7 +241,7 @@ def _appending(start, append, times=2):
 
 
 def _logs(session, n, every=1):
-    return [step for step in session.steps({"n": n, **START}, every) if step.loop.endswith("grow")]
+    return [step for step in session.steps({"n": n, **START}, every, ["longer"]) if step.loop.endswith("grow")]
 
 
 @pytest.mark.parametrize("how", APPENDING)
@@ -287,3 +293,17 @@ def test_an_inner_loops_list_goes_on_only_if_the_outer_loop_keeps_it(load, kept)
     steps = [step for step in load(model).steps({"n": 3, "x": 0}) if step.loop.endswith("within")]
     expected = [[10], [10, 1, 20], [10, 1, 20, 2, 30]] if kept == "inner" else [[10], [1, 20], [1, 2, 30]]
     assert [np.array(cudaep.asnumpy(step.values["l"])).tolist() for step in steps] == expected
+
+
+def test_an_insert_at_the_front_is_no_append(load):
+    model = _appending("e = SequenceConstruct(u)", "longer = SequenceInsert(log, w, i)", times=1)
+    logs = [np.array(cudaep.asnumpy(step.values["log"]))[:, 0].tolist() for step in _logs(load(model), 3)]
+    assert logs == [[1, 0], [1, 2, 0], [1, 2, 3, 0]]
+
+
+def test_a_grown_value_can_be_read_during_a_run_and_after_the_session(load):
+    session = load(_appending(*APPENDING["a list"][:2], times=1))
+    first, second = _logs(session, 2)
+    assert_same(session._executor.lock.aside(first.values.get, "log"), [f32(1, 1, 1)])
+    del session
+    assert_same(second.values["log"], [f32(1, 1, 1), f32(2, 2, 2)])
