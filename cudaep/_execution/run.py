@@ -67,7 +67,7 @@ class Run:
     number = 0
     """Its place among the runs of its executor, counted from 1."""
     first_draws: Draws
-    """Those from which that executor's runs count on."""
+    """The draws before that executor's first run."""
     profiler: Profiler | None = None
     on_progress: Callable[[Position], None] | None = None
     instances: dict[Any, Any]
@@ -198,8 +198,9 @@ class RunLock:
         try:
             while not mutex.rlock.acquire(True, cancellation.SECONDS_PER_POLL):
                 run.poll()
-            token = cancellation.current_run.set(run)
+            outer = cancellation.current_run.get()
             try:
+                cancellation.current_run.set(run)
                 mutex.holder = thread
                 if device.host_waits:
                     device.do_host_waits(run.poll)
@@ -210,7 +211,7 @@ class RunLock:
                 mutex.holder = None
                 if run.is_counted:
                     self.last_run = run.counters
-                cancellation.current_run.reset(token)
+                cancellation.current_run.set(outer)
                 if run._interrupts is not None:
                     run.allow_interrupts()
         finally:

@@ -13,7 +13,7 @@ VARIANTS = [v for name in NAMES for v in (["sim-ascending", "sim-descending"] if
 def _activated(variant):
     kind, _, order = variant.partition("-")
     device = open_sim(order) if kind == "sim" else open_device(variant)
-    with device.activate():
+    with device.activate(), np.errstate(all="ignore"):  # As in the eager tier.
         yield device
 
 

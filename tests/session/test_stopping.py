@@ -1,14 +1,19 @@
 """Endless loops end when they are told to, and the session works afterwards."""
 
+import contextlib
 import datetime
+import itertools
 import signal
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cudaep
-from tests.session.support import FOREVER, accumulator, assert_fails, assert_same, f32, parse, run
+from cudaep._devices import cancellation
+from tests.session.support import FOREVER, WAYS, accumulator, assert_fails, assert_same, f32, parse, run
 
 
 def nested():
@@ -187,3 +192,32 @@ def test_the_loop_inside_an_operator_is_no_trip(load):
 def test_a_bad_limit_is_named(option):
     session = cudaep.InferenceSession(accumulator(), "cpu")
     assert_fails(lambda: session.run(None, {"n": 1, "x": f32(0, 0, 0)}, **option), *option, repr(*option.values()))
+
+
+@pytest.mark.parametrize("way", ["c", "block", "staged"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_call_leaves_the_session_and_the_thread_as_they_were(way):
+    """Python looks for signals as a function starts, and when a C function has returned."""
+    device, tier, launch = WAYS[way]
+    session, given = cudaep.InferenceSession(accumulator(), device, tier, launch=launch), {"n": 2, "x": f32(0, 0, 0)}
+    expected = run(session, **given)
+    for when in itertools.count():
+        points = itertools.count()
+
+        def interrupt(frame, event, _, when=when, points=points):
+            # The simulator stands for hardware, which no signal stops half way.
+            is_ours = "cudaep" in (path := frame.f_code.co_filename) and "sim" not in Path(path).parts
+            if event in ("call", "c_return") and is_ours and next(points) == when:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                session.run(None, given)
+            finally:
+                sys.setprofile(None)
+        assert cancellation.current_run.get() is None
+        assert_same(run(session, **given), expected)
+        if next(points) <= when:
+            break
+    assert when > 40

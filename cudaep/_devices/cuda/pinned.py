@@ -22,11 +22,14 @@ class _Lease:
 
     def __init__(self, allocator: PinnedAllocator, block: HostArray) -> None:
         self._allocator = allocator
-        self._block = block
         self.__array_interface__ = block.__array_interface__
 
-    def __del__(self) -> None:
-        self._allocator.retire(self._block)
+
+class _Holder(weakref.ref[_Lease]):
+    """A weak reference to a lease, which keeps its block beyond it."""
+
+    __slots__ = ("block",)
+    block: HostArray
 
 
 class PinnedAllocator:
@@ -38,35 +41,37 @@ class PinnedAllocator:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._dropped: deque[HostArray] = deque()
-        self._dropped_bytes = 0
-        self._batches: deque[tuple[Event, list[HostArray]]] = deque()
+        self._holders: set[_Holder] = set()
+        self._dropped: list[_Holder] = []
+        self._batches: deque[tuple[Event, list[_Holder]]] = deque()
         # A session may be dropped straight after `run`, with uploads still queued.
-        weakref.finalize(self, _close, runtime, self._dropped, self._batches).atexit = False
+        weakref.finalize(self, _close, runtime, self._holders, self._batches).atexit = False
 
     def allocate(self, shape: Sequence[int], dtype: DType) -> HostArray:
         """A pinned array with undefined contents."""
         self._collect()
-        nbytes = math.prod(shape) * dtype.itemsize
-        block = self._runtime.allocate_pinned(max(nbytes, 1))
-        return np.ndarray(shape, dtype, np.asarray(_Lease(self, block)))
-
-    def retire(self, block: HostArray) -> None:
-        self._dropped.append(block)
-        self._dropped_bytes += block.nbytes
+        block = self._runtime.allocate_pinned(max(math.prod(shape) * dtype.itemsize, 1))
+        # A finaliser written in Python could be cut short by Ctrl-C, and the block would be freed at once.
+        holder = _Holder(lease := _Lease(self, block), self._dropped.append)
+        holder.block = block
+        self._holders.add(holder)
+        return np.ndarray(shape, dtype, np.asarray(lease))
 
     def release(self) -> None:
         """Hand back every dropped block. The queue must be empty."""
-        self._dropped.clear()
-        self._dropped_bytes = 0
+        self._take(self._dropped[:])
         self._batches.clear()
 
+    def _take(self, dropped: list[_Holder]) -> None:
+        """Forget the first of the dropped blocks. The garbage collector may add more at any moment."""
+        self._holders.difference_update(dropped)
+        del self._dropped[: len(dropped)]
+
     def _collect(self) -> None:
-        if len(self._dropped) >= _BATCH_BLOCKS or self._dropped_bytes >= _BATCH_BYTES:
-            event = self._runtime.record()
-            # One by one, because the garbage collector may retire a block at any moment.
-            self._batches.append((event, [self._dropped.popleft() for _ in range(len(self._dropped))]))
-            self._dropped_bytes = 0
+        dropped = self._dropped[:]
+        if len(dropped) >= _BATCH_BLOCKS or sum(x.block.nbytes for x in dropped) >= _BATCH_BYTES:
+            self._batches.append((self._runtime.record(), dropped))
+            self._take(dropped)
             while self._batches and self._batches[0][0].done:
                 self._batches.popleft()
 
