@@ -152,6 +152,7 @@ class Slot(IntEnum):
     BUDGET = 0
     """How many trips the program may start. It writes back what is left."""
     STOP = 1
+    """Why it has returned, as a `Stop`."""
     POINT = 2
     """Where to resume, 0 being the start. After a fault, which check failed."""
     CYCLES = 3

@@ -12,6 +12,7 @@ import hashlib
 import logging
 import os
 import re
+import secrets
 import stat
 import sys
 import tempfile
@@ -38,6 +39,8 @@ _ABANDONED_SECONDS = 3600
 _OURS = re.compile(r"[0-9a-f]{40}\.\w+(?P<partial>\.\w+\.partial)?")
 """The directory may be one that the user keeps other files in."""
 
+_PACKAGE, _IMPORTED = Path(__file__).parents[1], time.time()
+
 _written_since_sweep: dict[Path, int] = {}
 
 
@@ -60,10 +63,12 @@ def directory() -> Path:
 def build_id() -> str:
     """A digest of cudaep's own source and its libraries' versions, for the key of whatever they compute."""
     digest = hashlib.sha256(repr((sys.version, np.__version__, onnx.__version__, ml_dtypes.__version__)).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".h"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    sources = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".h"))
+    for path in sources:
+        digest.update(path.read_bytes())
+    # After an upgrade or an edit under this process, the files no longer say what it runs.
+    is_current = sources and all(max(x.st_mtime, x.st_ctime) < _IMPORTED for x in map(Path.stat, sources))
+    return digest.hexdigest() if is_current else secrets.token_hex(32)
 
 
 def fetch(key: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Entry:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent import futures
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 Result = TypeVar("Result")
 
@@ -34,19 +33,22 @@ def in_thread(job: Callable[[threading.Event], Result]) -> Result:
 
     On a thread of its own, no Ctrl-C can come between its starting a process and its taking care of that.
     """
-    future: futures.Future[Result] = futures.Future()
-    stop = threading.Event()
+    outcome: list[Any] = []
+    done, stop = threading.Event(), threading.Event()
 
     def work() -> None:
         try:
-            future.set_result(job(stop))
+            outcome.append(job(stop))
         except BaseException as error:
-            future.set_exception(error)
+            outcome.append(error)
+        done.set()
 
     try:
         threading.Thread(target=work, name="cudaep compiler").start()
-        while not futures.wait([future], SECONDS_PER_POLL).done:
+        while not done.wait(SECONDS_PER_POLL):
             poll()
-        return future.result()
     finally:
         stop.set()
+    if isinstance(outcome[0], BaseException):
+        raise outcome.pop()  # Left in a variable, it would form a cycle with its own traceback.
+    return outcome[0]  # type: ignore[no-any-return]

@@ -53,7 +53,7 @@ class Executor:
         is_stepwise = any(node.subgraphs or node.op_type in _RECURRENT for node in model.graph.walk())
         self.compiles_graph = tier == "compiled" or (tier == "auto" and is_stepwise)
         self.records: Mapping[str, LoopRecord] | None = None
-        """Those of the latest run of the graph itself, with no watches or checks added."""
+        """The loops' records from the latest run of the graph itself, with no watches or checks added."""
         self.lock = RunLock(device, memory_limit)
 
     def __del__(self) -> None:
@@ -140,8 +140,8 @@ class Executor:
                 at = None if around else run.position
                 raise OutOfMemoryError(f"trip {at.trips} of '{at.path}': {error}" if at else str(error)) from None
             except DeviceError as error:
-                programs.give_up(unit, found.program.strategy, error)
-                if instance is not None and instance.writes_to_input:
+                may_retry = programs.give_up(unit, found.program.strategy, error)
+                if not may_retry or (instance is not None and instance.writes_to_input):
                     raise
             else:
                 run.instances[found] = instance

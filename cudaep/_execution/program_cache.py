@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -115,6 +116,8 @@ class ProgramCache:
         # The programs of a watched copy of the graph go with that copy.
         self._units: weakref.WeakKeyDictionary[Unit, _Variants] = weakref.WeakKeyDictionary()
         self._graph, self._of_graph = model.graph, self._variants(model.graph)
+        self._arrays = {value: id(array) for value, array in model.graph.all_constants().items()}
+        self._all_readings = self._readings(model.graph)
         self.limits = LaunchLimits()
         self.disabled = "the session was made with tier='eager'" if tier == "eager" else None
         """Why nothing is compiled, if that is so."""
@@ -158,13 +161,15 @@ class ProgramCache:
         self._units[unit].disproved |= {path}
         self._units[unit].clear()
 
-    def give_up(self, unit: Unit, strategy: str, error: DeviceError) -> None:
-        """Drop a unit's programs, since a launch has failed. It raises the error, unless something else may work."""
+    def give_up(self, unit: Unit, strategy: str, error: DeviceError) -> bool:
+        """Drop a unit's programs, since a launch has failed, and say whether something else may work."""
         self._units[unit].clear()
         try:
-            self._abandon(strategy, error)
+            return self._abandon(strategy, error) or self._fall_back(error, everywhere=True)
         except DeviceError as last:
-            self._fall_back(last, everywhere=True)
+            if not self._fall_back(last, everywhere=True):
+                raise
+        return True
 
     def _variants(self, unit: Unit) -> _Variants:
         return self._units.get(unit) or self._units.setdefault(unit, _Variants(self._most_programs))
@@ -193,7 +198,8 @@ class ProgramCache:
             except RecursionError:
                 variants.by_specs[specs] = "its expressions are nested too deeply"
             except DeviceError as error:
-                self._fall_back(error, everywhere=isinstance(error, NoCompilerError))
+                if not self._fall_back(error, everywhere=isinstance(error, NoCompilerError)):
+                    raise
                 variants.by_specs[specs] = str(error)
             variants.allowance -= 1
         return variants.by_specs[specs]
@@ -215,36 +221,42 @@ class ProgramCache:
                         self_test.require_pass(device, program.strategy)
                     executable = self._load(unit, program)
             except DeviceError as error:
-                self._abandon(program.strategy, error)
+                if not self._abandon(program.strategy, error):
+                    raise
             else:
                 variants.requests[executable] = request
                 return executable
 
     def _load(self, unit: Unit, program: Program) -> Executable:
-        graph, inside = self._graph, {node.path for node in _as_graph(unit).walk()}
-        arrays = graph.all_constants()
-        outside = (value for node in graph.walk() if node.path not in inside for value in node.inputs)
-        read_elsewhere = {id(arrays[value]) for value in outside if value in arrays}
+        inside = self._readings(_as_graph(unit))
+        read_elsewhere = {array for array, count in inside.items() if self._all_readings[array] > count}
         constants = [self._weights.laid_out(constant, read_elsewhere) for constant in program.constants]
         return load(program, self._device, constants, self.limits)
 
-    def _abandon(self, strategy: str, error: DeviceError) -> None:
-        """Leave a strategy that has failed to the others, or raise if there are none or they would fare no better."""
+    def _readings(self, graph: Graph) -> Counter[int]:
+        """How often the model's own nodes in a graph read each of its arrays, by the array's `id`."""
+        values = (value for node in graph.walk() if type(node) is Node for value in node.inputs)
+        return Counter(self._arrays[value] for value in values if value in self._arrays)
+
+    def _abandon(self, strategy: str, error: DeviceError) -> bool:
+        """Leave a strategy that has failed to the others, unless they would fare no better. The last one raises."""
         if isinstance(error, OutOfMemoryError | NoCompilerError) or strategy == "c":
-            raise error
+            return False
         if self._strategies == (strategy,):
             raise DeviceError(f"launch strategy '{strategy}' cannot be used: {error}") from error
         if strategy in self._strategies:
             self._strategies = tuple(other for other in self._strategies if other != strategy)
             _warn_once(f"cudaep will not use the launch strategy '{strategy}', and tries the next: {error}")
+        return True
 
-    def _fall_back(self, error: DeviceError, everywhere: bool) -> None:
-        """Leave the work to the eager tier, or raise if the caller has asked for something else."""
+    def _fall_back(self, error: DeviceError, everywhere: bool) -> bool:
+        """Leave the work to the eager tier, unless the caller has asked for something else."""
         if not self._may_fall_back or isinstance(error, OutOfMemoryError):
-            raise error
+            return False
         if everywhere:
             self.disabled = str(error)
         _warn_once(f"cudaep runs loops eagerly, which is much slower: {error}")
+        return True
 
 
 def _strategies_of(device: Device, launch: str) -> tuple[str, ...]:

@@ -27,6 +27,9 @@ from cudaep._ops import custom
 _MOST_FOLDED_BYTES = 1 << 26
 """A program that holds more is not stored. Folding again is about as quick as reading it back."""
 
+_ALWAYS_HASHED_BYTES, _HASHED_BYTES_PER_NODE = 1 << 26, 1 << 20
+"""Translating a node takes about as long as hashing so many bytes. A heavier model is quicker to translate again."""
+
 _BYTES_PER_POLL = 1 << 24
 
 
@@ -57,10 +60,13 @@ class ProgramFiles:
 
     @cached_property
     def _digest(self) -> str | None:
-        """That of the model with its weights, or None for a model that is too large for protobuf to write."""
+        """The digest of the model with its weights, or None if its programs are not to be stored."""
+        nodes = sum(1 for _ in self._model.graph.walk())
+        if sum(x.nbytes for x in self._weights.arrays) > _ALWAYS_HASHED_BYTES + nodes * _HASHED_BYTES_PER_NODE:
+            return None
         try:
             bundle = self._model.stored.bundle(self._model.source)
-        except UnsupportedError:
+        except UnsupportedError:  # It is too large for protobuf to write.
             return None
         digest = hashlib.sha256(bundle.main_file)
         for data in bundle.files.values():

@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 import threading
+import time
 import uuid
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 
 import cudaep
 from cudaep._compiler import pipeline
-from cudaep._devices import cancellation, sim
+from cudaep._devices import cache, cancellation, sim
 from cudaep._execution import program_files
 from tests.compiler.support import SMALL_WORKLOADS, assert_close, count_translations, noise, translated
 from tests.session.support import WAYS, accumulator, assert_fails, assert_same, f32, lookup, parse, ramp, run
@@ -222,3 +223,21 @@ def test_a_library_call_that_cannot_be_interrupted_is_left_behind():
         release.set()
     with pytest.raises(ZeroDivisionError):
         cancellation.in_thread(lambda _: 1 / 0)
+
+
+def test_source_that_has_changed_since_the_import_gives_a_key_that_no_other_process_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
+    (tmp_path / "module.py").write_text("pass")
+    for imported, keys in ((time.time() + 60, 1), (time.time() - 60, 2)):
+        monkeypatch.setattr(cache, "_IMPORTED", imported)
+        assert len({cache.build_id.__wrapped__() for _ in range(2)}) == keys
+
+
+def test_weights_that_take_longer_to_hash_than_to_translate_are_not_hashed(monkeypatch):
+    monkeypatch.setattr(program_files, "_ALWAYS_HASHED_BYTES", 0)
+    made, weights = count_translations(monkeypatch), noise(600)
+    for per_node, translations in ((100, 2), (10_000, 3)):
+        monkeypatch.setattr(program_files, "_HASHED_BYTES_PER_NODE", per_node)
+        for _ in range(2):
+            _session(_scaling(weights, weights), "c").explain({"n": 1, "x": weights})
+        assert len(made) == translations

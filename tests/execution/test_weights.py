@@ -1,5 +1,6 @@
 """A model's weights are uploaded once, whichever tiers read them, and go when their session does."""
 
+import contextlib
 import gc
 import weakref
 
@@ -94,6 +95,19 @@ def test_a_dropped_session_frees_its_weights_at_once(way, use, no_collector):
 def test_a_graph_that_does_not_compile_leaves_nothing_that_holds_its_weights(no_collector):
     session = cudaep.InferenceSession(_both_tiers(noise(64, 64), "MatMul", eager_first=False), "cpu")
     session.run(None, {"n": 2, "x": noise(1, 64)})
+    (weights,) = map(weakref.ref, session._executor.programs._weights.arrays)
+    del session
+    assert weights() is None
+
+
+@pytest.mark.filterwarnings("ignore:cudaep runs loops eagerly")
+@pytest.mark.parametrize("tier", ["auto", "compiled"])
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_compiler_that_fails_leaves_nothing_that_holds_the_weights(compiler, tier, monkeypatch, no_collector):
+    monkeypatch.setenv("CC", compiler)
+    session = cudaep.InferenceSession(_both_tiers(noise(64, 64), "MatMul", eager_first=False), "cpu", tier)
+    with pytest.raises(cudaep.Error, match="compiler") if tier == "compiled" else contextlib.nullcontext():
+        session.run(None, {"n": 2, "x": noise(1, 64)})
     (weights,) = map(weakref.ref, session._executor.programs._weights.arrays)
     del session
     assert weights() is None
