@@ -22,11 +22,11 @@ from cudaep._primitives.eager_rules import LONGEST_EXACT_SUM
 _CYCLES_PER_LANE_SUM = 5
 _SHORTEST_CONVERTED = 32
 
-_USES_WORTH_WIDENING, _SCALAR_USES_WORTH_WIDENING = 64, 4
-"""A narrow operand whose elements are each multiplied so often is widened first, into a temporary.
+_USES_WORTH_WIDENING = 64
+"""A narrow operand whose elements are each multiplied so often is widened first, into a temporary."""
 
-The second holds for an operand that the vectors do not run along, whose elements would be converted one by one.
-"""
+_SCALAR_USES_WORTH_WIDENING = 4
+"""The same for an operand that the vectors do not run along, whose elements would be converted one by one."""
 
 
 def dot(values: Values, op: Op) -> Place:
@@ -77,11 +77,11 @@ class _Product:
         # Large weights are not copied to suit an axis, so the axis must suit them.
         fixed = [(span, at) for span, at in zip(spans, places, strict=True) if at and not at.buffer.may_move]
         candidates = [x for x in candidates if not any(_is_strided(*pair, x) for pair in fixed)] or candidates
-        for x, span, uses in zip(stored, spans, self._uses, strict=True):
+        for x, span, at, uses in zip(stored, spans, places, self._uses, strict=True):
             if x.dtype != self._op.dtype and e.magnitude(uses) < _USES_WORTH_WIDENING:
-                # A narrow operand is converted a vector at a time.
+                # A narrow operand is converted a vector at a time, which is no reason to copy it first.
                 long = [axis for axis in candidates if axis in span and sizes[axis] >= _SHORTEST_CONVERTED]
-                candidates = long or candidates
+                candidates = [axis for axis in long if not (at and _is_strided(span, at, axis))] or candidates
         return min(candidates, key=lambda axis: _cycles(self._op, spans, places, sizes, axis))
 
     def lower(self) -> Place:

@@ -148,7 +148,7 @@ def _vector_cast(text: str, source: DType, target: DType, lanes: int) -> str:
         return f"(float{lanes})({_vector_cast(text, np.dtype(np.uint16), np.dtype(np.uint32), lanes)} << 16)"
     if target in HALVES:
         wide = text if source == FLOAT32 else _vector_cast(text, source, FLOAT32, lanes)
-        return f"EACH_LANE(unsigned short, {lanes}, to_{target}, {wide})"
+        return f"TO_BFLOAT16({lanes}, {wide})" if target == BFLOAT16 else _vector_cast(wide, FLOAT32, target, lanes)
     if target in FLOATS and source.itemsize < 4:
         return f"__builtin_convertvector({_vector_cast(text, source, INT32, lanes)}, {stored_name(target)}{lanes})"
     return f"EACH_LANE({stored_name(target)}, {lanes}, ({stored_name(target)}), {text})"

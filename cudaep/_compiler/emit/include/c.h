@@ -126,6 +126,12 @@ WRAPPING(2) WRAPPING(4) WRAPPING(8) WRAPPING(16)
      LANES(TYPE, COUNT) made;                                                                           \
      _Pragma("GCC unroll 16") for (int lane = 0; lane < COUNT; lane++) made[lane] = CONVERT(given[lane]); \
      made; })
+#define TO_BFLOAT16(COUNT, VECTOR)                                                         \
+  ({ const __auto_type real = VECTOR;                                                      \
+     const LANES(unsigned, COUNT) bits = (LANES(unsigned, COUNT))real, high = bits >> 16;  \
+     const LANES(unsigned, COUNT) is_nan = (LANES(unsigned, COUNT))(real != real);         \
+     const LANES(unsigned, COUNT) rounded = (bits + 0x7fffu + (high & 1u)) >> 16;          \
+     __builtin_convertvector((is_nan & (high | 0x40u)) | (~is_nan & rounded), LANES(unsigned short, COUNT)); })
 #define FLOAT16_BY_LANE(COUNT)                                                                   \
   INLINE float from_float16(unsigned short);                                                     \
   INLINE unsigned short to_float16(float);                                                       \
