@@ -72,11 +72,54 @@ def _fixed(place):
     )
 
 
+def _stages_by_frequency(program):
+    """How many stages in loops are under a flag that lets them run once, and how many are not."""
+    rare = [x for x in in_loops(program, statements.If) if x.is_rare]
+    once = {x for x in statements.every(rare) if statements.stage_of(x)}
+    return len(once), len({*in_loops(program, statements.Stage), *in_loops(program, statements.Call)} - once)
+
+
 @pytest.mark.parametrize("place", PLACES)
-def test_invariant_work_is_done_once_where_its_conditions_are_invariant_too(place):
+def test_invariant_work_is_done_once(place):
     feeds = {"n": 3, "m": 2, "go": True, "w": noise(40, 40), "x": np.float32(1)}
     assert_agrees(cudaep.InferenceSession(_fixed(place), device="cpu", tier="compiled"), _fixed(place), feeds)
-    assert bool(in_loops(planned(_fixed(place), feeds), statements.Stage)) == place.startswith("varying")
+    once, each_trip = _stages_by_frequency(planned(_fixed(place), feeds))
+    assert (bool(once), each_trip) == (place.startswith("varying"), 0)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "u = MatMul(square, a)",
+        "at = Reshape(i, corner)  row = Slice(a, start, stop)  new = ScatterND(square, at, row)  u = Add(a, new)",
+        "longer = Concat<axis = 0>(square, a)  top = ReduceMax(longer)  u = Mul(a, top)",
+        "u = Identity(square)",
+    ],
+    ids=["read", "updated", "appended to", "carried"],
+)
+def test_work_done_on_first_arrival_outlasts_other_trips_and_is_redone_for_the_next_entry(compiled, use):
+    """`square` depends on the outer trip. The inner loop needs it on its trips 1 and 3, and does other work between."""
+    model = parse(
+        f"""(int64 n, float[N,N] w, float[N,N] x) => (y) <int64 two = {{2}}, int64 five = {{5}}> {{
+          y, last = Loop(n, , x, w) <body = h (int64 j, bool d, p, v) => (d, q, turned) {{
+            turned = Cos(v)
+            q = Loop(five, , p) <body = g (int64 i, bool c, a) => (c, b) {{
+              rest = Mod(i, two)  odd = Cast<to = 9>(rest)
+              chosen = If(odd) <then_branch = t () => (u) {{ square = MatMul(v, v)  {use} }},
+                                else_branch = e () => (o) {{ other = MatMul(a, a)  o = MatMul(other, v) }}>
+              b = Tanh(chosen)
+            }}>
+          }}>
+        }}""",
+        corner=[1, 1],
+        start=[0],
+        stop=[1],
+    )
+    session = compiled(model)
+    for n, size in ((2, 6), (3, 7), (0, 9), (2, 5)):
+        feeds = {"n": n, "w": noise(size, size) / size, "x": noise(size, size).T / size}
+        assert_agrees(session, model, feeds)
+    assert _stages_by_frequency(planned(model, feeds))[0]
 
 
 def test_work_is_not_shared_with_a_loop_that_made_no_trips(compiled):
@@ -121,20 +164,43 @@ def test_a_part_of_a_hoisted_tensor_that_is_updated_is_not_read_without_trips(co
         assert_agrees(session, model, {"m": m, "big": noise(length), "x": np.float32(0.01)})
 
 
-def test_a_long_product_of_constants_in_a_branch_is_left_until_it_is_taken():
-    def products(length):
-        model = parse(
-            f"""(int64 n, bool go, float x) => (float y) {{
-              y = {_loop("invariant_branch", FIXED)}
-            }}""",
-            w=noise(length, length),
-        )
-        feeds = {"n": 2, "go": True, "x": np.float32(1)}
-        assert_agrees(cudaep.InferenceSession(model, device="cpu", tier="compiled"), model, feeds)
-        block = planned(model, feeds).lowered.block
-        return sum(len(x.extents) == 3 for x in map(statements.stage_of, statements.every(block)) if x)
+def test_a_long_product_of_constants_in_a_branch_is_folded():
+    model = parse(
+        f"(int64 n, bool go, float x) => (float y) {{ y = {_loop('invariant_branch', FIXED)} }}", w=noise(300, 300)
+    )
+    block = planned(model, {"n": 2, "go": True, "x": np.float32(1)}).lowered.block
+    assert not any(stage.extents for stage in map(statements.stage_of, statements.every(block)) if stage)
 
-    assert (products(40), products(300)) == (0, 1)
+
+@pytest.mark.parametrize("outer_trips", [None, 2])
+def test_a_scan_output_of_no_trips_takes_no_size_from_work_that_was_not_done(compiled, outer_trips):
+    def loop(name):
+        return f"""{name}_end, {name} = Loop(n, , x) <body = g (int64 i, bool c, a) => (c, b, float[?] row) {{
+          b = Cos(a)  total = ReduceSum(counts)  size = Sub(total, five)  row = Expand(a, size) }}>"""
+
+    body = f"{loop('first')}  {loop('second')}  shape = Shape(second)"
+    if outer_trips:
+        body = f"""passes, shape = Loop(two, , n) <body = h (int64 j, bool d, k) => (d, next, int64[2] each) {{
+          next = Add(k, two)  {loop("rows")}  each = Shape(rows) }}>"""
+    model = parse(f"(int64 n, float x, int64[100] counts) => (shape) <int64 two = {{2}}> {{ {body} }}", five=[5])
+    session = compiled(model)
+    for n, expected in ((0, [0, 0]), (2, [2, 95])):
+        (shape,) = run(session, n=n, x=1, counts=np.ones(100, np.int64))
+        assert shape.reshape(-1, 2).tolist() == [expected] * (outer_trips or 1)
+
+
+def test_a_branch_that_fits_the_arena_needs_no_memory_beside_it():
+    chain = " ".join(f"a{k + 1} = MatMul(a{k}, a{max(k - 2, 1)})" for k in range(1, 9))
+    model = parse(
+        f"""(bool go, float[256,256] x) => (float y) {{
+          a = MatMul(x, x)  b = MatMul(a, x)  c = MatMul(b, a)  d = MatMul(c, b)  e = MatMul(d, a)
+          top = ReduceMax<keepdims = 0>(e)
+          y = If(go) <then_branch = t () => (u) {{ a1 = Mul(x, top) {chain}  u = ReduceMax<keepdims = 0>(a9) }},
+                      else_branch = f () => (v) {{ v = Neg(top) }}>
+        }}"""
+    )
+    session = cudaep.InferenceSession(model, "cpu", "compiled", memory_limit=5 * 256 * 256 * 4)
+    assert run(session, go=True, x=np.eye(256, dtype=np.float32)) == [1]
 
 
 @pytest.mark.parametrize("condition", ["rare", "late"], ids=["hoisted", "in place"])

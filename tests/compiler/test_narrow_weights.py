@@ -6,6 +6,7 @@ import pytest
 
 import cudaep
 from cudaep._compiler.lower import values
+from cudaep._primitives import eager_rules
 from tests.compiler.support import assert_close, noise, translated
 from tests.session.support import parse
 
@@ -153,3 +154,36 @@ def test_a_sum_beyond_int32_wraps_in_matmul_integer_and_not_in_qlinear_matmul(ti
     wrapped, scaled = cudaep.InferenceSession(model, "cpu", tier).run(None, {"x": np.full((2, depth), 255, np.uint8)})
     assert (wrapped == depth * 255**2 - 2**32).all()
     assert (scaled == round(depth * 255**2 / 2**24)).all()
+
+
+def test_weights_are_rounded_to_bfloat16_as_numpy_rounds_them():
+    weights, scales = _bytes(DEPTH, WIDTH), _scales(WIDTH, ml_dtypes.bfloat16)
+    scales[5] = np.nan
+    x = np.eye(2, DEPTH, dtype=ml_dtypes.bfloat16)
+    model = _model("u = DequantizeLinear(w, s)  y = MatMul(v, u)", x.dtype, x.shape, {"w": weights, "s": scales})
+    _, (found,) = cudaep.InferenceSession(model, "cpu", "compiled").run(None, {"n": 1, "x": x})
+    np.testing.assert_array_equal(found.astype(np.float32), _dequantized(weights, scales)[:2].astype(np.float32))
+
+
+@pytest.mark.parametrize("picks", [7, [7, 2, 90]])
+def test_constant_rows_of_a_weight_are_read_without_converting_the_rest(picks, monkeypatch):
+    constants = {"w": _bytes(DEPTH, WIDTH), "s": _scales(WIDTH), "picks": picks}
+    body = "u = DequantizeLinear(w, s)  rows = Gather(u, picks)  bent = Tanh(rows)  y = Add(bent, v)"
+    model, feeds = _model(body, np.float32, [WIDTH], constants), {"n": 1, "x": noise(WIDTH)}
+    sizes, cast = [0], eager_rules.cast
+    monkeypatch.setattr(eager_rules, "cast", lambda xp, x, dtype: sizes.append(x.size) or cast(xp, x, dtype))
+    translated(model, feeds)
+    assert max(sizes) <= WIDTH
+    (_, (found,)) = cudaep.InferenceSession(model, "cpu", "compiled").run(None, feeds)
+    assert_close([found], [np.tanh(_dequantized(constants["w"], constants["s"])[picks]) + feeds["x"]])
+
+
+def test_the_windows_of_an_integer_image_are_not_copied_though_its_first_sizes_are_small():
+    weights = _bytes(128, 1, 3, 3)
+    model = parse("(uint8[1,128,H,W] x) => (y) { y = ConvInteger<pads = [1, 1, 1, 1], group = 128>(x, w) }", w=weights)
+    session = cudaep.InferenceSession(model, "cpu", "compiled")
+    for side in (1, 3):
+        session.run(None, feeds := {"x": _bytes(1, 128, side, side, dtype=np.uint8)})
+    lines = str(session.explain(feeds, source=True)).splitlines()
+    ranks = [line.count(",") + 1 for line in lines if line.startswith("reserve ")]
+    assert max(ranks) == 5  # The result has five axes, and the windows have seven.

@@ -77,13 +77,13 @@ def price(statement: s.Statement, strategy: str, machine: Machine) -> Dim:
 
 
 def cycles(block: s.Block, strategy: str, machine: Machine) -> float:
-    """The estimated time of a block, at typical sizes and trip counts."""
+    """The estimated time of a block, at typical sizes and trip counts, without its rare branches."""
     total = 1.0
     for statement in block:
         wait = _WAIT if strategy == "staged" else 0
         if (stage := s.stage_of(statement)) is not None:
             total += _stage(stage, strategy, machine)
-        elif isinstance(statement, s.If):
+        elif isinstance(statement, s.If) and not statement.is_rare:
             total += wait + max(cycles(arm, strategy, machine) for arm in statement.arms)
         elif isinstance(statement, s.While):
             total += statement.passes * (_LAUNCH * bool(wait) + cycles(statement.body, strategy, machine))
@@ -92,4 +92,5 @@ def cycles(block: s.Block, strategy: str, machine: Machine) -> float:
 
 def choose(program: s.Block, machine: Machine) -> str:
     """The quickest of the machine's strategies."""
-    return min(machine.strategies, key=lambda strategy: cycles(program, strategy, machine))
+    blocks = [program, *(x.arms[0] for x in s.every(program) if isinstance(x, s.If) and x.is_rare)]
+    return min(machine.strategies, key=lambda strategy: sum(cycles(block, strategy, machine) for block in blocks))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import products, updates
@@ -37,6 +39,8 @@ class _Lowering:
         self._draws: dict[tuple[str, float | None], Variable] = {}
         self._restacks: dict[Op, updates.Restack] = {}
         self._delivered = 0
+        self._resets: defaultdict[Region, s.Block] = defaultdict(list)
+        """For a body, what must precede its loop so that its invariant work is done again."""
 
     def program(
         self, root: Region, parameters: Sequence[Op], outputs: Sequence[Op], specs: tuple[Spec, ...]
@@ -76,12 +80,39 @@ class _Lowering:
         for op in ops:
             if op.kind == "concat" and op not in self._schedule.inlined and (found := updates.Restack.find(op)):
                 self._restacks.update(dict.fromkeys([op, *found.pieces], found))
+        computed = (op for op in ops if op in self._restacks or not self._costs_nothing(op))
+        for body, run in itertools.groupby(computed, lambda op: None if op in self._restacks else op.invariant_in):
+            if body is None:
+                self._ops(run)
+            else:
+                self._on_first_arrival(list(run), body)
+
+    def _costs_nothing(self, op: Op) -> bool:
+        return op in self._schedule.inlined or op.kind in ("dim", "empty")
+
+    def _on_first_arrival(self, ops: Sequence[Op], body: Region) -> None:
+        """Compute `ops` under a flag. Later trips of the loop find their results where they were left."""
+        values, outer, is_first = self._values, self._values.block, Variable(BOOL)
+        values.block = []
+        self._ops(ops)
+        block, values.block = values.block, outer
+        if not block:
+            return
+        self._emit(s.If(e.variable(is_first), [[*block, s.Assign([is_first], [e.literal(0, BOOL)])], []], is_rare=True))
+        # Without these the results would be live from the start of the program.
+        written = dict.fromkeys(x for statement in s.every(block) for x in statement.kills)
+        scalars = [x for x in written if isinstance(x, Variable)]
+        self._resets[body] += [s.Reserve(x, (0,)) for x in written if isinstance(x, Buffer)]
+        zeros = [e.literal(0, x.dtype) for x in scalars]
+        self._resets[body].append(s.Assign([is_first, *scalars], [e.literal(1, BOOL), *zeros]))
+
+    def _ops(self, ops: Iterable[Op]) -> None:
         for op in ops:
             cancellation.poll()
             self._values.current = None if op.kind in ("loop", "if") else op
             if op in self._restacks and (place := self._restacks[op].lower(self._values, op)):
                 self._values.places[op] = place
-            elif op not in self._schedule.inlined and op.kind not in ("dim", "empty"):
+            elif not self._costs_nothing(op):
                 self._op(op)
         self._values.current = None
 
@@ -209,6 +240,7 @@ class _Lowering:
                 (going, self._read(loop.proceed)),
             ]
             self._assign(control + [(carry.inner, self._read(carry.next)) for carry in scalars])
+        self._values.block += self._resets.pop(loop.body, [])
         condition = e.variable(going)
         passes = _TYPICAL_TRIPS if loop.limit is None else max(min(dims.bounds(loop.limit)[1], _TYPICAL_TRIPS), 0)
         if loop.limit is not None:

@@ -65,7 +65,8 @@ def plan(program: s.Block, shared_bytes: int, memory_limit: int) -> Memory:
     for buffer in swapped:
         # Two that swap hand their memory back and forth, so neither is ever free for a third.
         ranges[buffer] = LiveRange(-1, -1)
-    _defer_branches(program, [x for x in buffers if x not in swapped], min(memory_limit // 4, _MOST_SET_ASIDE))
+    for buffer in _deferred(program, [x for x in buffers if x.size], ranges, memory_limit) - swapped.keys():
+        buffer.size = None  # Like one that grows, it then gets its memory when it is reserved.
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
     memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
     fixed = [buffer for buffer in buffers if buffer.size is not None]
@@ -77,22 +78,26 @@ def plan(program: s.Block, shared_bytes: int, memory_limit: int) -> Memory:
     return memory
 
 
-def _defer_branches(program: s.Block, buffers: list[Buffer], most_bytes: int) -> None:
-    """Let the buffers that only branches write get their memory when they are reached, largest first.
+def _deferred(program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, LiveRange], limit: int) -> set[Buffer]:
+    """The large buffers that only branches write, if they had better stay out of the arena.
 
-    That costs a pause, so it stops once the others are within `most_bytes`.
+    That costs a pause for each, and they cannot reuse what is dead in the arena. So it is for a program that would not
+    fit otherwise, or that saves much and fits even so.
     """
 
     def always(block: s.Block) -> Iterator[s.Statement]:
         for statement in block:
-            yield statement
+            yield from () if isinstance(statement, s.Reserve) else [statement]
             yield from always(statement.body) if isinstance(statement, s.While) else ()
 
     needed = {buffer for statement in always(program) for buffer in statement.writes}
-    optional = sorted((x for x in buffers if x.size and x not in needed), key=lambda x: x.size or 0)
-    total = sum(x.size or 0 for x in optional)
-    while total > most_bytes and (size := optional[-1].size or 0) >= _LEAST_DEFERRED:
-        optional.pop().size, total = None, total - size
+    optional = {x: x.size for x in fixed if x not in needed and x.size and x.size >= _LEAST_DEFERRED}
+    if not optional:
+        return set()
+    room = limit - sum(x.size or 0 for x in program[-1].whole_reads if x.kind == "output")
+    whole, least = _pack(fixed, ranges)[1], _pack([x for x in fixed if x not in optional], ranges)[1]
+    saves_much = whole - least > _MOST_SET_ASIDE and least + sum(optional.values()) <= room
+    return set(optional) if whole > room or saves_much else set()
 
 
 def _place_in_shared(

@@ -28,7 +28,8 @@ class _Demand:
     last: int = 0
     needs_memory: bool = False
     only_stored: bool = True
-    regions: set[Region] = field(default_factory=set)
+    regions: set[tuple[Region, Region | None]] = field(default_factory=set)
+    """Those of the readers, each with its `invariant_in`."""
 
     def add(self, other: _Demand) -> None:
         self.copies += other.copies
@@ -71,7 +72,7 @@ class Schedule:
 
     def _handed_on(self, op: Op, order: Order, region: Region, position: int) -> None:
         self.orders.setdefault(op, order)
-        self._demands[op].add(_Demand(1, 1, 0, position, op.kind != "view", False, {region}))
+        self._demands[op].add(_Demand(1, 1, 0, position, op.kind != "view", False, {(region, None)}))
 
     def _visit(self, op: Op, position: int) -> None:
         if op.kind == "loop":
@@ -90,7 +91,7 @@ class Schedule:
         if op.shape and self._can_inline(op, demand):
             self.inlined.add(op)
         else:
-            demand = _Demand(1, 1, 0, position, regions={op.region})
+            demand = _Demand(1, 1, 0, position, regions={_where(op)})
         for arg in dict.fromkeys(op.args):
             self._demands[arg].add(_through(op, arg, demand))
 
@@ -100,7 +101,10 @@ class Schedule:
             return True
         if op.kind == "pack" and len(op.args) == 1:
             return not demand.needs_memory
-        if demand.needs_memory or demand.regions != {op.region} or demand.depth > _DEEPEST:
+        # Index arithmetic is quicker done again than kept from an earlier trip.
+        is_index = op.kind == "map" and op.dtype.kind in "iub" and op.detail in (*_CHEAP, "where")
+        is_local = demand.regions <= {_where(op), *([(op.region, None)] if is_index else [])}
+        if demand.needs_memory or not is_local or demand.depth > _DEEPEST:
             return False
         if op.kind in ("concat", "pack"):
             return demand.only_stored and demand.copies == 1
@@ -115,6 +119,11 @@ class Schedule:
             is_part = op.kind == "gather" or op.count < whole.count
             if is_part and self._demands[op].last > self._overwritten.get(whole, self._demands[op].last):
                 self.inlined.discard(op)
+
+
+def _where(op: Op) -> tuple[Region, Region | None]:
+    """What two operations share if they are computed equally often."""
+    return op.region, op.invariant_in
 
 
 def _through(op: Op, arg: Op, demand: _Demand) -> _Demand:
@@ -136,7 +145,7 @@ def _is_as_cheap_as_a_load(op: Op) -> bool:
 
 
 def _is_stored(op: Op, reader: Op) -> bool:
-    return op.base.kind not in ("map", "gather") or op.base.region is not reader.region
+    return op.base.kind not in ("map", "gather") or _where(op.base) != _where(reader)
 
 
 def _changing_first(a: Shape, b: Shape) -> Order:

@@ -372,10 +372,11 @@ class While(Statement):
 
 @dataclass(eq=False)
 class If(Statement):
-    """A branch. The first of its two arms is taken if the condition holds."""
+    """A branch. The first of its two arms is taken if the condition holds. With `is_rare`, on one trip at most."""
 
     condition: Expr
     arms: Sequence[Block]
+    is_rare: bool = False
 
     @property
     def expressions(self) -> Sequence[Expr]:

@@ -44,19 +44,23 @@ class Builder:
         finally:
             self.region, self._conditions = outer
 
-    @property
-    def may_be_skipped(self) -> bool:
-        """Whether the current region is in an If's arm, or in a loop that is known to make no trips."""
-        return False in self._conditions or any(x.parent and not x.loop for x in self.region.outwards())
-
     def is_usable(self, op: Op) -> bool:
         """Whether `op` is sure to have been computed when control reaches the current region."""
         in_scope = op.region.is_open and op.region.depth <= self.region.depth
         return in_scope and all(condition in self._conditions for condition in op.predicate)
 
-    def is_visible(self, dim: Dim) -> bool:
-        """Whether every symbol in `dim` is in scope."""
-        return all(op.region.is_open for op in sources([dim]))
+    def is_visible(self, dim: Dim, region: Region | None = None) -> bool:
+        """Whether `dim` is sure to have its value in `region`, or else in the current one."""
+        known, pending, seen = _known_in(region or self.region), sources([dim]), set()
+        while pending:
+            if (op := pending.pop()) in seen:
+                continue
+            seen.add(op)
+            if not op.region.is_open or not known.issuperset(op.predicate):
+                return False
+            # Cheap work may be done on a placeholder, without the predicate of what that stands for.
+            pending += op.needs if _is_cheap(op) else ()
+        return True
 
     def constant(self, value: HostArray) -> Op:
         """The one operation that stands for this array."""
@@ -89,14 +93,14 @@ class Builder:
             value = Op("dim", (), formula, INT64, (), [formula])
             variable = Op("map", [value], "cast", INT64, ())
             for op in (value, variable):
-                self._record(op, region)
+                self._record(op, region).level = _level(op)
             self._abbreviations[formula] = variable.symbol = dims.abbreviation(formula, variable)
         return self._abbreviations[formula]
 
     @staticmethod
     def declare(op: Op, region: Region) -> Op:
         """Make `op` a value that the region is given, rather than one that it computes."""
-        op.region = region
+        op.region, op.level = region, region.loop_depth
         return op
 
     def append(self, op: Op) -> Op:
@@ -116,11 +120,14 @@ class Builder:
         op = self._made.get(key)
         if op is None or not self.is_usable(op):
             op = Op(kind, args, detail, dtype, shape, used)
-            home = self._home(op)
-            if kind == "dense" and home.loop_depth == self.region.loop_depth:
+            home, level = self._home(op), _level(op)
+            if kind == "dense" and level == self.region.loop_depth:
                 return args[0]  # A better layout does not repay a copy on every trip.
             op.predicate = self._predicate(op, home)
             self._made[key] = self._record(op, home)
+            op.level = level
+            if level < home.loop_depth and not _is_cheap(op):
+                op.invariant_in = next(x for x in home.outwards() if x.loop and x.loop_depth == level + 1)
         return op
 
     def _home(self, op: Op) -> Region:
@@ -166,6 +173,10 @@ def _undecided(region: Region) -> list[Dim]:
 
 def _known_in(region: Region) -> set[Dim]:
     return {condition for outer in region.outwards() for condition in outer.conditions}
+
+
+def _level(op: Op) -> int:
+    return max((need.level for need in op.needs), default=0)
 
 
 def _depth(conditions: Iterable[Dim]) -> int:

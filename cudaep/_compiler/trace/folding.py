@@ -6,6 +6,7 @@ as a *converted weight*, which lowering expands wherever it is read.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ _SMALL_BYTES, _MOST_WIDENING = 1 << 16, 1 << 19
 Such weights stay in a cache either way, and there a conversion would cost more than it saves.
 """
 
-CONVERSIONS = frozenset({"cast", "add", "subtract", "multiply"})
+_CONVERSIONS = frozenset({"cast", "add", "subtract", "multiply"})
 _LONGEST_CONVERSION = 10
 
 
@@ -64,7 +65,7 @@ def is_converted(op: Op) -> bool:
 
 def _converted_from(how: str, args: Sequence[Op], dtype: DType, most_steps: int) -> Op | None:
     """The weight under an elementwise operation, if that is a step of a conversion to a wider type."""
-    if how not in CONVERSIONS or dtype not in NUMBERS:
+    if how not in _CONVERSIONS or dtype not in NUMBERS:
         return None
     computed = [arg for arg in args if arg.value is None]
     if not computed:
@@ -79,21 +80,28 @@ def _converted_from(how: str, args: Sequence[Op], dtype: DType, most_steps: int)
     return weight if all(8 * x.size <= compact(weight.detail).size for x in others) else None
 
 
-def evaluate(op: Op) -> HostArray:
-    """The elements of a constant or of a converted weight."""
+def evaluate(op: Op, views: Sequence[Op] = ()) -> HostArray:
+    """The elements of a constant or of a converted weight, or those that `views` take from it in turn.
+
+    The views are taken before the conversion, so that a row of a large weight costs only a row.
+    """
     if op.value is not None:
-        return op.value
-    xp, shape, values = open_device("cpu").xp, tuple(map(int, op.shape)), list(map(evaluate, op.args))
+        return functools.reduce(_viewed, views, op.value)
     if op.kind == "view":
-        corner: Any = tuple(slice(offset, None) for offset in op.detail.offsets)
-        strides = [values[0].strides[axis[0]] * axis[1] if axis else 0 for axis in op.detail.axes]
-        # `as_strided` cannot spell bfloat16.
-        return as_strided(values[0][corner].view(f"u{op.dtype.itemsize}"), shape, strides).view(op.dtype)
-    values = list(map(compact, values))
+        return evaluate(op.args[0], [op, *views])
+    xp, values = open_device("cpu").xp, [evaluate(arg, views) for arg in op.args]
+    shape, values = values[0].shape, list(map(compact, values))
     with np.errstate(all="ignore"):
         if op.detail == "cast":
             return np.broadcast_to(rules.cast(xp, values[0], op.dtype), shape)
         return np.broadcast_to(rules.apply(xp, op.detail, values, op.dtype), shape)
+
+
+def _viewed(value: HostArray, view: Op) -> HostArray:
+    corner: Any = tuple(slice(offset, None) for offset in view.detail.offsets)
+    strides = [value.strides[axis[0]] * axis[1] if axis else 0 for axis in view.detail.axes]
+    # `as_strided` cannot spell bfloat16.
+    return as_strided(value[corner].view(f"u{value.itemsize}"), tuple(map(int, view.shape)), strides).view(value.dtype)
 
 
 class Folder:
@@ -106,24 +114,26 @@ class Folder:
         self._xp = open_device("cpu").xp
         self._done: dict[Any, Op] = {}
 
-    def fold(self, name: Any, args: Sequence[Op], shape: Shape, rule: Callable[..., Any]) -> Op | None:
+    def fold(
+        self, name: Any, args: Sequence[Op], shape: Shape, rule: Callable[..., Any], dtype: DType | None = None
+    ) -> Op | None:
         """The result of `rule(xp, *arrays)`, if all the operands are known and it is worth keeping.
 
-        `name` tells the rule from others with these operands. An elementwise one's is its primitive and its type.
+        `name` tells the rule from others with these operands. An elementwise rule gives its primitive, and a `dtype`.
         """
         if not dims.is_static(shape) or any(arg.value is None and not is_converted(arg) for arg in args):
             return None
-        key = (name, tuple(args), shape)
+        key = (name, tuple(args), shape, str(dtype))
         if key not in self._done:
-            dtype = name[1] if isinstance(name, tuple) and isinstance(name[1], np.dtype) else None
-            if dtype is not None and self._keeps_narrow(name[0], args, dtype):
+            if dtype is not None and self._keeps_narrow(name, args, dtype):
                 return None
             static: Any = shape
-            size, values = math.prod(static), list(map(evaluate, args))
-            if size > sum(compact(x).size for x in values) + _LARGEST_GROWTH or any(map(is_repetitive, values)):
-                return None
-            itemsize = max((x.itemsize for x in values), default=8) if dtype is None else dtype.itemsize
+            size = math.prod(static)
+            itemsize = max((x.dtype.itemsize for x in args), default=8) if dtype is None else dtype.itemsize
             if size > _ALWAYS_FOLDED and size * itemsize > self._room:
+                return None
+            values = list(map(evaluate, args))
+            if size > sum(compact(x).size for x in values) + _LARGEST_GROWTH or any(map(is_repetitive, values)):
                 return None
             with np.errstate(all="ignore"):
                 result = np.asarray(rule(self._xp, *values))

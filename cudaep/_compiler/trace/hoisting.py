@@ -83,7 +83,7 @@ class _Group:
         """Compute `op` in the If, and make it the If's result. Its readers need not change."""
         merge = Merge(op, {0: self._copy(op), 1: self._placeholder(op)})
         self._branch.merges.append(merge)
-        op.kind, op.args, op.detail = "result", (), merge
+        op.kind, op.args, op.detail, op.invariant_in = "result", (), merge, None
         op.dims = [dim for dim in op.shape if isinstance(dim, Sym)]
 
     def share(self, view: Op) -> None:
@@ -102,7 +102,7 @@ class _Group:
 
     def _copy(self, op: Op) -> Op:
         copy = Op(op.kind, [self._copies.get(arg, arg) for arg in op.args], op.detail, op.dtype, op.shape)
-        copy.dims, copy.origin = op.dims, op.origin
+        copy.dims, copy.origin, copy.invariant_in = op.dims, op.origin, op.invariant_in
         self._copies[op] = _put(copy, self._branch.regions[0])
         return copy
 

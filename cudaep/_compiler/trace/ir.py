@@ -51,7 +51,7 @@ class Op(Tensor):
     result                               a `Carry` or a `Merge`, or None for the trips made; what a loop or an If gives
     """
 
-    __slots__ = ("args", "detail", "dims", "kind", "origin", "predicate", "region", "symbol")
+    __slots__ = ("args", "detail", "dims", "invariant_in", "kind", "level", "origin", "predicate", "region", "symbol")
 
     def __init__(
         self, kind: Kind, args: Sequence[Op], detail: Any, dtype: DType, shape: Shape, used: Sequence[Dim] = ()
@@ -65,6 +65,10 @@ class Op(Tensor):
         self.predicate: tuple[Dim, ...] = ()
         """While tracing: the conditions of the regions that it was hoisted from. Unless all hold, nothing reads it."""
         self.region: Region
+        self.level: int
+        """The depth of the innermost loop on whose trips its value depends, or 0."""
+        self.invariant_in: Region | None = None
+        """The outermost body that it could not be hoisted from, and in which it is computed only on first arrival."""
 
     @property
     def needs(self) -> list[Op]:

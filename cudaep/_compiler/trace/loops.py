@@ -241,7 +241,7 @@ class _Pass:
 
     def _is_from_outside(self, dim: Dim) -> bool:
         """Whether `dim` is known after no trips as well. What the body computes is not, even if it is hoisted."""
-        return dims.newest(dim) < self._start
+        return dims.newest(dim) < self._start and self._builder.is_visible(dim, self._outer)
 
     def _collect(self, row: Op, counted: bool, is_exact: bool) -> None:
         loop, trip = self._loop, self._loop.trip.as_dim()

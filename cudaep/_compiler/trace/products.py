@@ -50,7 +50,7 @@ def dot(
     b = _narrowed(builder, b, dims.product(shape[batch : batch + rows]))
     if any(dim != 1 for dim in shape[batch + rows :]):
         b = _repack(builder, b, a)
-    elif a.region.loop_depth < b.region.loop_depth and not is_converted(a):
+    elif a.level < b.level and not is_converted(a):
         order = [*range(batch), *range(batch + rows, a.rank), *range(batch, batch + rows)]
         packed = _repack(builder, traced(p.transpose(a, order)), b)
         a = traced(p.transpose(packed, [order.index(axis) for axis in range(a.rank)]))
@@ -58,7 +58,7 @@ def dot(
 
 
 def _widened(builder: Builder, x: Op, dtype: DType) -> Op:
-    """A cast. A view that repeats elements, as a convolution's windows do, is taken after it."""
+    """An operand in the type of the sum. A view that repeats elements, as windows do, is taken after the cast."""
     if x.dtype == dtype or x.kind != "view" or not _overlaps(x.detail):
         return traced(p.cast(x, dtype))
     return views.view(builder, traced(p.cast(x.args[0], dtype)), x.shape, x.detail.axes, x.detail.offsets)
@@ -117,7 +117,7 @@ def _repack(builder: Builder, weights: Op, other: Op) -> Op:
     repeats = weights.kind == "view" and any(
         d != 1 and a is None for d, a in zip(weights.shape, weights.detail.axes, strict=True)
     )
-    invariant = weights.region.loop_depth < other.region.loop_depth
+    invariant = weights.level < other.level
     is_known = weights.value is not None or is_converted(weights)
     if is_known or repeats or not invariant or weights.count > _MOST_COPIED_ELEMENTS:
         return weights

@@ -12,7 +12,7 @@ import numpy as np
 from cudaep import _primitives as p
 from cudaep._compiler.trace import loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.folding import Folder, compact, is_repetitive
+from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
 from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
@@ -26,9 +26,6 @@ _ALWAYS_SCALARS = 4
 """Up to this many elements, a vector's set-up costs more than it saves."""
 
 _MOST_DIMS_READ, _MOST_ITEMS = 64, 10_000
-
-_MOST_TERMS_FOLDED_IN_VAIN = 1 << 24
-"""A longer product of constants waits until its branch is taken. All other folding is linear in the constants."""
 
 
 class Tracer(Backend):
@@ -156,7 +153,7 @@ class Tracer(Backend):
     def _map(self, op: str, operands: Sequence[Op], dtype: DType, shape: Shape, rule: Callable[..., Any]) -> Op:
         if 0 in shape:
             return views.empty(self.builder, dtype, shape)
-        if (folded := self._fold((op, dtype), operands, shape, rule)) is not None:
+        if (folded := self._fold(op, operands, shape, rule, dtype)) is not None:
             return folded
         if (same := rewrites.unchanged_operand(op, operands)) is not None:
             return _stretch(same, shape)
@@ -219,6 +216,9 @@ class Tracer(Backend):
             starts, middle = [affine[0]], [(axis, step) for step in affine[1]]
         elif indices[0].count == 1:
             starts, middle = [p.to_dims(index)[0] for index in indices], [(axis, 0)] * indices[0].rank  # type: ignore[misc]
+        elif is_converted(x):
+            # Folding would convert the whole weight, for each of its readers.
+            return self.builder.add("gather", [x, *indices], axis, x.dtype, shape)
         else:
             folded = self._fold(("gather", axis), [x, *indices], shape, lambda xp, a, *i: rules.gather(xp, a, i, axis))
             return self.builder.add("gather", [x, *indices], axis, x.dtype, shape) if folded is None else folded
@@ -270,11 +270,7 @@ class Tracer(Backend):
         return rewrites.argsort(self.builder, x, count, descending)
 
     def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
-        terms = dims.product((*shape, *b.shape[batch : batch + contracted]))
-        is_spared = self.builder.may_be_skipped and isinstance(terms, int) and terms > _MOST_TERMS_FOLDED_IN_VAIN
-        # A folder with no room folds only results as short as shapes.
-        folder = Folder(self.builder, 0) if is_spared else self._folder
-        return products.dot(self.builder, folder, a, b, batch, contracted, dtype, shape)
+        return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape)
 
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]:
         def body(trip: Dim, current: list[Any]) -> loops.Trip:
