@@ -120,7 +120,7 @@ def planned(graph: Graph, request: Request) -> Planned:
     inputs = _Inputs(tracer, dict(sizes))
     with _tracing(tracer):
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
-        traced = format_trace(tracer.builder.root, [leaf for result in results for leaf in forms.leaves(result)])
+        traced = format_trace(tracer.builder.root, forms.all_leaves(results))
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)

@@ -15,13 +15,14 @@ import numpy as np
 
 from cudaep._compiler import Machine, Program, Request, SequenceSpec, Spec, TensorSpec
 from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError
+from cudaep._devices.forking import cached_property
 from cudaep._devices.meter import GPU_LIMIT
 from cudaep._errors import DeviceError, FeedError, UncompilableError
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
 from cudaep._execution.program_files import ProgramFiles
 from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
-from cudaep._graph import Graph, Model, Node
+from cudaep._graph import Graph, Model, Node, Value
 from cudaep._primitives import dims
 
 LAUNCHES = ("block", "grid", "staged")
@@ -116,8 +117,6 @@ class ProgramCache:
         # The programs of a watched copy of the graph go with that copy.
         self._units: weakref.WeakKeyDictionary[Unit, _Variants] = weakref.WeakKeyDictionary()
         self._graph, self._of_graph = model.graph, self._variants(model.graph)
-        self._arrays = {value: id(array) for value, array in model.graph.all_constants().items()}
-        self._all_readings = self._readings(model.graph)
         self.limits = LaunchLimits()
         self.disabled = "the session was made with tier='eager'" if tier == "eager" else None
         """Why nothing is compiled, if that is so."""
@@ -232,6 +231,14 @@ class ProgramCache:
         read_elsewhere = {array for array, count in inside.items() if self._all_readings[array] > count}
         constants = [self._weights.laid_out(constant, read_elsewhere) for constant in program.constants]
         return load(program, self._device, constants, self.limits)
+
+    @cached_property
+    def _arrays(self) -> dict[Value, int]:
+        return {value: id(array) for value, array in self._graph.all_constants().items()}
+
+    @cached_property
+    def _all_readings(self) -> Counter[int]:
+        return self._readings(self._graph)
 
     def _readings(self, graph: Graph) -> Counter[int]:
         """How often the model's own nodes in a graph read each of its arrays, by the array's `id`."""

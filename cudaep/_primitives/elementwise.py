@@ -11,6 +11,9 @@ from cudaep._primitives.creation import check_supported, known, scalar
 from cudaep._primitives.guards import check_range
 from cudaep._primitives.movement import broadcast_shapes
 
+CONVERSIONS = frozenset({"cast", "add", "subtract", "multiply"})
+"""The steps by which a narrow weight is widened and dequantised, which a product can take as it loads."""
+
 TRANSCENDENTAL = frozenset(
     {"exp", "expm1", "log", "log1p", "erf"}
     | {arc + name + h for arc in ("", "arc") for name in ("sin", "cos", "tan") for h in ("", "h")}

@@ -53,7 +53,7 @@ def _text(model):
     inputs = [tracer.builder.append(Op("input", (), k, *x)) for k, x in enumerate([(INT64, ()), (FLOAT32, (40,))])]
     with using(tracer):
         results = GraphTracer(tracer).graph(load(model).graph, inputs)
-    return format_trace(tracer.builder.root, [leaf for result in results for leaf in forms.leaves(result)])
+    return format_trace(tracer.builder.root, forms.all_leaves(results))
 
 
 def test_a_loop_with_a_check_and_a_branch():

@@ -7,10 +7,8 @@ import numpy as np
 
 import cudaep
 from cudaep._devices import sim
-from cudaep._execution.compiled import LaunchLimits
+from tests.compiler.support import STOP_EVERYWHERE
 from tests.properties.oracle import expected_outputs, widened
-
-_TINY = LaunchLimits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)
 
 
 def _on_host(outputs):
@@ -61,7 +59,7 @@ def _compare(case, device, stops_everywhere, launch):
     # This tier raises for a loop that it cannot compile, so no seed passes by running eagerly twice.
     session = cudaep.InferenceSession(case.model, device=device, tier="compiled", launch=launch)
     if stops_everywhere:
-        session._executor.programs.limits = _TINY
+        session._executor.programs.limits = STOP_EVERYWHERE
     for number, outputs in enumerate(_run_all(case, session, "compiled")):
         _assert_same(case, outputs, eager[number], f"compiled against eager, run {number}")
 

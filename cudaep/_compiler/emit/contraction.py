@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Nest
 from cudaep._compiler.lower.expressions import Access, Expr, walk
+from cudaep._compiler.lower.libraries import product_axes
 from cudaep._dtypes import BOOL, FLOATS, INT32
 from cudaep._primitives import Dim
+from cudaep._primitives.elementwise import CONVERSIONS
 
-_CONVERSIONS = frozenset({"load", "literal", "cast", "add", "subtract", "multiply"})
+_IN_A_FACTOR = CONVERSIONS | {"load", "literal"}
 
 
 class Factor(NamedTuple):
@@ -49,11 +51,9 @@ def contraction(nest: Nest) -> Contraction | None:
     a, b = (_factor(nest, value, reduction.is_product) for value in reduction.value.args)
     if a is None or b is None:
         return None
-    if any(result.stride(axis.number) == 1 and b.stride(axis) == 0 for axis in nest.kept):
-        a, b = b, a
-    rows = [axis for axis in nest.kept if b.stride(axis) == 0]
-    columns = [axis for axis in nest.kept if a.stride(axis) == 0 and axis not in rows]
-    batch = [axis for axis in nest.kept if axis not in rows + columns]
+    is_swapped, groups = product_axes(a.access, b.access, result, [axis.number for axis in nest.kept])
+    a, b = (b, a) if is_swapped else (a, b)
+    batch, rows, columns = ([axis for axis in nest.kept if axis.number in group] for group in groups)
     return Contraction(a, b, result, batch, rows, columns, nest.reduced)
 
 
@@ -64,7 +64,7 @@ def _factor(nest: Nest, value: Expr, may_convert: bool) -> Factor | None:
     if (
         not loads
         or any(x.indirect for x in loads)
-        or any(node.op not in _CONVERSIONS or node.dtype == BOOL for node in nodes)
+        or any(node.op not in _IN_A_FACTOR or node.dtype == BOOL for node in nodes)
     ):
         return None
     varying = [{axis for axis in nest.axes if x.stride(axis.number) != 0} for x in loads]

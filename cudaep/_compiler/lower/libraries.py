@@ -11,6 +11,19 @@ _FEWEST_TERMS = 1 << 19
 """No device gives a smaller product to its library. Above this, each has a rule of its own."""
 
 
+def product_axes(a: Access, b: Access, result: Access, kept: list[int]) -> tuple[bool, list[list[int]]]:
+    """Whether a product's factors trade places, and then the axes of its batch, its rows and its columns.
+
+    The first factor alone varies along the rows, and the second alone along the columns. They trade places if the
+    result would otherwise be contiguous along the rows.
+    """
+    if is_swapped := any(result.stride(axis) == 1 and b.stride(axis) == 0 for axis in kept):
+        a, b = b, a
+    rows = [axis for axis in kept if b.stride(axis) == 0]
+    columns = [axis for axis in kept if a.stride(axis) == 0 and axis not in rows]
+    return is_swapped, [[axis for axis in kept if axis not in rows + columns], rows, columns]
+
+
 def gemm(product: s.Stage) -> s.Call | None:
     """The call that does a product's stage as one strided batched GEMM, if its operands lie as a BLAS takes them.
 
@@ -24,11 +37,9 @@ def gemm(product: s.Stage) -> s.Call | None:
         return None
     (a, b), extents = (x.access for x in reduction.value.args), product.collapsed()
     kept, summed = ([axis for axis in extents if (axis in reduction.axes) == is_summed] for is_summed in (False, True))
-    if any(result.stride(axis) == 1 and b.stride(axis) == 0 for axis in kept):
-        a, b = b, a
-    of_a = [axis for axis in kept if b.stride(axis) == 0]
-    of_b = [axis for axis in kept if a.stride(axis) == 0 and axis not in of_a]
-    groups = [axis for axis in kept if axis not in of_a + of_b], of_a, of_b, summed
+    is_swapped, (of_both, of_a, of_b) = product_axes(a, b, result, kept)
+    a, b = (b, a) if is_swapped else (a, b)
+    groups = of_both, of_a, of_b, summed
     if any(len(group) > 1 for group in groups) or not of_b or not summed:
         return None
     batch, rows = (group[0] if group else None for group in groups[:2])

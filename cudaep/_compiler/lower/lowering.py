@@ -26,7 +26,7 @@ _TYPICAL_TRIPS = 100
 
 def lower(root: Region, parameters: Sequence[Op], results: Sequence[Datum]) -> s.Lowered:
     """The statements of a traced program, which is used up: its symbols come to stand for the new variables."""
-    outputs = [leaf for result in results for leaf in forms.leaves(result)]
+    outputs = forms.all_leaves(results)
     return _Lowering(Schedule(root, outputs)).program(root, parameters, outputs, tuple(map(spec_of, results)))
 
 

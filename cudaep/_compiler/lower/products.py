@@ -67,7 +67,7 @@ class _Product:
         self._spans = [[*range(rows_end), *depth], [*range(batch), *depth, *range(rows_end, op.rank)]]
         self._uses = [dims.product(op.shape[rows_end:]), dims.product(op.shape[batch:rows_end])]
         """How often each element of either operand is multiplied."""
-        self._along = self._choose_axis()
+        self._along, self._wide_type = self._choose_axis(), self._choose_wide_type()
 
     def _choose_axis(self) -> int:
         shape, spans, stored = self._shape, self._spans, list(map(_stored, self._op.args))
@@ -124,7 +124,7 @@ class _Product:
         stage = Stage(extents, reduction=reduction, origins=self._values.origins())
         self._values.emit(libraries.gemm(stage) or stage)
 
-    def _wide_type(self) -> DType:
+    def _choose_wide_type(self) -> DType:
         """The type of the wide copies. The libraries multiply no integers, but float64 holds sums of short ones."""
         op, terms = self._op, dims.bounds(dims.product(self._shape[self._op.rank :]))[1]
         is_exact = op.dtype == INT32 and terms <= LONGEST_EXACT_SUM and all(map(_is_short, op.args))
@@ -133,7 +133,7 @@ class _Product:
 
     def _is_worth_widening(self) -> Dim:
         op = self._op
-        suits_library = self._wide_type() != op.dtype and dims.all_of(*(x >= _USES_WORTH_WIDENING for x in self._uses))
+        suits_library = self._wide_type != op.dtype and dims.all_of(*(x >= _USES_WORTH_WIDENING for x in self._uses))
         narrow = [
             uses >= (_USES_WORTH_WIDENING if self._along in span else _SCALAR_USES_WORTH_WIDENING)
             for x, span, uses in zip(op.args, self._spans, self._uses, strict=True)
@@ -143,7 +143,7 @@ class _Product:
 
     def _multiply_wide(self, factors: Sequence[_Factor], result: Place, order: Order, may_be_skipped: bool) -> None:
         """The product of wide copies, which are temporaries. One that `may_be_skipped` gets memory when reached."""
-        op, dtype = self._op, self._wide_type()
+        op, dtype = self._op, self._wide_type
 
         def temporary(shape: Shape, layout: Order) -> Place:
             if not may_be_skipped:

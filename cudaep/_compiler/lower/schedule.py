@@ -14,8 +14,6 @@ from cudaep._primitives import Shape, dims
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "cast", "invert", "less", "equal"})
 _MOST_COPIES = 4
 _DEEPEST = 40
-_READS_MEMORY = frozenset({"dot", "reshape", "argsort"})
-_INDEXES_MEMORY = frozenset({"gather", "scatter"})
 
 
 @dataclass
@@ -134,7 +132,7 @@ def _through(op: Op, arg: Op, demand: _Demand) -> _Demand:
         result.passes *= op.count / arg.count if not (op.dims or arg.dims) else 1
         result.needs_memory = demand.needs_memory or (repeats and arg.kind != "iota" and arg.count != 1)
     else:
-        result.needs_memory = op.kind in _READS_MEMORY or (op.kind in _INDEXES_MEMORY and arg is op.args[0])
+        result.needs_memory = arg in op.addressed
         result.only_stored = op.kind == "concat" or (op.kind == "scatter" and arg is op.args[1])
     return result
 

@@ -142,7 +142,7 @@ def _is_append(op: Op) -> bool:
 
 
 def _stacks_appends(op: Op) -> bool:
-    """Whether only appends may lie below `op`'s stacking. Breadth first, so a long chain is refused shared its end."""
+    """Whether only appends may lie below `op`'s stacking. Breadth first, so a long chain is refused near its end."""
     parts = [op]
     for part in parts:
         if part.kind == "view" or (part.kind == "concat" and isinstance(part.shape[part.detail], int)):

@@ -16,10 +16,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.ir import Op
-from cudaep._devices import open_device
+from cudaep._devices import host_namespace
 from cudaep._dtypes import NUMBERS, DType, HostArray
 from cudaep._primitives import Shape, dims
 from cudaep._primitives import eager_rules as rules
+from cudaep._primitives.elementwise import CONVERSIONS
 
 _LARGEST_GROWTH = 1 << 16
 """A result may have this many more elements than its operands. Beyond that, computing it at run time is cheaper."""
@@ -33,7 +34,6 @@ _SMALL_BYTES, _MOST_WIDENING = 1 << 16, 1 << 19
 Such weights stay in a cache either way, and there a conversion would cost more than it saves.
 """
 
-_CONVERSIONS = frozenset({"cast", "add", "subtract", "multiply"})
 _LONGEST_CONVERSION = 10
 
 
@@ -65,7 +65,7 @@ def is_converted(op: Op) -> bool:
 
 def _converted_from(how: str, args: Sequence[Op], dtype: DType, most_steps: int) -> Op | None:
     """The weight under an elementwise operation, if that is a step of a conversion to a wider type."""
-    if how not in _CONVERSIONS or dtype not in NUMBERS:
+    if how not in CONVERSIONS or dtype not in NUMBERS:
         return None
     computed = [arg for arg in args if arg.value is None]
     if not computed:
@@ -89,7 +89,7 @@ def evaluate(op: Op, views: Sequence[Op] = ()) -> HostArray:
         return functools.reduce(_viewed, views, op.value)
     if op.kind == "view":
         return evaluate(op.args[0], [op, *views])
-    xp, values = open_device("cpu").xp, [evaluate(arg, views) for arg in op.args]
+    xp, values = host_namespace(), [evaluate(arg, views) for arg in op.args]
     shape, values = values[0].shape, list(map(compact, values))
     with np.errstate(all="ignore"):
         if op.detail == "cast":
@@ -111,7 +111,6 @@ class Folder:
         self._room = min(memory_limit // 4, _MOST_BYTES)
         self._room_to_widen = _MOST_WIDENING
         self._builder = builder
-        self._xp = open_device("cpu").xp
         self._done: dict[Any, Op] = {}
 
     def fold(
@@ -136,7 +135,7 @@ class Folder:
             if size > sum(compact(x).size for x in values) + _LARGEST_GROWTH or any(map(is_repetitive, values)):
                 return None
             with np.errstate(all="ignore"):
-                result = np.asarray(rule(self._xp, *values))
+                result = np.asarray(rule(host_namespace(), *values))
             self._room -= result.nbytes
             self._done[key] = self._builder.constant(
                 result if result.shape == shape else np.broadcast_to(result, static)

@@ -20,6 +20,11 @@ def leaves(datum: Datum) -> list[Op]:
     return [] if datum is None else [traced(datum)]
 
 
+def all_leaves(data: Sequence[Datum]) -> list[Op]:
+    """The tensors of several values, in order."""
+    return [leaf for datum in data for leaf in leaves(datum)]
+
+
 def rebuild(like: Datum, tensors: Sequence[Op]) -> Datum:
     """A value of the same form as `like`, made of other tensors."""
     if isinstance(like, StackedSequence):

@@ -36,7 +36,7 @@ class GraphTracer:
         None means that it always faults. The fault is recorded, to be raised if it is reached.
         """
         results = self._graph(graph, inputs)
-        hoisting.apply_predicates(self._tracer.builder, [x for result in results or () for x in forms.leaves(result)])
+        hoisting.apply_predicates(self._tracer.builder, forms.all_leaves(results or ()))
         return results
 
     def _graph(self, graph: Graph, inputs: Sequence[Datum] = ()) -> list[Datum] | None:

@@ -49,9 +49,8 @@ def _free_ops(live: set[Op]) -> set[Op]:
     updated = {op.args[0].base for op in live if op.kind == "scatter"}
     addressed: set[Op] = set()
     for op in live:
-        if op.kind in ("dot", "reshape", "argsort", "gather", "scatter"):
-            addressed.update(arg.base for arg in op.args[: 2 if op.kind == "dot" else 1])
-        elif isinstance(op.detail, Carry):
+        addressed.update(arg.base for arg in op.addressed)
+        if isinstance(op.detail, Carry):
             addressed.update((op.detail.first, op.detail.next))
         elif isinstance(op.detail, Merge):
             addressed.update(op.detail.values.values())

@@ -81,6 +81,13 @@ class Op(Tensor):
         return self.args[0] if self.kind == "view" else self
 
     @property
+    def addressed(self) -> Sequence[Op]:
+        """The operands that it reads by address, and which must therefore be in memory."""
+        if self.kind in ("dot", "reshape", "argsort"):
+            return self.args
+        return self.args[:1] if self.kind in ("gather", "scatter") else ()
+
+    @property
     def regions(self) -> Sequence[Region]:
         """A loop's body, or an If's arms."""
         return [self.detail.body] if self.kind == "loop" else self.detail.regions if self.kind == "if" else ()

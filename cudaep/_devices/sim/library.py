@@ -246,8 +246,8 @@ def gemm(call: Gemm) -> None:
     c[...] = np.matmul(a.swapaxes(1, 2) if call.transpose_a else a, b.swapaxes(1, 2) if call.transpose_b else b)
 
 
-def _matrices(name: str, call: Gemm, _operand: Operand, rows: int, columns: int) -> HostArray:
-    address, leading, batch_stride = _operand
+def _matrices(name: str, call: Gemm, operand: Operand, rows: int, columns: int) -> HostArray:
+    address, leading, batch_stride = operand
     size = call.dtype.itemsize
     if not rows <= leading < 2**31:
         raise DeviceError(f"sim: cuBLAS's {name} has {rows} rows, but the leading dimension {leading}")
