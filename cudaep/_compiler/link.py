@@ -206,7 +206,11 @@ class _StagedLinker(_Linker):
                 limit = dims.INT64_MAX if statement.limit is None else statement.limit
                 position = None if is_in_loop else (self._size(statement.trip.as_dim()), self._size(limit))
                 body = self._steps(statement.body, is_in_loop=True)
-                yield out.While(self._expression(statement.condition), body, statement.path, position)
+                yield out.While(
+                    self._expression(statement.condition), body, statement.path, position, statement.makes_trips
+                )
+            case s.Spend():
+                yield out.Spend(self._size(statement.trips))
             case s.If():
                 arms = tuple(self._steps(arm, is_in_loop) for arm in statement.arms)
                 yield out.If(self._expression(statement.condition), arms)

@@ -184,6 +184,8 @@ class Stop(IntEnum):
     CYCLES_USED = 4
     """In a loop inside an operator."""
     REPORT = 5
+    BUDGET_EXCEEDED = 6
+    """After independent rows have made more trips than were granted."""
 
 
 class Section(NamedTuple):
@@ -343,13 +345,21 @@ class Guard(NamedTuple):
 
 
 class While(NamedTuple):
-    """A loop. `path` is None for one inside an operator, whose passes are not trips."""
+    """A loop. `path` is None for one inside an operator."""
 
     condition: int
     body: tuple[Step, ...]
     path: str | None
     position: tuple[int, int] | None
     """The trips made and the limit, unless another loop is around this one."""
+    makes_trips: bool
+    """Whether each pass is one trip."""
+
+
+class Spend(NamedTuple):
+    """The step that counts the trips that independent rows have made."""
+
+    trips: int
 
 
 class If(NamedTuple):
@@ -366,7 +376,7 @@ class Deliver(NamedTuple):
     numbers: tuple[int, ...]
 
 
-Step: TypeAlias = Assign | Launch | Call | Reserve | Copy | Swap | Guard | While | If | Deliver
+Step: TypeAlias = Assign | Launch | Call | Reserve | Copy | Swap | Guard | While | Spend | If | Deliver
 
 
 class Staged(NamedTuple):

@@ -123,6 +123,14 @@ class Run:
         where = "" if (at := self.position) is None else f" at trip {at.trips} of '{at.path}'"
         raise StoppedError(f"the run was stopped{' while compiling' * is_compiling}{where}, because {why}")
 
+    def refuse_excess(self) -> None:
+        """Stop a run that is past `max_trips`. Independent rows count their trips after they have made them."""
+        if self.counters.trips > self.max_trips:
+            self.counters.trips = self.max_trips
+            if (at := self.position) is not None:
+                self._position = at.path, min(at.trips, self.max_trips), at.limit
+            self.poll(wants_trip=True)
+
     def start_trip(self) -> None:
         """Count a trip that the host drives, unless the run is to stop."""
         if self._interrupts is None:

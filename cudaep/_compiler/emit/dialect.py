@@ -10,8 +10,9 @@ from importlib import resources
 from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Lines, Nest
+from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.lower.statements import Block, Call, Statement
+from cudaep._compiler.lower.statements import Block, Call, Sort, Statement
 from cudaep._compiler.program import Slot
 from cudaep._primitives import Dim
 
@@ -43,6 +44,8 @@ class StageCode(NamedTuple):
     body: Lines
     parallel_if: str | None = None
     mapping: ThreadMapping | None = None
+    headers: tuple[str, ...] = ()
+    """The files in include/ that it needs, beyond the dialect's own."""
 
 
 class Dialect(ABC):
@@ -59,8 +62,7 @@ class Dialect(ABC):
     def stage(self, nest: Nest) -> StageCode: ...
 
     @abstractmethod
-    def each(self, name: str, count: str) -> str:
-        """The head of a loop whose passes are independent."""
+    def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode: ...
 
     @abstractmethod
     def entry(self, body: Lines) -> Lines:

@@ -6,11 +6,11 @@ import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cudaep._compiler.emit.dialect import Dialect, StageCode
+from cudaep._compiler.emit.dialect import Dialect, StageCode, included
 from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name, type_name
 from cudaep._compiler.lower.expressions import Buffer, Variable
-from cudaep._compiler.lower.statements import Sort, Stage
+from cudaep._compiler.lower.statements import Parallel, Sort, Stage
 from cudaep._compiler.program import Slot
 
 _HASH_DIGITS = 16
@@ -54,6 +54,8 @@ class Functions:
         """By name, each after those that it calls."""
         self.services: set[Slot] = set()
         """The slots of the host's functions that they call."""
+        self.headers: dict[str, str] = {}
+        """The text of the files in include/ that they need, which the prelude must end with."""
 
     def define(self, make: Callable[[str], Lines], prefix: str) -> str:
         """The name of the function whose lines `make` gives for a name."""
@@ -62,28 +64,31 @@ class Functions:
             self.sources[name] = "\n".join([*make(name), ""])
         return name
 
-    def stage(self, stage: Stage) -> StageFunction:
+    def code(self, work: Parallel, used: Parameters) -> StageCode:
+        """The body of a statement's function or kernel. What it reads and writes is added to `used`."""
+        if isinstance(work, Sort):
+            code = self._dialect.sort(work, used.writer)
+        else:
+            assert isinstance(work, Stage)
+            code = self._dialect.stage(Nest(work, used.writer))
+        self.headers |= {name: included(name) for name in code.headers}
+        return code
+
+    def stage(self, stage: Parallel) -> StageFunction:
         """A stage's function. It takes the buffers, the scalars and, if it runs on the host's threads, the frame."""
         used = Parameters(self._dialect)
-        code = self._dialect.stage(Nest(stage, used.writer))
+        code = self.code(stage, used)
         parameters = [*used.pointers, *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items())]
         body, result = code.body, next((x for x in stage.kills if isinstance(x, Variable)), None)
         if code.parallel_if is not None:
             body = self._parallel(parameters, [*used.buffers.values(), *used.scalars.values()], body, code.parallel_if)
         listed = ", ".join(parameters + (["const long long *frame"] if code.parallel_if else []))
         # A few scalar stores are not worth a call.
-        linkage = "OUTLINE" if stage.extents else "INLINE"
+        linkage = "INLINE" if isinstance(stage, Stage) and not stage.extents else "OUTLINE"
         head = f"{linkage} {'void' if result is None else type_name(result.dtype)}"
         return StageFunction(
             self.define(lambda name: braced(f"{head} {name}({listed})", body), "stage"), used, code, result
         )
-
-    def sort(self, sort: Sort, writer: ExpressionWriter, pointer: Callable[[Buffer], str]) -> tuple[str, Lines]:
-        """The name of the function that sorts a row, and the loop that calls it."""
-        name = self.define(lambda name: [f"DEFINE_SORT({name}, {type_name(sort.source.dtype)})"], "sort")
-        length, count = writer.dim(sort.length), writer.dim(sort.count)
-        rows = f"{pointer(sort.buffer)} + row * {count}, {pointer(sort.source)} + row * {length}"
-        return name, braced(self._dialect.each("row", writer.dim(sort.rows)), [f"{name}({rows}, {length}, {count});"])
 
     def _parallel(self, parameters: list[str], names: list[str], body: Lines, condition: str) -> Lines:
         """The body of a function that hands `body`, in parts, to the host's threads."""

@@ -88,7 +88,7 @@ class _Emitter:
         layout.moving = {buffer: growing + 2 * slot for buffer, slot in memory.slots.items()}
         layout.moving |= {buffer: layout.take(2) for buffer in memory.swapped}
         self._functions = Functions(dialect)
-        stages = filter(None, map(s.stage_of, s.every(lowered.block)))
+        stages = [x for x in (s.stage_of(x) or x for x in s.every(lowered.block)) if isinstance(x, s.Parallel)]
         self._stages: dict[s.Statement, StageFunction] = {x: self._functions.stage(x) for x in stages}
         self._mappings = {x: made.code.mapping for x, made in self._stages.items() if made.code.mapping}
         self._barriers = dict(dialect.barriers(lowered.block, memory, self._mappings))
@@ -130,9 +130,8 @@ class _Emitter:
             "if (IS_LEADER) frame[BUDGET] = budget, frame[CYCLES] = cycles;",
             *stow,
         ]
-        prelude = "\n".join(
-            [*self._dialect.prelude(layout.size, self._memory), *([included("timer.h")] if timed else [])]
-        )
+        headers = [*self._functions.headers.values(), *([included("timer.h")] if timed else [])]
+        prelude = "\n".join([*self._dialect.prelude(layout.size, self._memory), *headers])
         kernels = {PROGRAM_ENTRY: "\n".join([*self._functions.sources.values(), *self._dialect.entry(function), ""])}
         threads = max((dims.bounds(x.threads)[1] for x in self._mappings.values() if not x.single_block), default=1)
         services, timed_parts = self._functions.services, list(sections.values())
@@ -221,12 +220,13 @@ class _Emitter:
     def _statement(self, statement: s.Statement) -> Lines:
         writer = self._writer()
         match statement:
-            case s.Stage():
+            case s.Parallel():
                 return [self._stage(statement)]
             case s.Call():
                 return self._call(statement, writer)
-            case s.Sort():
-                return self._functions.sort(statement, writer, self._pointer)[1]
+            case s.Spend():
+                spent = f"budget -= {writer.dim(statement.trips)}, cycles -= {writer.dim(statement.cycles)};"
+                return [spent, *self._pause("budget < 0", Stop.BUDGET_EXCEEDED, self._liveness.after[statement])]
             case s.Assign():
                 return [writer.assignment(statement.targets, statement.values)]
             case s.Reserve():
@@ -276,7 +276,7 @@ class _Emitter:
             f"else {fallback}",
         ]
 
-    def _stage(self, stage: s.Stage) -> str:
+    def _stage(self, stage: s.Parallel) -> str:
         call = self._stages[stage]
         used, code = call.parameters, call.code
         arguments = [*map(self._pointer, used.buffers), *(self._variables[scalar] for scalar in used.scalars)]
@@ -305,7 +305,7 @@ class _Emitter:
             self._loops.append(loop.path)
         self._around.append(loop)
         live = self._liveness.at_top[loop]
-        if loop.path is None:
+        if not loop.makes_trips:
             start = self._pause("cycles < 0", Stop.CYCLES_USED, live)
         else:
             start = [*self._pause("budget == 0 || cycles < 0", Stop.BUDGET_USED, live), "budget--;"]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from cudaep._compiler.lower import expressions as e
-from cudaep._compiler.lower import products, updates
+from cudaep._compiler.lower import products, scans, sorting, updates
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.descriptions import describe_check, spec_of
 from cudaep._compiler.lower.expressions import Buffer, Variable
@@ -19,7 +19,7 @@ from cudaep._compiler.trace import forms
 from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region
 from cudaep._devices import cancellation
 from cudaep._dtypes import BOOL, INT64
-from cudaep._primitives import Datum, Shape, dims
+from cudaep._primitives import Datum, dims
 
 _TYPICAL_TRIPS = 100
 
@@ -157,19 +157,13 @@ class _Lowering:
             case "concat" if place := updates.append(values, op):
                 return place
             case "cumulative":
-                return self._cumulative(op)
+                return scans.cumulative(values, op)
             case "reshape":
                 (source,) = op.args
                 reused = values.place(source).reshaped(source.shape, op.shape)
                 return reused or dense(values.whole(source, row_major(source.rank)), op.shape, row_major(op.rank))
             case "argsort":
-                (keys,) = op.args
-                source_buffer = values.whole(keys, row_major(op.rank))
-                place = values.allocate(op.dtype, op.shape, row_major(op.rank))
-                self._emit(
-                    s.Sort(place.buffer, source_buffer, dims.product(op.shape[:-1]), keys.shape[-1], op.shape[-1])
-                )
-                return place
+                return sorting.argsort(values, op)
         return values.copy(op, row_major(op.rank) if op.kind == "dense" else values.order(op))
 
     def _reduce(self, op: Op) -> None:
@@ -185,22 +179,6 @@ class _Lowering:
             self._values.places[op] = self._values.allocate(op.dtype, op.shape, self._schedule.orders.get(op, order))
             target = self._values.places[op].at([index[axis] for axis in kept])
         self._emit(s.Stage(extents, reduction=s.Reduction(how, stage_axes(source.shape, axes), value, target)))
-
-    def _cumulative(self, op: Op) -> Place:
-        (source,), (how, axis) = op.args, op.detail
-        place = self._values.allocate(op.dtype, op.shape, row_major(op.rank))
-
-        def along(length: dims.Dim) -> Shape:
-            return (*op.shape[:axis], length, *op.shape[axis + 1 :])
-
-        extents, index = domain(along(dims.minimum(op.shape[axis], 1)))
-        self._emit(s.Stage(extents, [s.Store(place.at(index), self._read(source, index))]))
-        rest = along(dims.maximum(op.shape[axis] - 1, 0))
-        extents, index = domain(rest)
-        following = [i + 1 if k == axis else i for k, i in enumerate(index)]
-        value = e.apply(how, op.dtype, e.load(place.at(index)), self._read(source, following))
-        self._emit(s.Stage(extents, [s.Store(place.at(following), value)], serial=stage_axes(rest, [axis])))
-        return place
 
     def _hand_over(self, moves: Sequence[tuple[Buffer, Op, Order]]) -> None:
         """Give buffers new contents, all at once: one's old contents may be another's new."""

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
 from cudaep._compiler.lower.liveness import Liveness, LiveRange, live_ranges
@@ -223,33 +222,9 @@ def _coalesce(program: s.Block, memory: Memory, allowed: Callable[[Buffer, Buffe
             buffer = find(statement.buffer)
             others = members.get(buffer, 0) & ~liveness.mask([statement.buffer])
             return s.Reserve(buffer, statement.shape, statement.fresh and not others & liveness.after[statement])
-        return statement if merged.keys().isdisjoint(statement.reads | statement.writes) else _renamed(statement, find)
+        return statement if merged.keys().isdisjoint(statement.reads | statement.writes) else statement.renamed(find)
 
     s.edit(program, renamed)
-
-
-def _renamed(statement: s.Statement, find: Callable[[Buffer], Buffer]) -> s.Statement | None:
-    def move(access: e.Access) -> e.Access:
-        return access._replace(buffer=find(access.buffer))
-
-    def change(node: e.Expr) -> e.Expr:
-        return e.load(move(node.access)) if node.op == "load" else node
-
-    match statement:
-        case s.Stage():
-            return statement.rewritten(change, move)
-        case s.Call():
-            operands = [x._replace(buffer=find(x.buffer)) for x in statement.operands]
-            return replace(statement, operands=operands, fallback=statement.fallback.rewritten(change, move))
-        case s.Assign():
-            new = e.rewrite(statement.values, change)
-            return replace(statement, values=[new[value] for value in statement.values])
-        case s.Copy() | s.Sort():
-            buffer, source = find(statement.buffer), find(statement.source)
-            return None if buffer is source else replace(statement, buffer=buffer, source=source)
-        case s.Deliver():
-            return replace(statement, buffers=list(map(find, statement.buffers)))
-    return statement
 
 
 def _swap(program: s.Block) -> dict[Buffer, None]:

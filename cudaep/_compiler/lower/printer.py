@@ -115,6 +115,8 @@ class _Printer:
             case s.Sort():
                 keys = f"{self._buffer(statement.source)} as [{self._dims([statement.rows, statement.length])}]"
                 return f"{self._buffer(statement.buffer)} = positions of the top {self._dim(statement.count)} of {keys}"
+            case s.Spend():
+                return f"spend {self._dim(statement.trips)} trips and {self._dim(statement.cycles)} cycles"
             case s.Guard(check):
                 problem, condition = check.description.problem, self._dim(check.condition)
                 if problem is None:

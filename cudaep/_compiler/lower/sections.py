@@ -11,7 +11,7 @@ from cudaep._compiler.program import Section
 def kind_of(statement: s.Statement) -> str:
     """What a profile calls a statement: "stage", "copy" or "scalars"."""
     stage = s.stage_of(statement)
-    if isinstance(statement, s.Sort) or (stage is not None and (stage.extents or stage.reduction)):
+    if isinstance(statement, s.Parallel) if stage is None else (stage.extents or stage.reduction):
         return "stage"
     return "copy" if type(statement) is s.Copy else "scalars"
 

@@ -13,6 +13,7 @@ from cudaep._compiler.lower.expressions import (
     Expr,
     Variable,
     index,
+    load,
     rewrite,
     stride,
     variables_of,
@@ -79,6 +80,18 @@ class Statement:
     def blocks(self) -> Sequence[Block]:
         return ()
 
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Statement | None:
+        """This statement on the buffers that `find` gives for its own, or None if it then does nothing."""
+        return self
+
+
+class Parallel(Statement):
+    """Work that a device's threads share. It is emitted as a function or a kernel of its own."""
+
+
+def _loading_from(find: Callable[[Buffer], Buffer]) -> Callable[[Expr], Expr]:
+    return lambda node: load(node.access._replace(buffer=find(node.data[0]))) if node.op == "load" else node
+
 
 Block: TypeAlias = list[Statement]
 
@@ -123,6 +136,10 @@ class Assign(Statement):
     def kills(self) -> set[Resource]:
         return set(self.targets)
 
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Assign:
+        new = rewrite(self.values, _loading_from(find))
+        return replace(self, values=[new[value] for value in self.values])
+
 
 class Store(NamedTuple):
     """A write of one element. With `combine`, the value is combined with what is there."""
@@ -143,7 +160,7 @@ class Reduction(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stage(Statement):
+class Stage(Parallel):
     """A parallel loop nest: work at every point of `extents`.
 
     The points are independent, except in order along the `serial` axes. At each point all loads come before all stores.
@@ -206,6 +223,9 @@ class Stage(Statement):
             reduction = reduction._replace(value=new[reduction.value], target=target)
         return replace(self, stores=stores, reduction=reduction)
 
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Stage:
+        return self.rewritten(_loading_from(find), lambda access: access._replace(buffer=find(access.buffer)))
+
 
 class LibraryOperand(NamedTuple):
     """A tensor as a library takes it. The offset and the strides are in elements."""
@@ -240,6 +260,10 @@ class Call(Statement):
     @cached_property
     def writes(self) -> set[Resource]:
         return self.fallback.writes
+
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Call:
+        operands = [x._replace(buffer=find(x.buffer)) for x in self.operands]
+        return replace(self, operands=operands, fallback=self.fallback.renamed(find))
 
 
 def stage_of(statement: Statement) -> Stage | None:
@@ -288,13 +312,17 @@ class Copy(Statement):
     def kills(self) -> set[Resource]:
         return {self.buffer}
 
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Copy | None:
+        buffer, source = find(self.buffer), find(self.source)
+        return None if buffer is source else replace(self, buffer=buffer, source=source)
+
 
 class Swap(Copy):
     """A copy whose source is dead afterwards, so that the two can trade their memory."""
 
 
 @dataclass(eq=False)
-class Sort(Statement):
+class Sort(Parallel):
     """A partial sort: for each of `rows` rows of `length` keys, the positions of the `count` largest, in order."""
 
     buffer: Buffer
@@ -314,6 +342,9 @@ class Sort(Statement):
     @cached_property
     def writes(self) -> set[Resource]:
         return {self.buffer}
+
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Sort:
+        return replace(self, buffer=find(self.buffer), source=find(self.source))
 
 
 @dataclass(eq=False)
@@ -360,6 +391,13 @@ class While(Statement):
     passes: int
     state: Sequence[LoopValue]
     rows: Sequence[LoopValue]
+    by_rows: str | None = None
+    """If each pass takes independent rows many trips on, what a row is given to, in words."""
+
+    @property
+    def makes_trips(self) -> bool:
+        """Whether each pass is one trip."""
+        return self.path is not None and self.by_rows is None
 
     @property
     def expressions(self) -> Sequence[Expr]:
@@ -388,6 +426,18 @@ class If(Statement):
 
 
 @dataclass(eq=False)
+class Spend(Statement):
+    """A charge to the run, for the trips that independent rows have made and the cycles that they have taken."""
+
+    trips: Dim
+    cycles: Dim
+
+    @property
+    def expressions(self) -> Sequence[Expr]:
+        return [index(self.trips), index(self.cycles)]
+
+
+@dataclass(eq=False)
 class Deliver(Statement):
     """A handing of numbers and buffers to the host. Among all that are delivered, the buffers start at `first`."""
 
@@ -404,6 +454,9 @@ class Deliver(Statement):
     @property
     def whole_reads(self) -> Sequence[Buffer]:
         return self.buffers
+
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Deliver:
+        return replace(self, buffers=list(map(find, self.buffers)))
 
 
 class Finish(Deliver):

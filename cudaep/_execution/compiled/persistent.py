@@ -134,6 +134,7 @@ class PersistentInstance(Instance):
             elif stop == Stop.OUT_OF_ROOM and heap is not None:
                 slots[_HEAP], slots[_HEAP_END] = heap.extend(needed)
             else:
+                run.refuse_excess()
                 growth = self._executable.limits.growth
                 affordable = (cycles - unspent) * _AIMED_SECONDS / max(time.perf_counter() - start, 1e-9)
                 trips, cycles = min(trips * growth, _MOST), int(min(affordable, cycles * growth, _MOST))

@@ -215,6 +215,9 @@ class StagedInstance(Instance):
                 action(self, step) if run.profiler is None else self._timed(action, step, run, loop)
             elif isinstance(step, p.While):
                 yield from self._loop(step, run, arguments, step.path or loop)
+            elif isinstance(step, p.Spend):
+                run.counters.trips += self._read(step.trips)
+                run.refuse_excess()
             elif isinstance(step, p.If):
                 yield from self._follow(step.arms[not self._read(step.condition)], run, arguments, loop)
             elif isinstance(step, p.Deliver):
@@ -238,12 +241,12 @@ class StagedInstance(Instance):
                 run.reach(step.path, *(self._formulas[k](self._values) for k in step.position))
             if not goes_on:
                 break
-            run.poll() if step.path is None else run.start_trip()
-            if self._is_unchecked and step.path is not None and counters.trips % _TRIPS_PER_LOOK == 0:
+            run.start_trip() if step.makes_trips else run.poll()
+            if self._is_unchecked and step.makes_trips and counters.trips % _TRIPS_PER_LOOK == 0:
                 self._fetch()
             yield from self._follow(step.body, run, arguments, path)
             trips += 1
-        if step.path is not None:
+        if step.makes_trips and step.path is not None:
             run.record(step.path, trips, launches, host_syncs)
 
     def _timed(self, action: Callable[..., None], step: Any, run: Run, loop: str | None) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.c import libraries, products, reductions
+from cudaep._compiler.emit.c import libraries, products, reductions, sorting
 from cudaep._compiler.emit.c.target import Target, WorkSharing
 from cudaep._compiler.emit.dialect import Dialect, StageCode, headers, included
-from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
+from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced
+from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.lower.statements import Call
+from cudaep._compiler.lower.statements import Call, Sort
 from cudaep._compiler.program import Slot
 from cudaep._devices import PROGRAM_ENTRY
 from cudaep._dtypes import FLOAT32
@@ -32,8 +33,8 @@ class CDialect(Dialect):
     def prelude(self, frame_size: int, memory: Memory) -> Lines:
         return [headers("c.h"), included("c_math.h")]
 
-    def each(self, name: str, count: str) -> str:
-        return counting(name, count)
+    def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
+        return sorting.sort(sort, writer)
 
     def entry(self, body: Lines) -> Lines:
         return braced(f"void {PROGRAM_ENTRY}(long long *frame)", body)

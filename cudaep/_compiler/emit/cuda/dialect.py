@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from cudaep._compiler.emit.contraction import contraction
-from cudaep._compiler.emit.cuda import barriers, stages, tiles
-from cudaep._compiler.emit.cuda.stages import ONE_BLOCK, WHOLE_GRID
+from cudaep._compiler.emit.cuda import barriers, maps, reductions, scatters, sorting, tiles
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WHOLE_GRID
 from cudaep._compiler.emit.dialect import Barrier, Dialect, StageCode, ThreadMapping, headers
-from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
+from cudaep._compiler.emit.nest import Lines, Nest, braced
+from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.lower.statements import Block, Statement
+from cudaep._compiler.lower.statements import Block, Sort, Statement
 from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY
 from cudaep._errors import UncompilableError
 
@@ -48,21 +49,21 @@ class CudaDialect(Dialect):
         small = self._strategy == "block" or costs.suits_one_block(stage)
         group = ONE_BLOCK if small else WHOLE_GRID
         if stage.reduction is None:
-            return stages.elementwise(nest, group, small)
+            return (scatters.serial if stage.serial else maps.elementwise)(nest, group, small)
         if isinstance(stage.reduction.target, Access):
             found = contraction(nest)
             return (
                 tiles.tiled(nest, found, group, small)
                 if found and tiles.pays(found)
-                else stages.to_tensor(nest, group, small)
+                else reductions.to_tensor(nest, group, small)
             )
         if self._strategy != "grid":
-            return stages.to_scalar(nest, group, small, is_kernel=self._strategy == "staged")
+            return reductions.to_scalar(nest, group, small, is_kernel=self._strategy == "staged")
         # Every block needs the result. Each computes a small one for itself, unless it would then store twice.
-        return stages.to_scalar(nest, WHOLE_GRID if stage.stores else group, single_block=False)
+        return reductions.to_scalar(nest, WHOLE_GRID if stage.stores else group, single_block=False)
 
-    def each(self, name: str, count: str) -> str:
-        return counting(name, count, WHOLE_GRID.thread, WHOLE_GRID.threads)
+    def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
+        return sorting.sort(sort, writer, self._strategy)
 
     def entry(self, body: Lines) -> Lines:
         return braced(f"{self.kernel} {PROGRAM_ENTRY}(long long *pinned)", ["enter(pinned);", *body, "leave(pinned);"])

@@ -101,7 +101,7 @@ class _Emitter:
 
     def emit(self, memory: Memory) -> StagedCode:
         steps = self._block(self._lowered.block)
-        prelude = "\n".join(self._dialect.prelude(0, memory))
+        prelude = "\n".join([*self._dialect.prelude(0, memory), *self._functions.headers.values()])
         size = 1 + len(self._slots) + max((len(check.reported) for check in self._checks), default=0)
         checked = set(variables_of(check.condition for check in self._checks))
         return StagedCode(prelude, self._kernels, steps, self._on_host, self._slots, size, self._checks, checked)
@@ -143,12 +143,8 @@ class _Emitter:
 
     def _step(self, statement: s.Statement) -> s.Statement:
         match statement:
-            case s.Stage():
+            case s.Parallel():
                 return self._stage(statement)
-            case s.Sort():
-                used = Parameters(self._dialect)
-                sort, body = self._functions.sort(statement, used.writer, used.pointer)
-                return Launch(*self._kernel(used, body, needs=sort), statement.rows, origins=statement.origins)
             case s.Call():
                 return LibraryCall(statement, self._stage(statement.fallback))
             case s.While():
@@ -163,9 +159,8 @@ class _Emitter:
         body: Lines,
         result: Variable | None = None,
         uses_workspace: bool = False,
-        needs: str | None = None,
     ) -> tuple[str, list[Buffer | Variable]]:
-        """The name of the kernel around `body`, and its arguments. It `needs` a function that `body` calls."""
+        """The name of the kernel around `body`, and its arguments."""
         parameters = ["long long *state", *(["long long *workspace"] if uses_workspace else []), *used.pointers]
         start, sources = ["if (*state) return;"], self._functions.sources
         for scalar, name in used.scalars.items():
@@ -176,14 +171,12 @@ class _Emitter:
             lambda name: braced(f"{self._dialect.kernel} {name}({', '.join(parameters)})", start + body), "kernel"
         )
         self._kernels[name] = sources[name]
-        if needs is not None:  # Each kernel's source stands alone, and two may need one function.
-            self._kernels[name] = f"#ifndef HAS_{needs}\n#define HAS_{needs}\n{sources[needs]}#endif\n{sources[name]}"
         return name, [*used.buffers, *used.scalars, *([] if result is None else [result])]
 
-    def _stage(self, stage: s.Stage) -> Launch:
+    def _stage(self, stage: s.Parallel) -> Launch:
         used = Parameters(self._dialect)
-        nest = Nest(stage, used.writer)
-        body, _, mapping = self._dialect.stage(nest)
+        code = self._functions.code(stage, used)
+        body, mapping = code.body, code.mapping
         assert mapping is not None
         results = [x for x in stage.kills if isinstance(x, Variable)]
         uses_workspace = mapping.ends_with == Barrier.GRID

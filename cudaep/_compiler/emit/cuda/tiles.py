@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.contraction import Contraction, Factor
-from cudaep._compiler.emit.cuda.stages import ONE_BLOCK, ThreadGroup, count, positions
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._devices import BLOCK_THREADS
