@@ -23,7 +23,15 @@ _MOST_COPIED_ELEMENTS = 1 << 22
 
 
 def dot(
-    builder: Builder, folder: Folder, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Any
+    builder: Builder,
+    folder: Folder,
+    a: Op,
+    b: Op,
+    batch: int,
+    contracted: int,
+    dtype: DType,
+    shape: Any,
+    is_gpu: bool = False,
 ) -> Tensor:
     """The product of `a` and `b`, summed in `dtype`. See `cudaep._primitives.dot`."""
     rule = functools.partial(rules.dot, batch=batch, contracted=contracted, shape=shape, dtype=dtype)
