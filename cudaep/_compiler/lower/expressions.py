@@ -108,7 +108,7 @@ class Expr:
     Built only by `expr`, so that equal expressions are one object.
 
     `op` is an elementwise primitive, or: "literal" (`data` is its bytes), "index" (a `Dim`), "variable" (a `Variable`)
-    or "load" (a buffer and an offset; the indirect part is the argument).
+    "load" (a buffer and an offset; the indirect part is the argument) or "if_less" (see `if_less`).
     """
 
     __slots__ = ("__weakref__", "args", "data", "dtype", "op")
@@ -163,8 +163,19 @@ def apply(op: str, dtype: DType, *args: Expr) -> Expr:
     return args[0] if op == "cast" and args[0].dtype == dtype else expr(op, dtype, args)
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """The expressions under `roots`, each once and after its arguments."""
+def if_less(position: Dim, bound: Dim, below: Expr, otherwise: Expr) -> Expr:
+    """A select on the index: `below` where `position < bound`, and else `otherwise`.
+
+    Only the arm that is chosen may be evaluated, since the other's loads may be out of bounds.
+    """
+    holds = dims.less(position, bound)
+    if below is otherwise or not isinstance(holds, Sym):
+        return below if below is otherwise or holds else otherwise
+    return expr("if_less", below.dtype, (index(position), index(bound), below, otherwise))
+
+
+def walk(roots: Iterable[Expr], into_arms: bool = True) -> list[Expr]:
+    """The expressions under `roots`, each once and after its arguments. The arms are those of an `if_less`."""
     seen: dict[Expr, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -173,14 +184,21 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
             seen[node] = None
         elif node not in seen:
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            args = node.args if into_arms or node.op != "if_less" else node.args[:2]
+            stack.extend((arg, False) for arg in reversed(args))
     return list(seen)
 
 
 def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> dict[Expr, Expr]:
-    """What each expression becomes when `change` is applied from the leaves up."""
+    """What each expression becomes when `change` is applied from the leaves up. A select that is decided goes."""
     done: dict[Expr, Expr] = {}
     for node in walk(roots):
         args = tuple(done[arg] for arg in node.args)
-        done[node] = change(node if args == node.args else expr(node.op, node.dtype, args, node.data))
+        if args == node.args:
+            done[node] = change(node)
+        elif node.op == "if_less":
+            chosen = if_less(args[0].data, args[1].data, *args[2:])
+            done[node] = chosen if chosen in args[2:] else change(chosen)
+        else:
+            done[node] = change(expr(node.op, node.dtype, args, node.data))
     return done
