@@ -159,7 +159,6 @@ def test_equal_stages_have_one_name_in_every_program():
 def test_a_kernel_compiles_with_the_prelude_alone():
     body = "a, b = TopK(v, some)  d, e = TopK(v, more)  f = Concat<axis = 1>(a, d)  w = Sin(f)"
     program = translated(*_loop(body, [4, 200], some=[90], more=[110]), "staged")
-    sorts = [source for source in program.kernels.values() if "DEFINE_SORT" in source]
-    assert len(sorts) == 2
-    for source in (f"{program.prelude}\n{sorts[0]}", f"{program.prelude}\n{sorts[1]}", program.source):
+    assert len(program.kernels) > 2
+    for source in (*(f"{program.prelude}\n{kernel}" for kernel in program.kernels.values()), program.source):
         assert b".entry kernel_" in nvrtc.compile_image(source, "compute_80")
