@@ -68,6 +68,10 @@ class Dialect(ABC):
     def entry(self, body: Lines) -> Lines:
         """The exported function, around a body that uses `frame`."""
 
+    def definitions(self, source: str) -> dict[str, str]:
+        """What a function's source calls that the prelude lacks, by name."""
+        return {}
+
     def library(self, call: Call) -> tuple[Slot, Dim] | None:
         """The slot of the host's function for a call, and when to use it. None if the dialect can call none."""
         return None

@@ -62,6 +62,7 @@ class Functions:
         digest = hashlib.sha256("\n".join(make(prefix)).encode()).hexdigest()
         if (name := f"{prefix}_{digest[:_HASH_DIGITS]}") not in self.sources:
             self.sources[name] = "\n".join([*make(name), ""])
+            self.headers |= self._dialect.definitions(self.sources[name])
         return name
 
     def code(self, work: Parallel, used: Parameters) -> StageCode:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.c import libraries, products, reductions, sorting
+from cudaep._compiler.emit.c import libraries, maths, products, reductions, sorting
 from cudaep._compiler.emit.c.target import Target, WorkSharing
-from cudaep._compiler.emit.dialect import Dialect, StageCode, headers, included
+from cudaep._compiler.emit.dialect import Dialect, StageCode, headers
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
@@ -23,15 +23,16 @@ class CDialect(Dialect):
     """The dialect of C with GNU vector extensions, for one processor."""
 
     restrict = "restrict "
-    own_functions = frozenset(
-        {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "power", "wide_exp", "wide_log", "wide_tanh"}
-    )
+    own_functions = maths.FUNCTIONS
 
     def __init__(self, target: Target) -> None:
         self._target = target
 
     def prelude(self, frame_size: int, memory: Memory) -> Lines:
-        return [headers("c.h"), included("c_math.h")]
+        return [headers("c.h"), maths.prelude()]
+
+    def definitions(self, source: str) -> dict[str, str]:
+        return maths.definitions(source)
 
     def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
         return sorting.sort(sort, writer)
