@@ -14,6 +14,7 @@ from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.statements import Block, Call, Sort, Statement
 from cudaep._compiler.program import Slot
+from cudaep._devices import BLOCK_THREADS
 from cudaep._primitives import Dim
 
 
@@ -36,6 +37,12 @@ class ThreadMapping(NamedTuple):
     single_block: bool
     owners: tuple[tuple[Axis, ...], int] | None = None
     ends_with: Barrier = Barrier.NONE
+    block: int | None = BLOCK_THREADS
+    """The threads in a block that the code is written for, or None if it goes by `THREADS` alone."""
+    steps: Dim | None = None
+    """The loop iterations of the busiest of the `threads`, if all run at once. By default they share the points."""
+    barriers: tuple[Dim, Dim] | None = None
+    """The block barriers and the grid barriers that such a thread passes. By default, the one that it `ends_with`."""
 
 
 class StageCode(NamedTuple):
