@@ -34,8 +34,9 @@ class Tracer(Backend):
     `may_assume(path)` says whether a node's assumptions are still trusted.
     """
 
-    def __init__(self, may_assume: Callable[[str], bool], memory_limit: int) -> None:
+    def __init__(self, may_assume: Callable[[str], bool], memory_limit: int, is_gpu: bool = False) -> None:
         self.builder = Builder()
+        self._is_gpu = is_gpu
         self._may_assume = may_assume
         self._memory_limit = memory_limit
         self._folder = Folder(self.builder, memory_limit)
@@ -270,7 +271,7 @@ class Tracer(Backend):
         return rewrites.argsort(self.builder, x, count, descending)
 
     def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
-        return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape)
+        return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape, self._is_gpu)
 
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]:
         def body(trip: Dim, current: list[Any]) -> loops.Trip:
