@@ -1,10 +1,10 @@
 """The devices: `cpu`, `cuda`, and `sim`, which is `cuda` over a simulated runtime."""
 
-from cudaep._devices.base import BLOCK_THREADS, PROGRAM_ENTRY, Array, Counters, Device, Helper
+from cudaep._devices.base import BLOCK_THREADS, PROGRAM_ENTRY, STATIC_SHARED_BYTES, Array, Counters, Device, Helper
 from cudaep._devices.cuda.device import CudaDevice
 from cudaep._devices.cuda.gemm import Matrix
 from cudaep._devices.cuda.kernel import Kernel
-from cudaep._devices.cuda.runtime import Properties
+from cudaep._devices.cuda.runtime import BlockShape, Properties
 from cudaep._devices.host import asnumpy
 from cudaep._devices.meter import Meter, OutOfMemoryError
 from cudaep._devices.selection import host_namespace, open_device
@@ -14,7 +14,9 @@ from cudaep._devices.toolchain import NoCompilerError
 __all__ = [
     "BLOCK_THREADS",
     "PROGRAM_ENTRY",
+    "STATIC_SHARED_BYTES",
     "Array",
+    "BlockShape",
     "Counters",
     "CudaDevice",
     "Device",

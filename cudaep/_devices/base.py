@@ -18,7 +18,10 @@ Array: TypeAlias = Any
 """An array in a device's memory: CuPy's, NumPy's or the simulator's."""
 
 BLOCK_THREADS = 256
-"""The block size of every CUDA launch, and the bound in every kernel's `__launch_bounds__`."""
+"""The block size of a CUDA launch that asks for no other."""
+
+STATIC_SHARED_BYTES = 48 * 1024
+"""The most shared memory that a kernel may declare with a size. Any GPU gives a block this much."""
 
 PROGRAM_ENTRY = "cudaep_program"
 """The function that a generated program exports. Its one parameter is the frame, a `long long *`."""

@@ -12,14 +12,14 @@ import cupy
 import numpy as np
 
 from cudaep._devices import cancellation, dlpack, forking
-from cudaep._devices.base import BLOCK_THREADS, Array
+from cudaep._devices.base import STATIC_SHARED_BYTES, Array
 from cudaep._devices.cuda import driver, nvrtc
 from cudaep._devices.cuda.cupy_kernels import CupyKernels
 from cudaep._devices.cuda.cupy_pool import CupyPool, GuardedMemory
 from cudaep._devices.cuda.gemm import Gemm
 from cudaep._devices.cuda.loans import Loan, Loans
 from cudaep._devices.cuda.quarantine import Quarantine, Receipt
-from cudaep._devices.cuda.runtime import Event, Function, Properties, Runtime
+from cudaep._devices.cuda.runtime import BlockShape, Event, Function, Properties, Runtime
 from cudaep._devices.cuda.streams import LEGACY, ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
 from cudaep._dtypes import FLOAT32, FLOAT64, UINT8, DType, HostArray, describe
@@ -131,7 +131,9 @@ class CupyRuntime(Runtime):
             f"{model}, {multiprocessors} multiprocessors, {self._architecture}, NVRTC {nvrtc.version()}, "
             f"driver {version} {driver.build()}"
         )
-        return Properties(model, identity.rstrip(), multiprocessors, bool(attributes.get("CooperativeLaunch")))
+        shared_bytes = max(attributes.get("MaxSharedMemoryPerBlockOptin", 0), STATIC_SHARED_BYTES)
+        is_cooperative = bool(attributes.get("CooperativeLaunch"))
+        return Properties(model, identity.rstrip(), multiprocessors, is_cooperative, shared_bytes)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -249,17 +251,21 @@ class CupyRuntime(Runtime):
             return [self._wrap(self._modules[source].get_function(name)) for name in names]
 
     def _wrap(self, function: Any) -> Function:
-        block, stream = (BLOCK_THREADS,), self._stream
+        stream, calls = self._stream, cupy.cuda.driver
 
-        def launch(blocks: int, arguments: tuple[Any, ...], cooperative: bool) -> None:
-            function((blocks,), block, arguments, 0, stream, cooperative)
+        def launch(blocks: int, shape: BlockShape, arguments: tuple[Any, ...], cooperative: bool) -> None:
+            function((blocks,), (shape.threads,), arguments, shape.shared_bytes, stream, cooperative)
 
-        def count_resident_blocks() -> int:
+        def count_resident_blocks(shape: BlockShape) -> int:
             with self.selected():
-                each = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, BLOCK_THREADS, 0)
+                each = calls.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, *shape)
                 return int(each * self._gpu.attributes["MultiProcessorCount"])
 
-        return Function(launch, count_resident_blocks)
+        def allow_shared(nbytes: int) -> None:
+            with self.selected():
+                calls.funcSetAttribute(function.ptr, calls.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
+
+        return Function(launch, count_resident_blocks, allow_shared)
 
     def blas_problem(self) -> str | None:
         try:

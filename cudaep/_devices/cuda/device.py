@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,7 +17,7 @@ from cudaep._devices.cuda.kernel import Kernel
 from cudaep._devices.cuda.namespace import CudaNamespace
 from cudaep._devices.cuda.pinned import PinnedAllocator
 from cudaep._devices.cuda.products import product
-from cudaep._devices.cuda.runtime import Properties, Runtime
+from cudaep._devices.cuda.runtime import BlockShape, Properties, Runtime
 from cudaep._devices.cuda.sources import kernel_names, kernel_source
 from cudaep._devices.forking import cached_property
 from cudaep._dtypes import FLOAT32, DType, HostArray
@@ -132,10 +132,15 @@ class CudaDevice(Device):
             arguments = (values, *map(np.int64, (values.size, low, high, ticket)), _pointer(status))
             self._launch_from_file("check_range.cu", "cudaep_check_range", 1, arguments)
 
-    def load_kernels(self, source: str, names: Sequence[str]) -> list[Kernel]:
-        """Compile CUDA source through the code cache, and return its `extern "C"` kernels of these names."""
-        functions = self.runtime.load(source, names)
-        return [Kernel(self, name, function) for name, function in zip(names, functions, strict=True)]
+    def load_kernels(
+        self, source: str, names: Sequence[str], shapes: Mapping[str, BlockShape] | None = None
+    ) -> list[Kernel]:
+        """Compile CUDA source through the code cache, and return its `extern "C"` kernels of these names.
+
+        A kernel that is not among the `shapes` gets the default blocks.
+        """
+        functions = zip(names, self.runtime.load(source, names), strict=True)
+        return [Kernel(self, name, function, (shapes or {}).get(name)) for name, function in functions]
 
     def load_program(self, source: str) -> Callable[[HostArray], None]:
         (kernel,) = self.load_kernels(source, [PROGRAM_ENTRY])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cudaep._devices.base import Device
-from cudaep._devices.cuda.runtime import Function
+from cudaep._devices.cuda.runtime import BlockShape, Function
 from cudaep._devices.forking import cached_property
 from cudaep._errors import DeviceError
 
@@ -13,15 +13,17 @@ from cudaep._errors import DeviceError
 class Kernel:
     """A loaded CUDA kernel, whose launches its device counts."""
 
-    def __init__(self, device: Device, name: str, function: Function) -> None:
-        self.name = name
+    def __init__(self, device: Device, name: str, function: Function, shape: BlockShape | None = None) -> None:
+        self.name, self.shape = name, shape or BlockShape()
         self._device = device
-        self._launch, self._count_resident_blocks = function
+        self._launch, self._count_resident_blocks, allow_shared = function
+        if self.shape.shared_bytes:
+            allow_shared(self.shape.shared_bytes)
 
     @cached_property
     def resident_blocks(self) -> int:
         """The most blocks that the whole GPU can hold at once."""
-        return self._count_resident_blocks()
+        return self._count_resident_blocks(self.shape)
 
     def __call__(self, blocks: int, arguments: tuple[Any, ...], cooperative: bool = False) -> None:
         """Queue one launch of at least one block, inside `activate`.
@@ -35,4 +37,4 @@ class Kernel:
                 f"but only {self.resident_blocks} can be resident at once"
             )
         self._device.counters.launches += 1
-        self._launch(blocks, arguments, cooperative)
+        self._launch(blocks, self.shape, arguments, cooperative)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from cudaep._devices.base import Array
+from cudaep._devices.base import BLOCK_THREADS, Array
 from cudaep._devices.cuda.gemm import Gemm
 from cudaep._devices.cuda.namespace import EagerKernels
 from cudaep._devices.cuda.quarantine import Quarantine
@@ -24,14 +24,25 @@ class Properties:
     """Tells this GPU model, architecture, driver and compiler from others, for use as a cache key."""
     multiprocessors: int
     supports_cooperative: bool
+    shared_bytes: int
+    """The most shared memory that a block may have, static and dynamic together."""
+
+
+class BlockShape(NamedTuple):
+    """The threads of each block of a launch, and its bytes of dynamic shared memory."""
+
+    threads: int = BLOCK_THREADS
+    shared_bytes: int = 0
 
 
 class Function(NamedTuple):
     """A loaded kernel."""
 
-    launch: Callable[[int, tuple[Any, ...], bool], None]
-    """Queues so many blocks of `BLOCK_THREADS` threads, cooperatively or not. The arguments follow CuPy's rules."""
-    count_resident_blocks: Callable[[], int]
+    launch: Callable[[int, BlockShape, tuple[Any, ...], bool], None]
+    """Queues so many blocks, cooperatively or not. The arguments follow CuPy's rules."""
+    count_resident_blocks: Callable[[BlockShape], int]
+    allow_shared: Callable[[int], None]
+    """Lets launches have so many bytes of dynamic shared memory. Unasked, CUDA stops at 48 KiB with the static."""
 
 
 class Event(Protocol):

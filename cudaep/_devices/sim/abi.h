@@ -18,7 +18,7 @@ struct Span {
 typedef long long Site;
 
 struct Engine {
-  unsigned thread, block, blocks;
+  unsigned thread, block, blocks, threads;
   bool arrived;  // The running thread has changed a counter, and has neither polled nor waited since.
   unsigned long long idleness;  // How much polling and sleeping there has been since global memory was last written.
   void (*wait)(Site site);

@@ -19,7 +19,6 @@ using namespace sim;
 
 namespace {
 
-const unsigned kThreads = SIM_BLOCK_THREADS;
 const Address kGuardBytes = 64 << 10;
 const Address kStackBytes = 640 << 10;  // CUDA allows a thread 512 KiB of local memory.
 const Address kSlotBytes = kGuardBytes + kStackBytes;
@@ -51,7 +50,7 @@ struct Block {
   Site warp_site, block_site;
   unsigned round_parity;
   unsigned long long shuffled[2][kWarpThreads];
-  Fiber fibers[kThreads];
+  std::vector<Fiber> fibers;
   std::vector<char> shared;  // Where its shared memory is kept while another block's is in the module.
 };
 
@@ -60,7 +59,9 @@ const Kernel *kernel;
 void *const *arguments;
 bool descending, cooperative;
 char *stacks;
-std::vector<Block> resident;  // Each has `kThreads` stacks.
+Address stack_count;
+std::vector<Block> resident;
+Span unasked;  // What the launch leaves of the module's array for dynamic shared memory.
 Block *running;
 Fiber launcher;
 
@@ -68,7 +69,7 @@ sigjmp_buf escape;
 pthread_t launching_thread;
 char message[512];
 
-unsigned thread_of(unsigned position) { return descending ? kThreads - 1 - position : position; }
+unsigned thread_of(unsigned position) { return descending ? engine.threads - 1 - position : position; }
 
 [[noreturn]] void fail(const char *format, ...) {
   const int length = snprintf(message, sizeof message, "block %u, thread %u: ", engine.block, engine.thread);
@@ -110,11 +111,11 @@ void wait(Site site) {
       diverged(site, block.block_site, 0);
     }
   }
-  if (next == kThreads && site == 0) {
+  if (next == engine.threads && site == 0) {
     block.finished = true;
     return switch_fiber(&block.fibers[current], &launcher);
   }
-  block.turn = next % kThreads;
+  block.turn = next % engine.threads;
   engine.thread = thread_of(block.turn);
   switch_fiber(&block.fibers[current], &block.fibers[block.turn]);
 }
@@ -155,17 +156,21 @@ void run_thread() {
   wait(0);
 }
 
-Address shared_bytes() { return kernel->image_end - kernel->shared_start; }
+// Shared memory lies in two pieces, around what the launch has not asked for.
+Address lower_bytes() { return unasked.start - Address(kernel->shared_start); }
+Address upper_bytes() { return Address(kernel->image_end) - unasked.end; }
+char *upper_start() { return reinterpret_cast<char *>(unasked.end); }
 
 void start_block(unsigned place, unsigned position) {
   Block &block = resident[place];
   block.index = descending ? engine.blocks - 1 - position : position;
   block.finished = false;
   block.turn = 0;
-  for (unsigned i = 0; i < kThreads; ++i) {
+  block.fibers.resize(engine.threads);
+  for (unsigned i = 0; i < engine.threads; ++i) {
     // Staggered, or the tops of all stacks would compete for the same few cache sets.
-    char *stack = stacks + (place * kThreads + i) * kSlotBytes + kGuardBytes;
-    start_fiber(&block.fibers[i], stack, kStackBytes - i * 320, run_thread);
+    char *stack = stacks + (place * engine.threads + i) * kSlotBytes + kGuardBytes;
+    start_fiber(&block.fibers[i], stack, kStackBytes - i % 256 * 320, run_thread);
   }
 }
 
@@ -179,7 +184,8 @@ void resume(Block &block) {
 void run_one_by_one() {
   for (unsigned position = 0; position < engine.blocks; ++position) {
     start_block(0, position);
-    memset(kernel->shared_start, SIM_POISON, shared_bytes());
+    memset(kernel->shared_start, SIM_POISON, lower_bytes());
+    memset(upper_start(), SIM_POISON, upper_bytes());
     resume(resident[0]);
   }
 }
@@ -188,30 +194,33 @@ void run_one_by_one() {
 void run_together() {
   for (unsigned place = 0; place < engine.blocks; ++place) {
     start_block(place, place);
-    resident[place].shared.assign(shared_bytes() + 1, char(SIM_POISON));
+    resident[place].shared.assign(lower_bytes() + upper_bytes() + 1, char(SIM_POISON));
   }
   for (unsigned place = 0, left = engine.blocks; left; place = (place + 1) % engine.blocks) {
     Block &block = resident[place];
     if (block.finished) continue;
-    memcpy(kernel->shared_start, block.shared.data(), shared_bytes());
+    char *const lower = block.shared.data(), *const upper = lower + lower_bytes();
+    memcpy(kernel->shared_start, lower, lower_bytes());
+    memcpy(upper_start(), upper, upper_bytes());
     resume(block);
-    memcpy(block.shared.data(), kernel->shared_start, shared_bytes());
+    memcpy(lower, kernel->shared_start, lower_bytes());
+    memcpy(upper, upper_start(), upper_bytes());
     left -= block.finished;
   }
 }
 
-Address stacks_bytes(Address blocks) { return blocks * kThreads * kSlotBytes; }
-
 // One mapping for all blocks, so that one span covers every local variable.
-bool make_room(unsigned blocks) {
-  if (blocks <= resident.size()) return true;
+bool make_room(unsigned blocks, unsigned threads) {
+  if (blocks > resident.size()) resident.resize(blocks);
+  const Address count = Address(blocks) * threads;
+  if (count <= stack_count) return true;
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  void *memory = mmap(nullptr, stacks_bytes(blocks), PROT_READ | PROT_WRITE, flags, -1, 0);
+  void *memory = mmap(nullptr, count * kSlotBytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (memory == MAP_FAILED) return false;
-  if (stacks) munmap(stacks, stacks_bytes(resident.size()));
+  if (stacks) munmap(stacks, stack_count * kSlotBytes);
   stacks = static_cast<char *>(memory);
-  resident.resize(blocks);
-  for (unsigned i = 0; i < blocks * kThreads; ++i) mprotect(stacks + i * kSlotBytes, kGuardBytes, PROT_NONE);
+  stack_count = count;
+  for (Address i = 0; i < count; ++i) mprotect(stacks + i * kSlotBytes, kGuardBytes, PROT_NONE);
   return true;
 }
 
@@ -231,12 +240,12 @@ void admit(Span *span, Address address, Address size, Address alignment, bool wr
   const char *access = write ? "write" : "read";
   if (!size) return;
   if (address % alignment) fail("misaligned %s of %lu bytes at %#lx", access, size, address);
-  const Span local = {Address(stacks), Address(stacks) + stacks_bytes(resident.size())};
-  const Span image = {Address(kernel->image_start), Address(kernel->image_end)};
-  if (holds(local, address, size) || holds(image, address, size)) {
-    *span = holds(local, address, size) ? local : image;
-    return;
-  }
+  const Span local = {Address(stacks), Address(stacks) + stack_count * kSlotBytes};
+  const Span lower = {Address(kernel->image_start), unasked.start}, upper = {unasked.end, Address(kernel->image_end)};
+  for (const Span &own : {local, lower, upper})
+    if (holds(own, address, size)) return void(*span = own);
+  if (address < unasked.end && address + size > unasked.start)
+    fail("out-of-bounds %s of %lu bytes, beyond the launch's dynamic shared memory", access, size);
   Span below = {};
   bool pinned = false;
   pthread_mutex_lock(&allocations_lock);
@@ -314,15 +323,17 @@ extern "C" Address sim_room_at(Address address, bool pinned) {
 }
 
 // Returns what went wrong, or null. One launch runs at a time.
-extern "C" const char *sim_launch(const Kernel *launched, void *const *values, unsigned blocks, bool reversed,
-                                  bool together) {
+extern "C" const char *sim_launch(const Kernel *launched, void *const *values, Address dynamic_start, unsigned blocks,
+                                  unsigned threads, unsigned dynamic_bytes, bool reversed, bool together) {
   touches.clear();
-  if (!make_room(together ? blocks : 1)) return "no memory for the threads' stacks";
+  if (!make_room(together ? blocks : 1, threads)) return "no memory for the threads' stacks";
+  const Address end = Address(launched->image_end);
+  unasked = dynamic_start ? Span{dynamic_start + dynamic_bytes, dynamic_start + SIM_SHARED_BYTES} : Span{end, end};
   kernel = launched;
   arguments = values;
   descending = reversed;
   cooperative = together;
-  engine = {0, 0, blocks, false, 0, wait, poll, sleep_thread, shuffle, admit, fail, {}};
+  engine = {0, 0, blocks, threads, false, 0, wait, poll, sleep_thread, shuffle, admit, fail, {}};
   *kernel->engine = &engine;
   message[0] = 0;
   install_traps();

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudaep._devices import forking, toolchain
-from cudaep._devices.base import BLOCK_THREADS
+from cudaep._devices.cuda.runtime import BlockShape
 from cudaep._devices.cuda.sources import kernel_names
 from cudaep._devices.sim import limits
 from cudaep._errors import DeviceError, Error
@@ -25,13 +26,19 @@ _COMMON_FLAGS = (
     "-fno-stack-protector",
     "-shared",
     "-fPIC",
-    f"-DSIM_BLOCK_THREADS={BLOCK_THREADS}",
     f"-DSIM_POISON={POISON}",
 )
 # Both kinds of hardening take a jump between stacks for an attack.
-ENGINE_FLAGS = (*_COMMON_FLAGS, "-O1", "-U_FORTIFY_SOURCE", *(("-fcf-protection=none",) if toolchain.IS_X86 else ()))
+ENGINE_FLAGS = (
+    *_COMMON_FLAGS,
+    f"-DSIM_SHARED_BYTES={limits.SHARED_BYTES}",
+    "-O1",
+    "-U_FORTIFY_SOURCE",
+    *(("-fcf-protection=none",) if toolchain.IS_X86 else ()),
+)
 _MODULE_FLAGS = (
     *_COMMON_FLAGS,
+    "-DSIM_BLOCK_THREADS=256",
     # Half the compile time of -O1, and no slower to run: the checks on loads and stores dominate.
     "-Og",
     "-w",
@@ -58,6 +65,13 @@ _ALIGNMENT_FLAGS = (
     "-fno-sanitize-recover=alignment",
     "-Wl,--defsym=__ubsan_handle_type_mismatch_v1_abort=__ubsan_handle_type_mismatch_v1",
 )
+
+_DYNAMIC_SHARED = re.compile(r"\bextern\s+(?:__align__\(\d+\)\s+)?__shared__\b([^;\[]*\[\s*\])")
+"""C++ takes no `static` after `extern`, so such an array is declared anew, as another name for this one:"""
+_DYNAMIC_ARRAY = f"""extern "C" {{
+__attribute__((used, aligned(16))) char sim_dynamic_shared[{limits.SHARED_BYTES}];
+__attribute__((visibility("default"), section(".data"))) char *sim_dynamic_start = sim_dynamic_shared;
+}}"""
 
 # ELF64, in the host's byte order.
 _ELF_HEADER = struct.Struct("=40xQ12xH")  # Where the section headers are, and how many.
@@ -88,6 +102,8 @@ class Compiled(NamedTuple):
     entry: KernelEntry
     shared_bytes: int
     """Static shared memory: the kernel's own above `limits.HARMLESS_SHARED_BYTES`, and else perhaps its module's."""
+    dynamic_start: int | None
+    """The address of its module's dynamic shared memory, if that has any."""
 
 
 @functools.cache
@@ -108,15 +124,18 @@ def load_kernels(source: str, names: Sequence[str]) -> list[Compiled]:
 
 def _compile(source: str, names: Sequence[str]) -> dict[str, Compiled]:
     exports = "".join(f"SIM_EXPORT({name})\n" for name in names)
-    unit = f'{_text("abi.h", "prelude.h")}#line 1 "kernel.cu"\n{source}\n{exports}'
+    text, has_dynamic = _DYNAMIC_SHARED.subn(r'extern \1 __asm__("sim_dynamic_shared")', source)
+    dynamic = _DYNAMIC_ARRAY if has_dynamic else ""
+    unit = f'{_text("abi.h", "prelude.h")}#line 1 "kernel.cu"\n{text}\n{exports}{dynamic}'
     # This check slows the build, and only a type of the source's own needs it.
     alignment = _ALIGNMENT_FLAGS if "alignas" in source or "__align__" in source else ()
     library = toolchain.load_library(toolchain.CXX, unit, [*_MODULE_FLAGS, *alignment])
-    shared_bytes = _shared_bytes(Path(library._name))
+    shared_bytes = _shared_bytes(Path(library._name)) - (limits.SHARED_BYTES if has_dynamic else 0)
     if shared_bytes > limits.HARMLESS_SHARED_BYTES and (half := len(names) // 2):
         # Limits hold for each kernel, and only linking them apart tells whose memory is whose.
         return _compile(source, names[:half]) | _compile(source, names[half:])
-    return {name: Compiled(KernelEntry.in_dll(library, f"sim_kernel_{name}"), shared_bytes) for name in names}
+    start = ctypes.c_void_p.in_dll(library, "sim_dynamic_start").value if has_dynamic else None
+    return {name: Compiled(KernelEntry.in_dll(library, f"sim_kernel_{name}"), shared_bytes, start) for name in names}
 
 
 class Engine:
@@ -132,7 +151,12 @@ class Engine:
         self.remove_allocation = ctypes.CFUNCTYPE(None, address)(("sim_remove_allocation", library))
         self.room_at = ctypes.CFUNCTYPE(address, address, ctypes.c_bool)(("sim_room_at", library))
         self._launch = library.sim_launch
-        self._launch.argtypes = (ctypes.POINTER(KernelEntry), ctypes.c_void_p, ctypes.c_uint, *[ctypes.c_bool] * 2)
+        self._launch.argtypes = (
+            ctypes.POINTER(KernelEntry),
+            *[ctypes.c_void_p] * 2,
+            *[ctypes.c_uint] * 3,
+            *[ctypes.c_bool] * 2,
+        )
         self._launch.restype = ctypes.c_char_p
         self._touched = library.sim_touched
         self._touched.argtypes = (ctypes.c_uint, ctypes.POINTER(address), ctypes.POINTER(address))
@@ -140,7 +164,13 @@ class Engine:
         self._lock = forking.Lock()
 
     def launch(
-        self, kernel: KernelEntry, arguments: Sequence[bytes], blocks: int, descending: bool, cooperative: bool
+        self,
+        kernel: Compiled,
+        arguments: Sequence[bytes],
+        blocks: int,
+        shape: BlockShape,
+        descending: bool,
+        cooperative: bool,
     ) -> tuple[str | None, dict[int, bytes]]:
         """Run a kernel. Gives its fault, if any, and what each pinned allocation that it touched held before."""
         pointers = (ctypes.c_char_p * len(arguments))(*arguments)
@@ -151,7 +181,9 @@ class Engine:
         with self._lock:
             try:
                 self._lock.holder = threading.get_ident()
-                fault = self._launch(kernel, pointers, blocks, descending, cooperative)
+                fault = self._launch(
+                    kernel.entry, pointers, kernel.dynamic_start, blocks, *shape, descending, cooperative
+                )
                 while before := self._touched(len(touched), start, size):
                     touched[start.value] = ctypes.string_at(before, size.value)
             finally:

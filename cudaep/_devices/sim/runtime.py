@@ -21,12 +21,12 @@ from cudaep._devices.cuda import nvrtc
 from cudaep._devices.cuda.gemm import Gemm
 from cudaep._devices.cuda.loans import Loans
 from cudaep._devices.cuda.quarantine import Quarantine, Receipt
-from cudaep._devices.cuda.runtime import Event, Function, Properties, Runtime
+from cudaep._devices.cuda.runtime import BlockShape, Event, Function, Properties, Runtime
 from cudaep._devices.cuda.streams import ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
 from cudaep._devices.sim import arguments, library, limits, log, stream
 from cudaep._devices.sim.array import SimArray, address_of, contents_of
-from cudaep._devices.sim.engine import Compiled, KernelEntry, engine, load_kernels
+from cudaep._devices.sim.engine import Compiled, engine, load_kernels
 from cudaep._devices.sim.memory import Borrowed, MemoryLimit, current_limit, poisoned_bytes
 from cudaep._devices.sim.pinned import PinnedMemory
 from cudaep._devices.sim.stream import Block, Order, Stream, current_stream
@@ -126,7 +126,7 @@ class SimRuntime(Runtime):
         registers = f", registers of {self._architecture} by NVRTC {nvrtc.version()}" if self._architecture else ""
         compiler = toolchain.compiler_identity(toolchain.CXX)
         identity = f"sim, {self._multiprocessors} multiprocessors, {self.order}, {compiler}{registers}"
-        return Properties("simulator (no GPU)", identity, self._multiprocessors, supports_cooperative=True)
+        return Properties("simulator (no GPU)", identity, self._multiprocessors, True, limits.SHARED_BYTES)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -212,31 +212,44 @@ class SimRuntime(Runtime):
 
     def load(self, source: str, names: Sequence[str]) -> list[Function]:
         log.note(log.LoggedCompilation(source))
-        return [
-            Function(
-                functools.partial(self._launch, name, kernel.entry),
-                functools.partial(self._count_resident_blocks, source, name, kernel),
-            )
-            for name, kernel in zip(names, load_kernels(source, names), strict=True)
-        ]
+        kernels = zip(names, load_kernels(source, names), strict=True)
+        return [self._function(source, name, kernel) for name, kernel in kernels]
 
-    def _count_resident_blocks(self, source: str, name: str, kernel: Compiled) -> int:
-        registers, shared_bytes = limits.MOST_REGISTERS, kernel.shared_bytes
+    def _function(self, source: str, name: str, kernel: Compiled) -> Function:
+        allowed = 0
+
+        def allow_shared(nbytes: int) -> None:
+            nonlocal allowed
+            if (total := nbytes + kernel.shared_bytes) > limits.SHARED_BYTES:
+                raise DeviceError(f"sim: {name} has {total} bytes of shared memory, of at most {limits.SHARED_BYTES}")
+            allowed = nbytes
+
+        def launch(blocks: int, shape: BlockShape, values: tuple[Any, ...], cooperative: bool) -> None:
+            limits.check_shape(name, shape, kernel.shared_bytes, allowed)
+            self._launch(name, kernel, blocks, shape, values, cooperative)
+
+        return Function(launch, functools.partial(self._count_resident_blocks, source, name, kernel), allow_shared)
+
+    def _count_resident_blocks(self, source: str, name: str, kernel: Compiled, shape: BlockShape) -> int:
+        registers, static_bytes = limits.MOST_REGISTERS, kernel.shared_bytes
         if self._architecture:
             used = nvrtc.resources(source, self._architecture)[name]
-            registers, shared_bytes = used.registers, used.shared_bytes
-        return self._multiprocessors * limits.blocks_per_multiprocessor(registers, shared_bytes)
+            registers, static_bytes = used.registers, used.shared_bytes
+        each = limits.blocks_per_multiprocessor(registers, static_bytes + shape.shared_bytes, shape.threads)
+        return self._multiprocessors * each
 
-    def _launch(self, name: str, entry: KernelEntry, blocks: int, values: tuple[Any, ...], cooperative: bool) -> None:
+    def _launch(
+        self, name: str, kernel: Compiled, blocks: int, shape: BlockShape, values: tuple[Any, ...], cooperative: bool
+    ) -> None:
         if not 0 < blocks < 2**31:
             raise DeviceError(f"sim: {name} was launched with {blocks} blocks; CuPy would run one rather than none")
-        packed = arguments.pack(name, entry, values)
+        packed = arguments.pack(name, kernel.entry, values)
         stream.launch(name)
         fault = None
 
         def run() -> dict[int, bytes]:
             nonlocal fault
-            fault, touched = engine().launch(entry, packed, blocks, self.order == "descending", cooperative)
+            fault, touched = engine().launch(kernel, packed, blocks, shape, self.order == "descending", cooperative)
             return touched
 
         self._pinned.launch(run)
