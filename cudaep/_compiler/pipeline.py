@@ -105,7 +105,11 @@ def translate(graph: Graph, request: Request) -> Program:
         if strategy == "staged":
             code = staged.emit(lowered, plan)
         else:
-            dialect = CDialect(host_target()) if strategy == "c" else CudaDialect(strategy)
+            dialect = (
+                CDialect(host_target())
+                if strategy == "c"
+                else CudaDialect(strategy, multiprocessors=request.machine.multiprocessors)
+            )
             price = functools.partial(costs.price, strategy=strategy, machine=request.machine)
             code = persistent.emit(lowered, plan, dialect, inputs.count, price, request.is_timed)
         return link(strategy, code, lowered, plan, inputs, listing)
@@ -116,7 +120,7 @@ def translate(graph: Graph, request: Request) -> Program:
 def planned(graph: Graph, request: Request) -> Planned:
     """The phases before `emit`."""
     specs, machine, sizes, disproved, _ = request
-    tracer = Tracer(lambda path: disproved is not None and path not in disproved, machine.memory_limit)
+    tracer = Tracer(lambda path: disproved is not None and path not in disproved, machine.memory_limit, machine.is_gpu)
     inputs = _Inputs(tracer, dict(sizes))
     with _tracing(tracer):
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []

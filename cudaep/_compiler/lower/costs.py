@@ -30,6 +30,12 @@ class Machine(NamedTuple):
     strategies: tuple[str, ...]
     multiprocessors: int = 1
     memory_limit: int = GPU_LIMIT
+    shared_bytes: int = 227 * 1024
+    """The most shared memory that a block may have."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.strategies != ("c",)
 
 
 def operations(stage: s.Stage) -> int:

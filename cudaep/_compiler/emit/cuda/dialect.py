@@ -31,16 +31,16 @@ class CudaDialect(Dialect):
     No pointer is `const __restrict__`: a later stage writes what this one reads.
     """
 
-    def __init__(self, strategy: str) -> None:
-        self._strategy = strategy
+    def __init__(self, strategy: str, threads: int = BLOCK_THREADS, multiprocessors: int = 1) -> None:
+        self._strategy, self.threads, self.multiprocessors = strategy, threads, multiprocessors
         # Unless it is told how few blocks must fit on a multiprocessor, ptxas spills registers to fit more.
         resident = 1 if strategy == "block" else 2
-        self.kernel = f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}, {resident})'
+        self.kernel = f'extern "C" __global__ void __launch_bounds__({threads}, {resident})'
 
     def prelude(self, frame_size: int, memory: Memory) -> Lines:
         if 8 * frame_size + memory.shared_size > SHARED_BYTES:
             raise UncompilableError("it has more constants and variables than one kernel can keep track of")
-        sizes = {"THREADS": BLOCK_THREADS, "FRAME_SIZE": frame_size, "STAGING_BYTES": tiles.STAGING_BYTES}
+        sizes = {"THREADS": self.threads, "FRAME_SIZE": frame_size, "STAGING_BYTES": tiles.STAGING_BYTES}
         sizes |= {"SHARED_BYTES": memory.shared_size, f"LAUNCH_{self._strategy.upper()}": 1}
         return [*(f"#define {name} {value}" for name, value in sizes.items()), headers("cuda.h")]
 
