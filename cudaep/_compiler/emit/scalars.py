@@ -191,16 +191,32 @@ class ExpressionWriter:
         return f"{self._pointer(access.buffer)}[{self.dim(access.offset)}{indirect}]"
 
     def value(self, root: Expr) -> str:
-        for node in () if root in self._names else walk([root]):
+        for node in () if root in self._names else walk([root], into_arms=False):
             if node.op == "literal":
                 self._names[node] = literal(np.frombuffer(node.data, node.dtype)[0], node.dtype)
             elif node.op == "variable":
                 self._names[node] = self._variable(node.data)
+            elif node.op == "if_less" and node not in self._names:
+                self._names[node] = self._select(node)
             elif node not in self._names:
                 text = self._spell(node)
                 name = self._names[node] = f"t{len(self.lines)}"
                 self.lines.append(f"const {type_name(node.dtype)} {name} = {text};")
         return self._names[root]
+
+    def _select(self, node: Expr) -> str:
+        """The name of an `if_less`. Each arm is a block, whose loads are made only if it is chosen."""
+        position, bound, *arms = node.args
+        name, known = f"t{len(self.lines)}", self._names
+        self.lines.append(f"{type_name(node.dtype)} {name};")
+        for head, arm in zip([f"if ({known[position]} < {known[bound]}) {{", "} else {"], arms, strict=True):
+            self.lines.append(head)
+            start, self._names = len(self.lines), dict(known)
+            result = self.value(arm)
+            self.lines[start:] = [f"  {line}" for line in (*self.lines[start:], f"{name} = {result};")]
+        self.lines.append("}")
+        self._names = known
+        return name
 
     def _spell(self, node: Expr) -> str:
         if node.op == "index":
