@@ -38,7 +38,6 @@ ENGINE_FLAGS = (
 )
 _MODULE_FLAGS = (
     *_COMMON_FLAGS,
-    "-DSIM_BLOCK_THREADS=256",
     # Half the compile time of -O1, and no slower to run: the checks on loads and stores dominate.
     "-Og",
     "-w",

@@ -18,6 +18,7 @@ __attribute__((section(".data"))) static Engine *engine;
 SIM_UNCHECKED __attribute__((const)) static unsigned thread() { return engine->thread; }
 SIM_UNCHECKED __attribute__((const)) static unsigned block() { return engine->block; }
 SIM_UNCHECKED __attribute__((const)) static unsigned blocks() { return engine->blocks; }
+SIM_UNCHECKED __attribute__((const)) static unsigned threads() { return engine->threads; }
 
 SIM_UNCHECKED static void barrier(Site site) { engine->wait(site); }
 SIM_UNCHECKED static void sleep() { engine->sleep(); }
@@ -201,7 +202,7 @@ typedef decltype(sizeof 0) size_t;
 
 #define threadIdx (sim::Index{sim::thread(), 0, 0})
 #define blockIdx (sim::Index{sim::block(), 0, 0})
-#define blockDim (sim::Index{SIM_BLOCK_THREADS, 1, 1})
+#define blockDim (sim::Index{sim::threads(), 1, 1})
 #define gridDim (sim::Index{sim::blocks(), 1, 1})
 constexpr int warpSize = sim::kWarpThreads;
 
