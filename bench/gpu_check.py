@@ -24,7 +24,7 @@ SHARE_FOR_TESTS = 0.4
 
 
 def parse():
-    names = SMALL_BODIES + LARGE_BODIES
+    names = (*SMALL_BODIES, *LARGE_BODIES[:2])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument

@@ -44,6 +44,8 @@ def assert_agree(outputs, expected):
     """Integers exactly, and floats to what thousands of trips of float32 rounding allow."""
     for found, wanted in zip(map(cudaep.asnumpy, outputs), expected, strict=True):
         if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4 * np.abs(wanted).max(), strict=True)
+            # One step of float16 is already 1e-3, and runtimes round to it at different places.
+            share = 4e-3 if wanted.dtype == np.float16 else 1e-4
+            np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=share * np.abs(wanted).max(), strict=True)
         else:
             np.testing.assert_array_equal(found, wanted, strict=True)

@@ -6,12 +6,13 @@ import pytest
 
 import cudaep
 from bench.runners import Cudaep, onnxruntime_on_cpu
-from bench.workloads import SMALL_BODIES, WORKLOADS
+from bench.workloads import LARGE_BODIES, OVERHEADS, SMALL_BODIES, WORKLOADS
 
 pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=3)
 
 # JAX has no loop whose state grows.
-FIXED_SHAPE = [name for name in WORKLOADS if name not in ("greedy_decoder", "list_append")]
+OWN = SMALL_BODIES + OVERHEADS + LARGE_BODIES[:2]
+FIXED_SHAPE = [name for name in OWN if name not in ("greedy_decoder", "list_append")]
 
 
 @functools.cache
@@ -21,13 +22,13 @@ def prepared(name):
 
 
 @pytest.mark.parametrize("tier", ["compiled", "eager"])
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", OWN)
 def test_cudaep(measure, device, name, tier):
     workload, expected = prepared(name)
     measure(name, Cudaep(workload, device, tier), expected)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", OWN)
 def test_onnxruntime_on_cpu(measure, name):
     workload, _ = prepared(name)
     # It is the others' reference, so its own comes from elsewhere.

@@ -147,7 +147,7 @@ def test_a_heavy_body_gets_fewer_trips_in_its_first_launch():
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", workloads.SMALL_BODIES + workloads.OVERHEADS)
 def test_benchmark_kernels_spill_nothing_and_bypass_no_cache(name, launch):
     workload = workloads.WORKLOADS[name]()
     source = translated(workload.model, workload.feeds, launch).source

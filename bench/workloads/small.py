@@ -1,38 +1,8 @@
-"""Loop models for measuring. Each function takes `trips` and, where it has one, the `size` of its state.
-
-Weights and feeds are seeded, so the same arguments give the same workload everywhere.
-"""
-
-import inspect
-from dataclasses import dataclass
+"""Loops whose bodies are small at their default sizes."""
 
 import numpy as np
-import onnx
-import onnx.parser
 
-
-@dataclass(frozen=True)
-class Workload:
-    model: onnx.ModelProto
-    feeds: dict[str, np.ndarray]
-    constants: dict[str, np.ndarray]
-    """The model's initializers, for peers that do not read ONNX."""
-
-
-def _build(text, feeds, **constants):
-    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + text)
-    constants = {name: _typed(value) for name, value in constants.items()}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in constants.items())
-    return Workload(model, {name: _typed(value) for name, value in feeds.items()}, constants)
-
-
-def _typed(value):
-    array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype.kind == "f" else array
-
-
-def _weights(rng, rows, columns):
-    return rng.standard_normal((rows, columns)) / np.sqrt(rows)
+from bench.workloads.building import build, weights
 
 
 def scalar_ode(trips=10_000):
@@ -50,7 +20,7 @@ def scalar_ode(trips=10_000):
           q1 = Add(q, dq)
         }>
     }"""
-    return _build(text, {"trips": trips, "angle": 1.0, "speed": 0.0}, damping=0.1, dt=1e-3)
+    return build(text, {"trips": trips, "angle": 1.0, "speed": 0.0}, damping=0.1, dt=1e-3)
 
 
 def gru_cell(trips=500, size=64, batch=1):
@@ -78,8 +48,8 @@ def gru_cell(trips=500, size=64, batch=1):
         }}>
     }}"""
     feeds = {"h0": np.zeros((batch, size)), "xs": rng.standard_normal((trips, batch, size))}
-    w, u = _weights(rng, size, 3 * size), _weights(rng, size, 3 * size)
-    return _build(text, feeds, w=w, u=u, bias=0.1 * rng.standard_normal(3 * size))
+    w, u = weights(rng, size, 3 * size), weights(rng, size, 3 * size)
+    return build(text, feeds, w=w, u=u, bias=0.1 * rng.standard_normal(3 * size))
 
 
 def selective_scan(trips=500, size=64, states=16):
@@ -107,7 +77,7 @@ def selective_scan(trips=500, size=64, states=16):
         "bs": rng.standard_normal((trips, states)),
         "cs": rng.standard_normal((trips, states)),
     }
-    return _build(text, feeds, a=-rng.uniform(0.5, 4, (size, states)))
+    return build(text, feeds, a=-rng.uniform(0.5, 4, (size, states)))
 
 
 def heat_stencil(trips=300, size=64):
@@ -131,7 +101,7 @@ def heat_stencil(trips=300, size=64):
     bounds = {f"{side}_from": corner for side, corner in corners.items()}
     bounds |= {f"{side}_to": np.add(corner, size) for side, corner in corners.items()}
     feeds = {"trips": trips, "start": np.random.default_rng(3).random((size, size))}
-    return _build(text, feeds, pads=[1, 1, 1, 1], rate=0.2, remaining=0.2, **bounds)
+    return build(text, feeds, pads=[1, 1, 1, 1], rate=0.2, remaining=0.2, **bounds)
 
 
 def while_solver(trips=300, size=64):
@@ -155,7 +125,7 @@ def while_solver(trips=300, size=64):
     reward = rng.uniform(0.5, 1.5, size)
     change = np.linalg.matrix_power(transitions, trips) @ reward
     feeds = {"reward": reward, "tolerance": change.max() / np.sqrt(discount)}
-    return _build(text, feeds, transitions=transitions, go=True)
+    return build(text, feeds, transitions=transitions, go=True)
 
 
 def greedy_decoder(trips=128, size=64, heads=4, vocabulary=256):
@@ -195,7 +165,7 @@ def greedy_decoder(trips=128, size=64, heads=4, vocabulary=256):
           again = Squeeze(going)
         }}>
     }}"""
-    return _build(
+    return build(
         text,
         # No token is the stop token, so that the length is `trips` although the model tests for it.
         {"trips": trips, "first": [1], "stop": [vocabulary]},
@@ -207,11 +177,11 @@ def greedy_decoder(trips=128, size=64, heads=4, vocabulary=256):
         head_shape=[3 * heads, 1, depth],
         row_shape=[1, size],
         scale=depth**-0.5,
-        w_qkv=_weights(rng, size, 3 * size),
-        w_out=_weights(rng, size, size),
-        w_up=_weights(rng, size, 4 * size),
-        w_down=_weights(rng, 4 * size, size),
-        w_logits=_weights(rng, size, vocabulary),
+        w_qkv=weights(rng, size, 3 * size),
+        w_out=weights(rng, size, size),
+        w_up=weights(rng, size, 4 * size),
+        w_down=weights(rng, 4 * size, size),
+        w_logits=weights(rng, size, vocabulary),
     )
 
 
@@ -229,7 +199,7 @@ def list_append(trips=1000, size=32):
         }}>
       stacked = ConcatFromSequence<axis = 0, new_axis = 1>(filled)
     }}"""
-    return _build(text, {"trips": trips, "start": np.random.default_rng(6).random(size)}, decay=0.99)
+    return build(text, {"trips": trips, "start": np.random.default_rng(6).random(size)}, decay=0.99)
 
 
 def scatter_into_buffer(trips=1000, size=32):
@@ -247,7 +217,7 @@ def scatter_into_buffer(trips=1000, size=32):
         }}>
     }}"""
     feeds = {"trips": trips, "start": np.random.default_rng(7).random(size)}
-    return _build(text, feeds, decay=0.99, shape=[trips, size], first_axis=[0])
+    return build(text, feeds, decay=0.99, shape=[trips, size], first_axis=[0])
 
 
 def one_trip(trips=1, size=8):
@@ -259,49 +229,4 @@ def one_trip(trips=1, size=8):
           x1 = Add(x, start)
         }}>
     }}"""
-    return _build(text, {"trips": trips, "start": np.linspace(0, 1, size)})
-
-
-def wide_gru(trips=32, size=1024):
-    """The GRU on a batch, so wide that its two products are most of a trip."""
-    return gru_cell(trips, size, batch=max(2, size // 8))
-
-
-def large_stencil(trips=50, size=2048):
-    """Diffusion on a square so large that a trip is bound by memory traffic."""
-    return heat_stencil(trips, size)
-
-
-WORKLOADS = {
-    build.__name__: build
-    for build in (
-        scalar_ode,
-        gru_cell,
-        selective_scan,
-        heat_stencil,
-        while_solver,
-        greedy_decoder,
-        list_append,
-        scatter_into_buffer,
-        one_trip,
-        wide_gru,
-        large_stencil,
-    )
-}
-
-SMALL_BODIES = ("scalar_ode", "gru_cell", "selective_scan", "heat_stencil", "while_solver", "greedy_decoder")
-LARGE_BODIES = ("wide_gru", "large_stencil")
-
-
-def tiny(name, trips=12):
-    """The same model at a size that the simulator runs at once."""
-    build = WORKLOADS[name]
-    return build(trips, **({"size": 8} if "size" in inspect.signature(build).parameters else {}))
-
-
-def spill_free_workloads(trips=None):
-    """By name, the workloads that are timed on a GPU, whose kernels must therefore spill no registers.
-
-    Their states have the sizes that are timed. A few `trips` make them cheaper to run.
-    """
-    return {name: WORKLOADS[name](*([] if trips is None else [trips])) for name in SMALL_BODIES + LARGE_BODIES}
+    return build(text, {"trips": trips, "start": np.linspace(0, 1, size)})
