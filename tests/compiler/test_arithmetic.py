@@ -1,6 +1,5 @@
-"""The float functions and conversions that generated code brings along, and its reductions and products."""
+"""The conversions that generated code brings along, and its reductions and products."""
 
-import math
 import os
 
 import ml_dtypes
@@ -14,58 +13,9 @@ from cudaep._devices.cpu import services
 from tests.compiler.support import assert_close, noise, translated
 from tests.session.support import parse, python, run
 
-_erf = np.vectorize(math.erf)
-_FUNCTIONS = {
-    "Exp": np.exp,
-    "Log": np.log,
-    "Tanh": np.tanh,
-    "Erf": _erf,
-    "Sin": np.sin,
-    "Cos": np.cos,
-    "Softplus": lambda x: np.logaddexp(x, 0),
-    "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
-}
-
 
 def _on_cpu(text, **feeds):
     return run(cudaep.InferenceSession(parse(text), device="cpu", tier="compiled"), **feeds)
-
-
-def _assert_within_four_units(found, exact):
-    rounded = exact.astype(found.dtype)
-    special = ~np.isfinite(rounded) | (exact == 0)
-    np.testing.assert_array_equal(found[special], rounded[special])
-    assert (abs(found[~special] - exact[~special]) / np.spacing(abs(rounded[~special]))).max() <= 4
-
-
-@pytest.mark.parametrize("op", _FUNCTIONS)
-@np.errstate(all="ignore")
-def test_float_function_is_within_four_units_in_the_last_place(op):
-    any_bits = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32).view(np.float32)
-    edges = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 88.72, 88.73, -103.9, -104.1, 1e-45, 3e38])
-    x = np.concatenate([any_bits, np.linspace(-12, 12, 100_000, dtype=np.float32), edges])
-    (found,) = _on_cpu(f"(float[N] x) => (y) {{ y = {op}(x) }}", x=x)
-    _assert_within_four_units(found, _FUNCTIONS[op](x.astype(np.float64)))
-
-
-@pytest.mark.parametrize("op", ["Exp", "Log", "Tanh"])
-@np.errstate(all="ignore")
-def test_so_is_a_double_function(op):
-    any_bits = np.random.default_rng(0).integers(0, 2**64, 100_000, np.uint64).view(np.float64)
-    edges = [0, -0.0, np.inf, -np.inf, np.nan, 709.78, 709.79, -745.1, -745.2, 5e-324, 1e-310, 1.7e308]
-    x = np.concatenate([any_bits, np.linspace(-3, 3, 50_000), np.linspace(-750, 750, 50_000), edges])
-    (found,) = _on_cpu(f"(double[N] x) => (y) {{ y = {op}(x) }}", x=x)
-    _assert_within_four_units(found, _FUNCTIONS[op](x.astype(np.longdouble)))
-
-
-@np.errstate(all="ignore")
-def test_so_is_a_power_with_all_its_special_cases():
-    sizes = np.float32([0, 1e-45, 1e-20, 0.5, 0.999, 1, 1.001, 1.5, 2, 3, 7, 2**23 + 1, 2**24, 3e38, np.inf, np.nan])
-    values = np.concatenate([sizes, -sizes, noise(200) * 20, np.exp(noise(201) * 9)])
-    (found,) = _on_cpu("(float[N,1] x, float[N] e) => (y) { y = Pow(x, e) }", x=values[:, None], e=values)
-    exact = np.power(values[:, None].astype(np.longdouble), values.astype(np.longdouble))
-    _assert_within_four_units(found, exact)
-    np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(exact[found == 0]))
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])

@@ -82,14 +82,13 @@ def _on_floats(op: str, dtype: DType, args: list[str], own_functions: frozenset[
     if op in _INFIX:
         return f"{a} {_INFIX[op]} {b}"
     if op == "remainder":
-        rest = f"fmod{suffix}({a}, {b})"
-        return f"{rest} != 0 && ({rest} < 0) != ({b} < 0) ? {rest} + {b} : {rest}"
+        return f"floored_{type_name(dtype)}({_on_floats('fmod', dtype, args, own_functions)}, {b})"
     if op == "negative":
         return f"-{a}"
     if op in ("order_key", "fma"):
         return f"{op}_{type_name(dtype)}({', '.join(args)})"
-    own = op if dtype == FLOAT32 else f"wide_{op}"
-    name = f"vector_{own}" if own in own_functions else _LIBRARY[op] + suffix
+    wide = "" if dtype == FLOAT32 else "wide_"
+    name = f"vector_{wide}{op.replace('arc', 'a')}" if wide + op in own_functions else _LIBRARY[op] + suffix
     return f"{name}({', '.join(args)})"
 
 
@@ -98,10 +97,13 @@ def _on_integers(op: str, dtype: DType, a: str, b: str) -> str:
     wrapping, signed = "(unsigned long long)" if dtype.itemsize == 8 else "(unsigned)", dtype.kind == "i"
     count = f"({b} & {8 * dtype.itemsize - 1})"
     match op:
-        case "divide" | "remainder" | "fmod" if not signed:
-            return f"{b} == 0 ? 0 : {a} {'/' if op == 'divide' else '%'} {b}"
         case "divide" | "remainder" | "fmod":
-            return f"{_SIGNED_DIVISIONS[op]}({a}, {b})"
+            width = "" if dtype.itemsize == 8 else "_int" if signed else "_unsigned"
+            if signed:
+                return f"{_SIGNED_DIVISIONS[op]}{width}({a}, {b})"
+            if width:
+                return f"{'divide' if op == 'divide' else 'leftover'}{width}({a}, {b})"
+            return f"{b} == 0 ? 0 : {a} {'/' if op == 'divide' else '%'} {b}"
         case "power":
             return f"{'signed' if signed else 'unsigned'}_power({a}, {b})"
         case "negative":

@@ -17,6 +17,7 @@
 #define BARRIER
 #define FULL_BARRIER
 #define IS_LEADER true
+#define DIVIDES_AS_DOUBLE
 #define RARELY(CONDITION) __builtin_expect(CONDITION, 0)
 
 INLINE unsigned float_bits(float x) { return (union { float f; unsigned u; }){.f = x}.u; }
@@ -59,9 +60,11 @@ INLINE long long long_share(long long count, long long step, int part, int parts
 
 /* The compiler fuses no multiply with an add by itself. Without the instruction, `fma` would be a slow call. */
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define HAS_FMA 1
 INLINE float fma_float(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE double fma_double(double a, double b, double c) { return fma(a, b, c); }
 #else
+#define HAS_FMA 0
 INLINE float fma_float(float a, float b, float c) { return a * b + c; }
 INLINE double fma_double(double a, double b, double c) { return a * b + c; }
 #endif

@@ -12,6 +12,32 @@ INLINE long long modulo(long long a, long long b) {
 }
 INLINE long long floor_divide(long long a, long long b) { return divide(a, b) - (modulo(a, b) != leftover(a, b)); }
 
+/* The same for up to 32 bits. No vector unit divides integers. A compiler turns a constant divisor into a product,
+ * and for any other a double holds the quotient closely enough. */
+#ifdef DIVIDES_AS_DOUBLE
+#define QUOTIENT(TYPE, A, B) (__builtin_constant_p(B) ? (A) / (B) : (TYPE)((double)(A) / (double)(B)))
+#else
+#define QUOTIENT(TYPE, A, B) ((A) / (B))
+#endif
+INLINE unsigned divide_unsigned(unsigned a, unsigned b) {
+  const unsigned safe = b == 0 ? 1 : b, quotient = QUOTIENT(unsigned, a, safe);
+  return b == 0 ? 0 : quotient;
+}
+INLINE unsigned leftover_unsigned(unsigned a, unsigned b) { return b == 0 ? 0 : a - divide_unsigned(a, b) * b; }
+INLINE int divide_int(int a, int b) {
+  const int safe = (unsigned)b + 1 < 2 ? 1 : b, quotient = QUOTIENT(int, a, safe);
+  return safe == b ? quotient : (int)((unsigned)a * (unsigned)b);
+}
+INLINE int leftover_int(int a, int b) { return b == 0 ? 0 : (int)(a - (unsigned)divide_int(a, b) * b); }
+INLINE int modulo_int(int a, int b) {
+  const int rest = leftover_int(a, b);
+  return (rest != 0) & ((rest ^ b) < 0) ? rest + b : rest;
+}
+
+/* The remainder that has the divisor's sign, from the one that has the dividend's. */
+INLINE float floored_float(float rest, float b) { return (rest != 0) & ((rest < 0) != (b < 0)) ? rest + b : rest; }
+INLINE double floored_double(double rest, double b) { return (rest != 0) & ((rest < 0) != (b < 0)) ? rest + b : rest; }
+
 /* A step of an integer product, which wraps. */
 INLINE int fma_int(int a, int b, int c) { return (int)((unsigned)a * (unsigned)b + (unsigned)c); }
 
