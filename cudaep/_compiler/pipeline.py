@@ -17,7 +17,7 @@ from cudaep._compiler.emit.cuda.dialect import SHARED_BYTES, CudaDialect
 from cudaep._compiler.emit.cuda.staged import StagedCode
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.link import link
-from cudaep._compiler.lower import costs, libraries, memory
+from cudaep._compiler.lower import costs, libraries, memory, splitting
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
@@ -128,6 +128,8 @@ def planned(graph: Graph, request: Request) -> Planned:
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
+    if machine.strategies != ("c",):
+        splitting.split(lowered.block)
     strategy = costs.choose(lowered.block, machine)
     if strategy in ("block", "grid"):
         libraries.drop_calls(lowered.block)

@@ -1,4 +1,4 @@
-"""Lowering of prefix scans."""
+"""Lowering of prefix scans. A GPU finds the serial stage as a `parts.Recurrence`, and shares it among threads."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _HEAVIEST = 12
 """A dimension's formula is repeated wherever it is used, so a longer one gets a variable instead."""
 
 _MOST_ROUNDS = 8
-"""Up to this many of the largest are found one by one, by reductions. More take a heap."""
+"""Up to this many of the largest are found one by one, by reductions. More are sorted."""
 
 _POSITIONS = 2**31 - 1
 
@@ -119,6 +119,9 @@ def argsort(builder: Builder, x: Op, count: Dim, descending: bool) -> Tensor:
     keys: Tensor = x
     if x.dtype in FLOATS:
         keys = builder.add("map", [x], "order_key", np.dtype(f"i{x.dtype.itemsize}"), x.shape)
+    elif x.dtype not in (INT32, INT64):
+        signed = INT64 if x.dtype.itemsize == 8 else INT32
+        keys = p.cast(x, signed) ^ extremes(signed)[0] if x.dtype.itemsize >= 4 else p.cast(x, signed)
     keys = keys if descending else ~keys
     fits = keys.dtype.itemsize <= 4 and dims.bounds(x.shape[-1])[1] <= _POSITIONS
     if not (fits and isinstance(count, int) and count <= _MOST_ROUNDS):

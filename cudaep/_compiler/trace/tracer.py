@@ -14,7 +14,7 @@ from cudaep._compiler.trace import loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
-from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, DType, HostArray, widened
+from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
 from cudaep._primitives import Dim, Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
@@ -24,6 +24,9 @@ from cudaep._primitives.guards import require_within
 
 _ALWAYS_SCALARS = 4
 """Up to this many elements, a vector's set-up costs more than it saves."""
+
+_MOST_SERIAL_UPDATES, _COPIES_PER_UPDATE = 16, 1 << 14
+"""A GPU copies about so many elements in the time that one thread takes for an update."""
 
 _MOST_DIMS_READ, _MOST_ITEMS = 64, 10_000
 
@@ -227,9 +230,9 @@ class Tracer(Backend):
         return views.view(self.builder, x, shape, axes, [0] * axis + starts + [0] * (x.rank - after))
 
     def scatter(self, x: Op, indices: Sequence[Op], updates: Op, reduction: str | None) -> Op:
-        if reduction and x.dtype in HALVES:
-            wide = self.scatter(self.cast(x, FLOAT32), indices, self.cast(updates, FLOAT32), reduction)
-            return self.cast(wide, x.dtype)
+        if reduction and (x.dtype in HALVES or (self._is_gpu and _needs_wider_atomics(x, updates, reduction))):
+            wide = FLOAT32 if x.dtype in HALVES else INT32
+            return self.cast(self.scatter(self.cast(x, wide), indices, self.cast(updates, wide), reduction), x.dtype)
         indices = self._from_front(indices, x.shape)
         args = [x, updates, *indices]
         folded = self._fold(reduction, args, x.shape, lambda xp, a, u, *i: rules.scatter(xp, a, i, u, reduction))
@@ -281,6 +284,13 @@ class Tracer(Backend):
 
         loop = Loop(None, count, self.builder.scalar(1, BOOL))
         return loops.trace_loop(self.builder, loop, state, body, is_exact=True)  # type: ignore[return-value]
+
+
+def _needs_wider_atomics(x: Op, updates: Op, reduction: str) -> bool:
+    """Whether a copy in int32, for which a GPU has atomics, beats taking the updates in order."""
+    most = dims.bounds(updates.size)[1]
+    are_many = most > _MOST_SERIAL_UPDATES and most * _COPIES_PER_UPDATE >= dims.bounds(x.size)[0]
+    return x.dtype.itemsize < 4 and reduction != "multiply" and are_many
 
 
 def _is_value(symbol: dims.Atom) -> bool:
