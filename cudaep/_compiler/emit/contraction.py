@@ -7,11 +7,9 @@ from typing import NamedTuple
 from cudaep._compiler.emit.nest import Axis, Nest
 from cudaep._compiler.lower.expressions import Access, Expr, walk
 from cudaep._compiler.lower.libraries import product_axes
+from cudaep._compiler.lower.matrix_vector import IN_A_FACTOR
 from cudaep._dtypes import BOOL, FLOATS, INT32
 from cudaep._primitives import Dim
-from cudaep._primitives.elementwise import CONVERSIONS
-
-_IN_A_FACTOR = CONVERSIONS | {"load", "literal"}
 
 
 class Factor(NamedTuple):
@@ -64,7 +62,7 @@ def _factor(nest: Nest, value: Expr, may_convert: bool) -> Factor | None:
     if (
         not loads
         or any(x.indirect for x in loads)
-        or any(node.op not in _IN_A_FACTOR or node.dtype == BOOL for node in nodes)
+        or any(node.op not in IN_A_FACTOR or node.dtype == BOOL for node in nodes)
     ):
         return None
     varying = [{axis for axis in nest.axes if x.stride(axis.number) != 0} for x in loads]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Access
+from cudaep._compiler.lower.expressions import Access, magnitude
+from cudaep._devices.cuda.gemm import is_for_cublas
 from cudaep._dtypes import FLOATS
 from cudaep._primitives import Dim, dims
 
@@ -68,3 +69,8 @@ def gemm(product: s.Stage) -> s.Call | None:
 def drop_calls(program: s.Block) -> None:
     """Replace each call by its fallback, as a persistent kernel must."""
     s.edit(program, lambda statement: s.stage_of(statement) or statement)
+
+
+def suits_cublas(call: s.Call) -> bool:
+    """Whether a staged program would hand a call to cuBLAS, at typical sizes."""
+    return is_for_cublas(*map(magnitude, call.sizes))

@@ -10,6 +10,12 @@ from cudaep._errors import DeviceError
 
 _LARGEST_INT = 2**31 - 1
 
+_FEWEST_TERMS = 1 << 20
+"""From this many multiplications on, a compiled program's product goes to cuBLAS."""
+
+_MOST_DEPTH = 1 << 14
+"""A deeper product is left to our own kernels, which sum in blocks. cuBLAS may keep one running total."""
+
 
 class Matrix(NamedTuple):
     """A batch of matrices in device memory. Strides are in elements, and that of an axis of length 1 is ignored."""
@@ -45,6 +51,10 @@ class Gemm(NamedTuple):
     b: Operand
     c: Operand
     batch: int
+
+
+def is_for_cublas(batch: int, rows: int, columns: int, depth: int) -> bool:
+    return batch * rows * columns * depth >= _FEWEST_TERMS and depth <= _MOST_DEPTH
 
 
 @functools.lru_cache(maxsize=1024)  # A loop asks for the same few on every trip.

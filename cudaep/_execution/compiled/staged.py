@@ -13,18 +13,13 @@ import numpy as np
 from cudaep._compiler import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler import program as p
 from cudaep._devices import BLOCK_THREADS, Array, CudaDevice, Kernel, Matrix, host_namespace
+from cudaep._devices.cuda.gemm import is_for_cublas
 from cudaep._dtypes import HALVES, INT64, DType
 from cudaep._execution.compiled import memory
 from cudaep._execution.compiled.executable import Arguments, Executable, Instance, failure
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, Trips, Work
 from cudaep._primitives import dims, eager_rules
-
-_BLAS_TERMS = 1 << 20
-"""From this many multiplications on, a product goes to cuBLAS."""
-
-_BLAS_DEPTH = 1 << 14
-"""A deeper product is left to our own kernel, which sums in blocks. cuBLAS may keep one running total."""
 
 _TRIPS_PER_LOOK = 4096
 """A loop that has no other reason to wait looks this often for a check that has failed on the device."""
@@ -64,7 +59,7 @@ def _formula(expression: p.Expression, earlier: Sequence[Formula]) -> Formula:
 
 def _gemm(device: CudaDevice, dtype: DType, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
     is_valid, batch, rows, columns, depth, *layouts = sizes
-    if not (is_valid and batch * rows * columns * depth >= _BLAS_TERMS and depth <= _BLAS_DEPTH and device.has_blas):
+    if not (is_valid and is_for_cublas(batch, rows, columns, depth) and device.has_blas):
         return False
     matrices = []
     for k, shape in enumerate([(rows, depth), (depth, columns), (rows, columns)]):
@@ -74,7 +69,7 @@ def _gemm(device: CudaDevice, dtype: DType, addresses: Sequence[int], sizes: Seq
     return True
 
 
-_LIBRARIES = {"gemm": _gemm}
+LIBRARIES = {"gemm": _gemm}
 """Each makes a call from its buffers' addresses and its sizes, or says that the fallback is to do the work."""
 
 
@@ -297,7 +292,7 @@ class StagedInstance(Instance):
     def _call(self, step: p.Call) -> None:
         addresses, sizes = [int(self._values[k]) for k in step.buffers], list(map(self._read, step.sizes))
         is_safe = not (step.relies_on_checks and self._is_unchecked)
-        if not (is_safe and _LIBRARIES[step.library](self._device, step.dtype, addresses, sizes)):
+        if not (is_safe and LIBRARIES[step.library](self._device, step.dtype, addresses, sizes)):
             self._launch(step.fallback)
 
     def _reserve(self, step: p.Reserve) -> None:

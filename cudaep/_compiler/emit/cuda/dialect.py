@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from cudaep._compiler.emit.contraction import contraction
-from cudaep._compiler.emit.cuda import barriers, maps, reductions, scatters, sorting, tiles
+from cudaep._compiler.emit.cuda import barriers, maps, products, reductions, scatters, sorting, tiles
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WHOLE_GRID
 from cudaep._compiler.emit.dialect import Barrier, Dialect, StageCode, ThreadMapping, headers
 from cudaep._compiler.emit.nest import Lines, Nest, braced
@@ -13,6 +12,7 @@ from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.residency import Fill
 from cudaep._compiler.lower.statements import Block, Sort, Statement
 from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY
 from cudaep._errors import UncompilableError
@@ -46,21 +46,18 @@ class CudaDialect(Dialect):
 
     def stage(self, nest: Nest) -> StageCode:
         stage = nest.stage
+        if isinstance(stage, Fill):
+            return products.fill(nest)
         small = self._strategy == "block" or costs.suits_one_block(stage)
         group = ONE_BLOCK if small else WHOLE_GRID
         if stage.reduction is None:
             return (scatters.serial if stage.serial else maps.elementwise)(nest, group, small)
         if isinstance(stage.reduction.target, Access):
-            found = contraction(nest)
-            return (
-                tiles.tiled(nest, found, group, small)
-                if found and tiles.pays(found)
-                else reductions.to_tensor(nest, group, small)
-            )
+            return products.to_tensor(nest, group, small, self.threads, self.multiprocessors)
         if self._strategy != "grid":
-            return reductions.to_scalar(nest, group, small, is_kernel=self._strategy == "staged")
+            return reductions.to_scalar(nest, group, small, self.threads, is_kernel=self._strategy == "staged")
         # Every block needs the result. Each computes a small one for itself, unless it would then store twice.
-        return reductions.to_scalar(nest, WHOLE_GRID if stage.stores else group, single_block=False)
+        return reductions.to_scalar(nest, WHOLE_GRID if stage.stores else group, False, self.threads)
 
     def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
         return sorting.sort(sort, writer, self._strategy)

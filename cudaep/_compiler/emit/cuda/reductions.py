@@ -8,24 +8,24 @@ from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WARP, ThreadGroup, count, positions, strided
 from cudaep._compiler.emit.dialect import Barrier, StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
-from cudaep._devices import BLOCK_THREADS
+from cudaep._primitives import dims
 
 _TERMS_PER_THREAD = 4
-_THREADS_TO_FILL_A_GRID = 1 << 14
 
 
-def _start(nest: Nest) -> Lines:
+def join(nest: Nest) -> str:
+    """The definition of the function that combines two totals."""
     kind = nest.total_type
-    return [f"const auto join = []({kind} a, {kind} b) {{ {nest.accumulate('a', 'b')} return a; }};"]
+    return f"const auto join = []({kind} a, {kind} b) {{ {nest.accumulate('a', 'b')} return a; }};"
 
 
-def _group_size(nest: Nest, group: ThreadGroup) -> int:
+def _group_size(nest: Nest, group: ThreadGroup, threads: int, blocks: int) -> int:
     """How many threads share an output: a warp if they then read neighbours, else enough to keep all busy."""
     outputs, depth = (max(math.prod(axis.size for axis in axes), 1) for axes in (nest.kept, nest.reduced))
     contiguous = nest.reduced and not any(nest.is_scattered(load, nest.reduced[-1]) for load in nest.stage.loads)
-    available = BLOCK_THREADS if group is ONE_BLOCK else _THREADS_TO_FILL_A_GRID
-    if group is not ONE_BLOCK and depth >= _TERMS_PER_THREAD * BLOCK_THREADS and outputs * WARP < available:
-        return BLOCK_THREADS
+    available = threads * blocks
+    if group is not ONE_BLOCK and depth >= _TERMS_PER_THREAD * threads and 2 * outputs * WARP < available:
+        return threads
     # Eight neighbouring outputs in a warp still use whole 32-byte sectors.
     wanted = max(available // outputs, depth // _TERMS_PER_THREAD) if contiguous else available // outputs
     most = WARP if contiguous or outputs < 8 or group is ONE_BLOCK else WARP // 8
@@ -42,9 +42,9 @@ def _terms(nest: Nest, first: str, step: object, least_step: int) -> Lines:
     return ["double wide = 0;", *braced(counting("run", depth, first, span), run), "total = wide;"]
 
 
-def to_tensor(nest: Nest, group: ThreadGroup, single_block: bool) -> StageCode:
+def to_tensor(nest: Nest, group: ThreadGroup, single_block: bool, threads: int, blocks: int) -> StageCode:
     """A reduction with many outputs, each of which a few neighbouring threads share."""
-    width, outputs = _group_size(nest, group), nest.writer.dim(count(nest.kept))
+    width, outputs = _group_size(nest, group, threads, blocks), nest.writer.dim(count(nest.kept))
     at, exists = positions(nest, "output", nest.kept), f"output < {outputs}"
     terms = _terms(nest, f"threadIdx.x % {width}", width, width)
     # Every thread must reach the shuffles, also those without an output.
@@ -52,32 +52,39 @@ def to_tensor(nest: Nest, group: ThreadGroup, single_block: bool) -> StageCode:
         f"const long long output = first + threadIdx.x / {width};",
         f"{nest.total_type} total = {nest.identity};",
         *braced(f"if ({exists})", at + terms),
-        f"total = {'block_total' if width == BLOCK_THREADS else f'group_total<{width}>'}(total, join);",
+        f"total = {'block_total' if width > WARP else f'group_total<{width}>'}(total, join);",
         *braced(f"if ({exists} && threadIdx.x % {width} == 0)", [*at, nest.deliver("total")]),
     ]
-    per_block = BLOCK_THREADS // width
+    per_block = threads // width
     loop = counting("first", outputs, f"{group.block} * {per_block}LL", f"{group.blocks} * {per_block}LL")
-    return StageCode(
-        [*_start(nest), *braced(loop, body)], mapping=ThreadMapping(count(nest.kept) * width, single_block)
-    )
+    steps, barriers = dims.ceil_divide(count(nest.reduced), width), (2 if width > WARP else 0, 0)
+    mapping = ThreadMapping(count(nest.kept) * width, single_block, block=threads, steps=steps, barriers=barriers)
+    return StageCode([join(nest), *braced(loop, body)], mapping=mapping)
 
 
-def to_scalar(nest: Nest, group: ThreadGroup, single_block: bool, is_kernel: bool = False) -> StageCode:
+def to_scalar(nest: Nest, group: ThreadGroup, single_block: bool, threads: int, is_kernel: bool = False) -> StageCode:
     """A reduction to one variable.
 
     Every thread gets the same bits, and so goes on to take the same path. A kernel stores them in `*result`.
     """
     body = [
-        *_start(nest),
+        join(nest),
         f"{nest.total_type} total = {nest.identity};",
-        *_terms(nest, group.thread, group.threads, BLOCK_THREADS),
+        *_terms(nest, group.thread, group.threads, threads),
         "total = block_total(total, join);",
     ]
+    terms = count(nest.reduced)
     if group is ONE_BLOCK:
         body.append("if (IS_LEADER) *result = total;" if is_kernel else "return total;")
-        return StageCode(body, mapping=ThreadMapping(1, single_block, ends_with=Barrier.BLOCK))
+        return StageCode(
+            body,
+            mapping=ThreadMapping(
+                1, single_block, None, Barrier.BLOCK, threads, dims.ceil_divide(terms, threads), (2, 0)
+            ),
+        )
     arguments = f"total, {nest.identity}, join"
     body.append(f"last_total(workspace, result, {arguments});" if is_kernel else f"return grid_total({arguments});")
+    at_work, barriers = terms // _TERMS_PER_THREAD, (5, 0) if is_kernel else (4, 1)
     return StageCode(
-        body, mapping=ThreadMapping(count(nest.reduced) // _TERMS_PER_THREAD, single_block, ends_with=Barrier.GRID)
+        body, mapping=ThreadMapping(at_work, single_block, None, Barrier.GRID, threads, _TERMS_PER_THREAD, barriers)
     )

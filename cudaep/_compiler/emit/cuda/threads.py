@@ -49,3 +49,8 @@ def positions(nest: Nest, flat: str, axes: Sequence[Axis]) -> Lines:
 def strided(nest: Nest, name: str, axes: Sequence[Axis], start: str, step: object, body: Lines) -> Lines:
     """A loop over the flattened `axes`."""
     return braced(counting(name, nest.writer.dim(count(axes)), start, step), positions(nest, name, axes) + body)
+
+
+def unrolled(name: str, end: int, body: Lines, step: int = 1) -> Lines:
+    """A loop that the compiler writes out, so that the arrays which it indexes stay in registers."""
+    return ["#pragma unroll", *braced(f"for (int {name} = 0; {name} < {end}; {name} += {step})", body)]

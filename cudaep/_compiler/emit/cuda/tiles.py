@@ -7,19 +7,20 @@ from collections.abc import Sequence
 
 from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.contraction import Contraction, Factor
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions
+from cudaep._compiler.emit.cuda.threads import ThreadGroup, count, positions, unrolled
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
-from cudaep._devices import BLOCK_THREADS
+from cudaep._compiler.lower.matrix_vector import JOIN_BYTES, WORD_BYTES
 from cudaep._primitives import dims
 
-_SIDE = math.isqrt(BLOCK_THREADS)
-"""The threads stand in a square, and each keeps up to `_MOST_EACH` by `_MOST_EACH` outputs."""
+_LEAST_SIDE, _MOST_SIDE = 16, 64
 _MOST_EACH = 4
+"""The threads stand in a rectangle, and each keeps up to so many by so many outputs."""
 _STEP_BYTES = 64
-_TILES_TO_FILL_A_GRID = 128
+_SPARE = 4
+"""The elements at the end of each row of a tile, which spread the banks and keep the words aligned."""
 
-STAGING_BYTES = 2 * _STEP_BYTES * (_SIDE * _MOST_EACH + 1)
+STAGING_BYTES = max(2 * _STEP_BYTES * (_MOST_SIDE + _SPARE), JOIN_BYTES)
 
 
 def _size(axes: Sequence[Axis]) -> int:
@@ -28,76 +29,85 @@ def _size(axes: Sequence[Axis]) -> int:
 
 def pays(found: Contraction) -> bool:
     """Whether a product is large enough on every side to fill a tile."""
-    return min(_size(found.rows), _size(found.columns)) >= _SIDE and _size(found.depth) >= _SIDE // 2
+    return min(_size(found.rows), _size(found.columns)) >= _LEAST_SIDE and _size(found.depth) >= _LEAST_SIDE // 2
 
 
-def _outputs_each(found: Contraction, group: ThreadGroup) -> tuple[int, int]:
+def _outputs_each(found: Contraction, lanes: Sequence[int], blocks: int) -> list[int]:
+    """How many rows and columns a thread keeps, if the threads stand in `lanes`."""
     sizes = _size(found.rows), _size(found.columns)
-    each = [min(size // _SIDE, _MOST_EACH) for size in sizes]
+    each = [max(min(size // n, _MOST_SIDE // n, _MOST_EACH), 1) for size, n in zip(sizes, lanes, strict=True)]
     # Smaller tiles make more of them, for the blocks that would otherwise be idle.
-    while group is not ONE_BLOCK and max(each) > 2:
-        if _size(found.batch) * math.prod(sizes) >= _TILES_TO_FILL_A_GRID * math.prod(each) * BLOCK_THREADS:
-            break
+    while max(each) > 2 and _size(found.batch) * math.prod(sizes) < blocks * math.prod([*each, *lanes]):
         each[each.index(max(each))] -= 1
-    return each[0], each[1]
+    return each
 
 
-def tiled(nest: Nest, found: Contraction, group: ThreadGroup, single_block: bool) -> StageCode:
-    """The code in which each block computes whole tiles of the result."""
-    kind, step, write = nest.total_type, _STEP_BYTES // found.result.buffer.dtype.itemsize, nest.writer.dim
-    high, wide = _outputs_each(found, group)
-    height, width = high * _SIDE, wide * _SIDE
+def tiled(
+    nest: Nest, found: Contraction, group: ThreadGroup, single_block: bool, threads: int, blocks: int
+) -> StageCode:
+    """The code in which each block computes whole tiles of the result.
+
+    While it multiplies one step of the depth, the next is on its way into registers.
+    """
+    kind, itemsize, write = nest.total_type, found.result.buffer.dtype.itemsize, nest.writer.dim
+    step, wide_lanes = _STEP_BYTES // itemsize, 1 << threads.bit_length() // 2
+    high, wide = _outputs_each(found, (threads // wide_lanes, wide_lanes), blocks)
+    height, width = high * threads // wide_lanes, wide * wide_lanes
     down, across = dims.ceil_divide(count(found.rows), height), dims.ceil_divide(count(found.columns), width)
     tiles = count(found.batch) * down * across
     rows, columns, depth = (write(count(axes)) for axes in (found.rows, found.columns, found.depth))
 
-    def fill(name: str, factor: Factor, axes: list[Axis], start: str, side: int) -> Lines:
-        """The loop that loads a factor's tile.
+    def moves(name: str, factor: Factor, axes: list[Axis], start: str, side: int) -> tuple[str, Lines, Lines]:
+        """A thread's registers for a factor's tile, the loads of the step at `next` into them, and their stores.
 
-        Neighbours load along whichever way the factor is contiguous. An odd pitch spreads the banks.
+        Neighbours load along whichever way the factor is contiguous.
         """
-        along_depth = factor.stride(found.depth[-1]) == 1
+        along_depth, each = factor.stride(found.depth[-1]) == 1, -(-step * side // threads)
         k, j = (f"n % {step}", f"n / {step}") if along_depth else (f"n / {side}", f"n % {side}")
         at, value = nest.at(), factor.value
         text = at.element(factor.access) if value.op == "load" else at.value(value)
-        load = [
-            *positions(nest, "own", axes),
-            *positions(nest, "term", found.depth),
-            *at.lines,
-            f"factor = {text};",
+        load = [*positions(nest, "own", axes), *positions(nest, "term", found.depth), *at.lines]
+        is_inside = "" if step * side % threads == 0 else f"n < {step * side} && "
+        which = f"const unsigned n = threadIdx.x % {threads} + u * {threads};"
+        loads = [
+            which,
+            f"const long long own = {start} + {j}, term = next + {k};",
+            f"next_{name}[u] = 0;",
+            *braced(
+                f"if ({is_inside}own < {write(count(axes))} && term < {depth})", [*load, f"next_{name}[u] = {text};"]
+            ),
         ]
-        body = [
-            f"const long long own = {start} + {j}, term = base + {k};",
-            f"{kind} factor = 0;",
-            *braced(f"if (own < {write(count(axes))} && term < {depth})", load),
-            f"{name}[{k} * {side + 1} + {j}] = factor;",
-        ]
-        return braced(f"for (int n = threadIdx.x; n < {step * side}; n += THREADS)", body)
-
-    def unrolled(name: str, times: int, body: Lines) -> Lines:
-        return ["#pragma unroll", *braced(f"for (int {name} = 0; {name} < {times}; {name}++)", body)]
+        store = f"if (n < {step * side}) {name}[{k} * {side + _SPARE} + {j}] = next_{name}[u];"
+        return f"{kind} next_{name}[{each}];", unrolled("u", each, loads), unrolled("u", each, [which, store])
 
     def each_output(*body: str) -> Lines:
         return unrolled("r", high, unrolled("c", wide, list(body)))
 
-    factors = f"a[k * {height + 1} + y + r * {_SIDE}]", f"b[k * {width + 1} + x + c * {_SIDE}]"
-    sweep = [
-        *fill("a", found.a, found.rows, "top", height),
-        *fill("b", found.b, found.columns, "left", width),
-        "BARRIER;",
-        "#pragma unroll 4",
-        *braced(f"for (int k = 0; k < {step}; k++)", each_output(nest.add_product("totals[r][c]", *factors, kind))),
-        "BARRIER;",
-    ]
-    terms, total = braced(counting("base", depth, step=step), sweep), "totals[r][c]"
+    def fetch(name: str, each: int, lane: str, side: int) -> tuple[Lines, str]:
+        """The lines that take a thread's neighbouring elements of a tile, and the one that `counter` picks."""
+        length = math.gcd(each, WORD_BYTES // itemsize)
+        word, source = f"Word<{kind}, {length}>", f"{name}[k * {side + _SPARE} + {lane} * {each} + n]"
+        load = unrolled("n", each, [f"own_{name}[n / {length}] = *({word} *)&{source};"], length)
+        return [f"{word} own_{name}[{each // length}];", *load], f"own_{name}[@ / {length}].at[@ % {length}]"
+
+    a, b = moves("a", found.a, found.rows, "top", height), moves("b", found.b, found.columns, "left", width)
+    (fetch_a, own_a), (fetch_b, own_b) = fetch("a", high, "y", height), fetch("b", wide, "x", width)
+    term = nest.add_product("totals[r][c]", own_a.replace("@", "r"), own_b.replace("@", "c"), kind)
+    multiply = ["#pragma unroll 4", *braced(f"for (int k = 0; k < {step}; k++)", fetch_a + fetch_b + each_output(term))]
+    sums, total = [], "totals[r][c]"
     if summation.is_blocked(nest):
-        run = braced(counting("base", f"minimum({depth}, run + {summation.RUN})", "run", step), sweep)
-        run += each_output("sums[r][c] += totals[r][c], totals[r][c] = 0;")
-        terms = [f"double sums[{high}][{wide}] = {{}};", *braced(counting("run", depth, step=summation.RUN), run)]
-        total = "sums[r][c]"
+        aside = each_output("sums[r][c] += totals[r][c], totals[r][c] = 0;")
+        multiply += braced(f"if (next % {summation.RUN} == 0)", aside)
+        sums, total = [f"double sums[{high}][{wide}] = {{}};"], "sums[r][c] + totals[r][c]"
+    sweep = [
+        *braced("if (next)", [*a[2], *b[2], "BARRIER;"]),
+        *a[1],
+        *b[1],
+        *braced("if (next)", [*multiply, "BARRIER;"]),
+    ]
     at = [*positions(nest, "row", found.rows), *positions(nest, "column", found.columns)]
     store = [
-        f"const long long row = top + y + r * {_SIDE}, column = left + x + c * {_SIDE};",
+        f"const long long row = top + y * {high} + r, column = left + x * {wide} + c;",
         *braced(f"if (row < {rows} && column < {columns})", [*at, nest.deliver(total)]),
     ]
     tile = [
@@ -106,12 +116,20 @@ def tiled(nest: Nest, found: Contraction, group: ThreadGroup, single_block: bool
         f"const long long left = (tile - line * {write(across)}) * {width};",
         *positions(nest, "item", found.batch),
         f"{kind} totals[{high}][{wide}] = {{}};",
-        *terms,
+        *sums,
+        a[0],
+        b[0],
+        "#pragma unroll 1",
+        *braced(counting("next", f"{depth} + {step}", step=step), sweep),
         *each_output(*store),
     ]
     body = [
-        f"{kind} *const a = ({kind} *)staging, *const b = a + {step * (height + 1)};",
-        f"const int y = threadIdx.x / {_SIDE}, x = threadIdx.x % {_SIDE};",
+        f"{kind} *const a = ({kind} *)staging, *const b = a + {step * (height + _SPARE)};",
+        f"const int y = threadIdx.x / {wide_lanes}, x = threadIdx.x % {wide_lanes};",
         *braced(counting("tile", write(tiles), group.block, group.blocks), tile),
     ]
-    return StageCode(body, mapping=ThreadMapping(tiles * BLOCK_THREADS, single_block))
+    steps = dims.ceil_divide(count(found.depth), step)
+    mapping = ThreadMapping(
+        tiles * threads, single_block, block=threads, steps=steps * step + 1, barriers=(2 * steps, 0)
+    )
+    return StageCode(body, mapping=mapping, headers=("products.h",))
