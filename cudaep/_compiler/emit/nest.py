@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit.scalars import ExpressionWriter, literal, operation, type_name
+from cudaep._compiler.lower import ranges
 from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, walk
 from cudaep._compiler.lower.statements import Stage
 from cudaep._dtypes import FLOATS
@@ -47,12 +49,20 @@ class Nest:
     """
 
     def __init__(self, stage: Stage, writer: ExpressionWriter) -> None:
+        self.has_selects = ranges.has_selects(stage)
+        stage = ranges.joined(stage) if self.has_selects else stage
         self.stage, self.writer = stage, writer
         self.accesses = [*stage.targets, *stage.loads]
         reduced = stage.reduction.axes if stage.reduction else ()
-        self.axes = [Axis(*item) for item in stage.collapsed().items()]
+        self.axes = [Axis(*item) for item in stage.collapsed().items() if item[1] != 1 or not self.has_selects]
         self.kept = self._by_stride([axis for axis in self.axes if axis.number not in reduced])
         self.reduced = self._by_stride([axis for axis in self.axes if axis.number in reduced])
+
+    def doing(self, stage: Stage) -> Nest:
+        """The same loops around another stage's work."""
+        other = copy.copy(self)
+        other.stage = stage
+        return other
 
     def _by_stride(self, axes: list[Axis]) -> list[Axis]:
         def key(axis: Axis) -> list[int]:

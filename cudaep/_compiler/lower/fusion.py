@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.lower.expressions import Access, Buffer
 from cudaep._compiler.lower.places import order_of
+from cudaep._compiler.lower.ranges import has_selects
 from cudaep._compiler.lower.statements import (
     Block,
     Call,
@@ -29,15 +30,20 @@ _LARGEST = 300
 def fuse(program: Block) -> None:
     """Merge the stages of each block where that is safe, and drop the stores that nothing then reads."""
     for block in [program, *(inner for statement in every(program) for inner in statement.blocks)]:
-        done: Block = []
-        for statement in block:
-            cancellation.poll()
-            done.append(statement)
-            position: int | None = len(done) - 1
-            while position is not None:
-                position = _merge_upwards(done, position)
-        block[:] = done
+        merge_stages(block)
     _drop_dead_stores(program)
+
+
+def merge_stages(block: Block) -> None:
+    """Merge the stages of one block where that is safe."""
+    done: Block = []
+    for statement in block:
+        cancellation.poll()
+        done.append(statement)
+        position: int | None = len(done) - 1
+        while position is not None:
+            position = _merge_upwards(done, position)
+    block[:] = done
 
 
 def _merge_upwards(block: Block, position: int) -> int | None:
@@ -98,6 +104,9 @@ def _can_merge(early: Stage, late: Stage) -> bool:
         return False
     if max(len(early.nodes) + len(late.nodes), len(early.stores) + len(late.stores)) > _LARGEST:
         return False
+    reduction = early.reduction or late.reduction
+    if reduction and isinstance(reduction.target, Access) and (has_selects(early) or has_selects(late)):
+        return False  # Its loops are not split, so the selects would stay in them.
     if not late.writes.isdisjoint(early.reads):
         return False
     if not early.writes.isdisjoint(late.writes) or not early.kills.isdisjoint(late.reads):

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cudaep._compiler.lower.places import Order, leading, row_major
 from cudaep._compiler.trace.folding import is_converted
 from cudaep._compiler.trace.ir import Carry, Merge, Op, Region, flatten, live_ops
+from cudaep._compiler.trace.views import scattered_box
 from cudaep._devices import cancellation
-from cudaep._primitives import Shape, dims
+from cudaep._primitives import Dim, Shape, Sym, dims
 
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "cast", "invert", "less", "equal"})
 _MOST_COPIES = 4
 _DEEPEST = 40
+
+_MOST_PARTS, _MOST_NESTED_SELECTS = 4, 6
+_MOST_NEIGHBOURS = 32
+"""A concatenation that is read more often than this is worth its copy."""
+_LARGE = 1000
+_THIN = 8
+"""The longest border. Parts are selected only along a longer axis, since a short one is better unrolled."""
 
 
 @dataclass
@@ -26,6 +35,12 @@ class _Demand:
     last: int = 0
     needs_memory: bool = False
     only_stored: bool = True
+    may_select: bool = True
+    """Whether all the readers are stages that keep a select on the index out of their interior."""
+    only_copied: bool = True
+    """Whether all the readers are `dense` copies, which can afford any select."""
+    selects: int = 0
+    """How many selects the expressions lie under."""
     regions: set[tuple[Region, Region | None]] = field(default_factory=set)
     """Those of the readers, each with its `invariant_in`."""
 
@@ -35,6 +50,9 @@ class _Demand:
         self.depth, self.last = max(self.depth, other.depth), max(self.last, other.last)
         self.needs_memory |= other.needs_memory
         self.only_stored &= other.only_stored
+        self.may_select &= other.may_select
+        self.only_copied &= other.only_copied
+        self.selects = max(self.selects, other.selects)
         self.regions |= other.regions
 
 
@@ -45,9 +63,12 @@ class Schedule:
         ops = list(flatten(root))
         self.live = live_ops(root, outputs)
         self.inlined: set[Op] = set()
+        self.selected: set[Op] = set()
+        """The concatenations and scatters of which each element is a select on the index, and so one expression."""
         self.orders: dict[Op, Order] = {}
         """The layout that a value's reader wants."""
         self._demands = {op: _Demand() for op in self.live}
+        self._readers = Counter(arg for op in self.live for arg in set(op.args))
         self._overwritten: dict[Op, int] = {}
         for op in outputs:
             self._handed_on(op, row_major(op.rank), root, len(ops))
@@ -70,7 +91,7 @@ class Schedule:
 
     def _handed_on(self, op: Op, order: Order, region: Region, position: int) -> None:
         self.orders.setdefault(op, order)
-        self._demands[op].add(_Demand(1, 1, 0, position, op.kind != "view", False, {(region, None)}))
+        self._demands[op].add(_Demand(1, 1, 0, position, op.kind != "view", False, True, False, 0, {(region, None)}))
 
     def _visit(self, op: Op, position: int) -> None:
         if op.kind == "loop":
@@ -81,31 +102,57 @@ class Schedule:
             for merge in (merge for merge in op.detail.merges if merge.result in self.live):
                 for side, value in merge.values.items():
                     self._handed_on(value, self.order(merge), op.detail.regions[side], position)
+        elif op.kind == "scatter" and self._is_better_selected(op):
+            self.selected.add(op)
         elif op.kind == "scatter":
             self._overwritten[op.args[0].base] = position
         elif op.kind == "reshape":
             self.orders.setdefault(op.args[0], row_major(op.args[0].rank))
         demand = self._demands[op]
+        if op.kind == "concat" and _has_few_parts(op):
+            is_read = not demand.only_stored and _is_local(op, demand) and _can_select(demand)
+            self.selected.update([op] if is_read or _is_bordered(op) else [])
         if op.shape and self._can_inline(op, demand):
             self.inlined.add(op)
         else:
-            demand = _Demand(1, 1, 0, position, regions={_where(op)})
+            demand = _Demand(
+                1, 1, 0, position, may_select=self._may_select(op), only_copied=False, regions={_where(op)}
+            )
         for arg in dict.fromkeys(op.args):
-            self._demands[arg].add(_through(op, arg, demand))
+            self._demands[arg].add(_through(op, arg, demand, op in self.selected))
 
-    @staticmethod
-    def _can_inline(op: Op, demand: _Demand) -> bool:
+    def _may_select(self, op: Op) -> bool:
+        """Whether the stage that computes `op` deals well with selects on the index."""
+        if op.kind == "reduce":
+            return not op.shape
+        return bool(op.shape) and (op.kind in ("map", "view", "dense", "concat") or op in self.selected)
+
+    def _is_better_selected(self, scatter: Op) -> bool:
+        """Whether a scatter into a box can be part of a pass over the whole tensor that is needed anyway."""
+        for _ in range(_MOST_NESTED_SELECTS):
+            source, updates = scatter.args[:2]
+            if scatter.dims or scatter.count <= _THIN**2 or scattered_box(scatter) is None:
+                return False
+            if 2 * updates.count > scatter.count and _is_computed_from(updates, source):
+                return True  # The updates would have to be set aside.
+            if self._readers[source] > 1 or self._demands[source].needs_memory or _where(source) != _where(scatter):
+                return False
+            if source.kind != "scatter":
+                return source.kind == "map" or (source.kind == "concat" and _has_few_parts(source))
+            scatter = source
+        return False
+
+    def _can_inline(self, op: Op, demand: _Demand) -> bool:
         if op.kind in ("view", "empty") or is_converted(op) or (op.kind == "iota" and not demand.needs_memory):
             return True
         if op.kind == "pack" and len(op.args) == 1:
             return not demand.needs_memory
-        # Index arithmetic is quicker done again than kept from an earlier trip.
-        is_index = op.kind == "map" and op.dtype.kind in "iub" and op.detail in (*_CHEAP, "where")
-        is_local = demand.regions <= {_where(op), *([(op.region, None)] if is_index else [])}
-        if demand.needs_memory or not is_local or demand.depth > _DEEPEST:
+        if not _is_local(op, demand):
             return False
-        if op.kind in ("concat", "pack"):
-            return demand.only_stored and demand.copies == 1
+        if op.kind in ("concat", "pack") and demand.only_stored and demand.copies == 1:
+            return True
+        if op in self.selected:
+            return _can_select(demand)
         if op.kind not in ("map", "gather") or demand.copies > _MOST_COPIES:
             return False
         return demand.passes <= 1 or (demand.passes <= 2 and _is_as_cheap_as_a_load(op))
@@ -124,13 +171,68 @@ def _where(op: Op) -> tuple[Region, Region | None]:
     return op.region, op.invariant_in
 
 
-def _through(op: Op, arg: Op, demand: _Demand) -> _Demand:
+def _is_local(op: Op, demand: _Demand) -> bool:
+    """Whether `op` is read only by expressions, and where it would be computed anyway."""
+    # Index arithmetic is quicker done again than kept from an earlier trip.
+    is_index = op.kind == "map" and op.dtype.kind in "iub" and op.detail in (*_CHEAP, "where")
+    is_local = demand.regions <= {_where(op), *([(op.region, None)] if is_index else [])}
+    return is_local and not demand.needs_memory and demand.depth <= _DEEPEST
+
+
+def _has_few_parts(concat: Op) -> bool:
+    return len(concat.args) <= _MOST_PARTS and dims.bounds(concat.shape[concat.detail])[1] > _THIN
+
+
+def _is_bordered(concat: Op) -> bool:
+    """Whether all of a concatenation's parts but one are thin, and not worth stages of their own."""
+    *thin, longest = sorted(_when_large(part.shape[concat.detail]) for part in concat.args)
+    head = concat.args[0]
+    may_append = len(thin) == 1 and isinstance(head.shape[concat.detail], Sym) and head.base.kind != "map"
+    return thin[-1] <= min(_THIN, longest // 4) and not may_append
+
+
+def _when_large(length: Dim) -> int:
+    """A length if each size that is known only at run time is large. So `x[-1:]` has 1, whatever its formula."""
+    return int(dims.substitute(length, {atom: max(min(_LARGE, atom.high), atom.low) for atom in dims.symbols(length)}))
+
+
+def _can_select(demand: _Demand) -> bool:
+    # A border that repeats the tensor's own elements reads it three times, of which few points need more than one.
+    few = demand.copies <= _MOST_NEIGHBOURS * 3 ** min(demand.selects, 2)
+    return demand.may_select and few and demand.selects < _MOST_NESTED_SELECTS
+
+
+def _keeps_cuts_simple(view: Op) -> bool:
+    """Whether a select under a view changes sides at a position of one axis, which no run-time division finds."""
+    moved = [axis for axis in view.detail.axes if axis]
+    is_windows = len({source for source, _ in moved}) < len(moved)
+    return not is_windows and (not view.dims or all(step in (1, -1) for _, step in moved))
+
+
+def _is_computed_from(op: Op, source: Op) -> bool:
+    """Whether `source` is among what the elementwise operations and views under `op` read."""
+    pending, seen = [op], {op}
+    for found in pending:
+        new = set(found.args) - seen if found.kind in ("map", "view") else set()
+        pending += new
+        seen |= new
+    return source in seen
+
+
+def _through(op: Op, arg: Op, demand: _Demand, is_selected: bool) -> _Demand:
     """What `op`, so read, demands of an operand."""
-    result = _Demand(demand.copies, demand.passes, demand.depth + 1, demand.last, False, False, demand.regions)
+    result = replace(demand, depth=demand.depth + 1, needs_memory=False, only_stored=False)
+    result.only_copied = op.kind == "dense" or (op.kind == "view" and demand.only_copied)
     if op.kind == "view":
         repeats = any(dim != 1 and axis is None for dim, axis in zip(op.shape, op.detail.axes, strict=True))
         result.passes *= op.count / arg.count if not (op.dims or arg.dims) else 1
-        result.needs_memory = demand.needs_memory or (repeats and arg.kind != "iota" and arg.count != 1)
+        is_border = arg.kind == "concat" and demand.selects > 0
+        result.needs_memory = demand.needs_memory or (
+            repeats and arg.kind != "iota" and arg.count != 1 and not is_border
+        )
+        result.may_select &= demand.only_copied or _keeps_cuts_simple(op)
+    elif is_selected:
+        result.selects += 1
     else:
         result.needs_memory = arg in op.addressed
         result.only_stored = op.kind == "concat" or (op.kind == "scatter" and arg is op.args[1])

@@ -7,11 +7,12 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cudaep._compiler.lower import expressions as e
+from cudaep._compiler.lower import ranges
 from cudaep._compiler.lower.expressions import ALIGNMENT, Access, Buffer, Expr, Variable
 from cudaep._compiler.lower.places import Order, Place, dense, domain, order_of, row_major, stage_axes, temporary
 from cudaep._compiler.lower.schedule import Schedule
@@ -19,7 +20,7 @@ from cudaep._compiler.lower.statements import Block, Reserve, Stage, Statement, 
 from cudaep._compiler.program import Constant
 from cudaep._compiler.trace.folding import compact, evaluate, is_converted
 from cudaep._compiler.trace.ir import Carry, Op
-from cudaep._compiler.trace.views import affine_steps
+from cudaep._compiler.trace.views import affine_steps, scattered_box
 from cudaep._dtypes import INT64, DType
 from cudaep._primitives import Dim, Shape, dims
 
@@ -27,6 +28,13 @@ _MOST_REPACKED_BYTES = 1 << 23
 """Weights that fit in a cache are worth a copy in the best layout. If there are more, each is used as it lies."""
 
 _NEGLIGIBLE_BYTES = 1 << 16
+
+
+class _Reading(NamedTuple):
+    """One expansion of a value: what is known of the stage's axes, and the elements that have been expanded."""
+
+    ranges: ranges.Ranges
+    seen: dict[tuple[Op, Shape], Expr]
 
 
 class Values:
@@ -91,21 +99,22 @@ class Values:
         return frozenset(op.origin for op in (*current, *found) if op.origin)
 
     def read(self, op: Op, index: Sequence[Dim] = ()) -> Expr:
-        return self._read(op, tuple(index), {})
+        return self._read(op, tuple(index), _Reading(ranges.of_index(index, op.shape), {}))
 
     def compute(self, op: Op, index: Sequence[Dim] = ()) -> Expr:
         """An element of `op` from its operands, even if it is to have a variable or memory of its own."""
-        return self._compute(op, tuple(index), {})
+        return self._compute(op, tuple(index), _Reading(ranges.of_index(index, op.shape), {}))
 
-    def _read(self, op: Op, index: Shape, seen: dict[Any, Expr]) -> Expr:
+    def _read(self, op: Op, index: Shape, reading: _Reading) -> Expr:
+        seen = reading.seen
         if (op, index) not in seen:
             if op.kind in ("constant", "dim", "empty") or (op.shape and op not in self.places):
-                seen[op, index] = self._compute(op, index, seen)
+                seen[op, index] = self._compute(op, index, reading)
             else:
                 seen[op, index] = e.load(self.places[op].at(index)) if op.shape else e.variable(self.variable(op))
         return seen[op, index]
 
-    def _compute(self, op: Op, index: Shape, seen: dict[Any, Expr]) -> Expr:
+    def _compute(self, op: Op, index: Shape, reading: _Reading) -> Expr:
         match op.kind:
             case "constant":
                 return self._constant(op, index)
@@ -116,21 +125,52 @@ class Values:
             case "iota":
                 return e.index(index[0])
             case "view":
-                return self._read(op.args[0], op.detail.source_index(index), seen)
+                return self._read(op.args[0], op.detail.source_index(index), reading)
             case "dense":
-                return self._read(op.args[0], index, seen)
+                return self._read(op.args[0], index, reading)
             case "reshape" if not op.shape:
-                return self._read(op.args[0], (0,) * op.args[0].rank, seen)
+                return self._read(op.args[0], (0,) * op.args[0].rank, reading)
             case "pack" if len(op.args) == 1:
-                return self._read(op.args[0], (), seen)
+                return self._read(op.args[0], (), reading)
             case "map":
-                return e.apply(op.detail, op.dtype, *(self._read(arg, index, seen) for arg in op.args))
+                return e.apply(op.detail, op.dtype, *(self._read(arg, index, reading) for arg in op.args))
             case "gather":
                 source, *indices = op.args
                 start, end = op.detail, op.detail + indices[0].rank
-                chosen = [self._read(x, index[start:end], seen) for x in indices]
+                chosen = [self._read(x, index[start:end], reading) for x in indices]
                 return self._load(source, lambda x: indexed(x, [*map(e.index, index[:start]), *chosen], index[end:]))
+            case "concat" if op in self.schedule.selected:
+                return self._part(op.args, op.detail, index, reading)
+            case "scatter" if op in self.schedule.selected:
+                return self._updated(op, index, reading)
         return e.load(self.place(op).at(index))
+
+    def _part(self, parts: Sequence[Op], axis: int, index: Shape, reading: _Reading) -> Expr:
+        """An element of the concatenation of `parts`."""
+        first, *rest = parts
+        length = first.shape[axis]
+        is_first = ranges.less(index[axis], length, reading.ranges) if rest else True
+        if is_first is True:
+            return self._read(first, index, reading)
+        later = self._part(rest, axis, (*index[:axis], index[axis] - length, *index[axis + 1 :]), reading)
+        return later if is_first is False else is_first.select(self._read(first, index, reading), later)
+
+    def _updated(self, op: Op, index: Shape, reading: _Reading) -> Expr:
+        """An element of the result of a scatter into a box."""
+        source, updates, *indices = op.args
+        box = scattered_box(op)
+        assert box is not None
+        own: list[Dim] = [0] * indices[0].rank
+        for i, side in zip(index, box, strict=False):
+            if side.axis is not None:
+                own[side.axis] = i - side.start
+        value, old = self._read(updates, (*own, *index[len(box) :]), reading), self._read(source, index, reading)
+        for i, side, length in zip(index, box, op.shape, strict=False):
+            if side.end != length:
+                value = ranges.select(i, side.end, value, old, reading.ranges)
+            if side.start != 0:
+                value = ranges.select(i, side.start, old, value, reading.ranges)
+        return value
 
     def _load(self, op: Op, access: Callable[[Place], Access]) -> Expr:
         """An element of `op` from memory. A converted weight has none, so each of its parts is loaded instead."""
@@ -209,7 +249,7 @@ class Values:
 
     def store(self, op: Op, place: Place) -> None:
         lazy = op not in self.places
-        if lazy and op.kind == "concat":
+        if lazy and op.kind == "concat" and op not in self.schedule.selected:
             for part in op.args:
                 self.store(part, place)
                 place = place.shifted(op.detail, part.shape[op.detail])

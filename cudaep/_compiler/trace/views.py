@@ -9,18 +9,20 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.folding import is_repetitive
+from cudaep._compiler.trace.folding import is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View
 from cudaep._dtypes import DType, HostArray
 from cudaep._primitives import Dim, Shape, dims
 
 Axes = Sequence[tuple[int, Dim] | None]
+
+_LEAST_GATHERED, _MOST_RUNS = 16, 3
 
 
 def view(builder: Builder, x: Op, shape: Sequence[Dim], axes: Axes, offsets: Sequence[Dim] | None = None) -> Op:
@@ -39,12 +41,20 @@ def view(builder: Builder, x: Op, shape: Sequence[Dim], axes: Axes, offsets: Seq
         through = [a and inner.axes[a[0]] for a in axes]
         composed = [(b[0], b[1] * a[1]) if a and b else None for a, b in zip(axes, through, strict=True)]
         return view(builder, x.args[0], shape, composed, inner.source_index(mapping.offsets))
+    if x.kind == "reshape" and (source := x.args[0]).shape == shape and mapping == _undoing(x.shape, shape):
+        return source
     used = [*mapping.offsets, *(axis[1] for axis in axes if axis)]
     if (simple := _simplify(builder, x, shape, mapping, dims.is_static(used))) is not None:
         return simple
     if shape and all(dim == 1 for dim in shape):
         return pack(builder, [view(builder, x, (), (), mapping.offsets)], shape)
     return builder.add("view", [x], mapping, x.dtype, shape, used)
+
+
+def _undoing(merged: Shape, shape: Shape) -> View | None:
+    """The view that gives a reshaped tensor its `shape` back."""
+    axes = _split_axes(merged, shape)
+    return None if axes is None else View((0,) * len(merged), tuple(axes))
 
 
 def _simplify(builder: Builder, x: Op, shape: Any, mapping: View, is_fixed: bool) -> Op | None:
@@ -186,3 +196,59 @@ def lattice_shape(indices: Sequence[HostArray]) -> tuple[int, ...] | None:
             return None
         shape, points = (run, *shape), points[::run]
     return shape if all(affine_steps(index.reshape(shape)) for index in indices) else None
+
+
+class Side(NamedTuple):
+    """The positions of a box along one axis, and the axis of the indices that runs through them if they are several."""
+
+    start: Dim
+    end: Dim
+    axis: int | None
+
+
+def scattered_box(scatter: Op) -> list[Side] | None:
+    """The box that a scatter replaces, along the axes that it indexes. None if its indices are anything else."""
+    indices, sides = scatter.args[2:], []
+    if scatter.detail is not None or any(index.value is None for index in indices):
+        return None
+    for index in indices:
+        if (affine := affine_steps(index.detail)) is None:
+            return None
+        start, steps = affine
+        axis = steps.index(1) if 1 in steps else None
+        if sum(map(abs, steps)) != (axis is not None):
+            return None
+        sides.append(Side(start, start + (1 if axis is None else index.shape[axis]), axis))
+    running = sorted(side.axis for side in sides if side.axis is not None)
+    return sides if running == [axis for axis, dim in enumerate(indices[0].shape) if dim != 1] else None
+
+
+def gather_runs(builder: Builder, x: Op, index: Op, axis: int, shape: Shape) -> Op | None:
+    """A gather as a concatenation of views, if its indices are a few runs of equal steps, as those of a roll are."""
+    if (
+        x.value is not None
+        or is_converted(x)
+        or index.value is None
+        or index.rank != 1
+        or index.count < _LEAST_GATHERED
+    ):
+        return None
+    values = index.value
+    parts: list[tuple[int, int, int]] = []
+    while len(values) and len(parts) < _MOST_RUNS:
+        steps = np.diff(values)
+        length = 1 + int(np.argmin(np.append(steps == steps[:1], False)))
+        # A jump is no step: the element before it is a run by itself.
+        length = 1 if length == 2 and abs(steps[0]) > 1 else length
+        parts.append((int(values[0]), length, int(steps[0]) if length > 1 else 0))
+        values = values[length:]
+    if len(values) or len(parts) < 2:
+        return None
+
+    def run(start: int, length: int, step: int) -> Op:
+        axes = [(k, step if k == axis else 1) for k in range(x.rank)]
+        return view(
+            builder, x, (*shape[:axis], length, *shape[axis + 1 :]), axes, [start * (k == axis) for k in range(x.rank)]
+        )
+
+    return builder.add("concat", [run(*part) for part in parts], axis, x.dtype, shape)
