@@ -220,6 +220,8 @@ class Tracer(Backend):
             starts, middle = [affine[0]], [(axis, step) for step in affine[1]]
         elif indices[0].count == 1:
             starts, middle = [p.to_dims(index)[0] for index in indices], [(axis, 0)] * indices[0].rank  # type: ignore[misc]
+        elif len(indices) == 1 and (runs := views.gather_runs(self.builder, x, indices[0], axis, shape)) is not None:
+            return runs
         elif is_converted(x):
             # Folding would convert the whole weight, for each of its readers.
             return self.builder.add("gather", [x, *indices], axis, x.dtype, shape)
