@@ -121,8 +121,8 @@ class Builder:
         if op is None or not self.is_usable(op):
             op = Op(kind, args, detail, dtype, shape, used)
             home, level = self._home(op), _level(op)
-            if kind == "dense" and level == self.region.loop_depth:
-                return args[0]  # A better layout does not repay a copy on every trip.
+            if kind == "dense" and not detail and level == self.region.loop_depth:
+                return args[0]  # A better layout does not repay a copy on every trip, unless its detail says so.
             op.predicate = self._predicate(op, home)
             self._made[key] = self._record(op, home)
             op.level = level
