@@ -152,7 +152,7 @@ class _Lowering:
         match op.kind:
             case "dot":
                 return products.dot(values, op)
-            case "scatter":
+            case "scatter" if op not in self._schedule.selected:
                 return updates.scatter(values, op)
             case "concat" if place := updates.append(values, op):
                 return place

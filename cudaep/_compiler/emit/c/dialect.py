@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.c import libraries, maths, products, reductions, sorting
+from cudaep._compiler.emit.c import libraries, maths, products, reductions, sorting, stencils
 from cudaep._compiler.emit.c.target import Target, WorkSharing
 from cudaep._compiler.emit.dialect import Dialect, StageCode, headers
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced
@@ -54,7 +54,9 @@ class CDialect(Dialect):
         outer = [axis for axis in nest.kept if axis != inner]
         divisible = [axis for axis in nest.kept if not nest.is_serial(axis)]
         sharing.choose([axis for axis in divisible if axis != inner or not nest.stage.reduction])
-        if inner is None or inner in nest.reduced:
+        if nest.has_selects and inner in nest.reduced and not nest.kept:
+            body = stencils.total(nest, self._target)
+        elif inner is None or inner in nest.reduced:
             rows = reductions.Rows(nest, inner, self._target)
             if outer and rows.suits_many(last := outer[-1]):
                 body = rows.many(last, *sharing.bounds(outer.pop(), reductions.ROWS_AT_ONCE))
@@ -62,6 +64,8 @@ class CDialect(Dialect):
                 body = rows.one()
         elif nest.stage.reduction:
             body = reductions.down_columns(nest, inner)
+        elif nest.has_selects and not nest.stage.serial:
+            body = stencils.row(nest, inner, sharing, self._target)
         else:
             # The compiler joins a few strided stores that fill each other's gaps, if they stand in one pass.
             gaps = [axis for axis in outer if _fills_gaps(nest, axis, inner)]
