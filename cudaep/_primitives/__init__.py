@@ -5,6 +5,7 @@ from cudaep._primitives.backend import Operand, Tensor
 from cudaep._primitives.creation import constant, draw, from_dims, iota, known, read_dims, scalar, to_dims, to_numpy
 from cudaep._primitives.dims import Dim, Shape, Sym
 from cudaep._primitives.elementwise import apply, bit_cast, cast, equal, is_nan, maximum, minimum, where
+from cudaep._primitives.formulas import Term, pointwise, takes_formulas
 from cudaep._primitives.guards import (
     assume,
     check_range,
@@ -53,6 +54,7 @@ __all__ = [
     "Sym",
     "Tensor",
     "TensorSequence",
+    "Term",
     "apply",
     "argreduce",
     "argsort",
@@ -91,6 +93,7 @@ __all__ = [
     "normalize_axis",
     "pad",
     "pick",
+    "pointwise",
     "positions",
     "read_dims",
     "reduce",
@@ -106,6 +109,7 @@ __all__ = [
     "stack",
     "stay_eager",
     "take",
+    "takes_formulas",
     "to_dims",
     "to_numpy",
     "transpose",

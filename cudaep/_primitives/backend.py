@@ -100,6 +100,8 @@ Foreign: TypeAlias = Callable[[Device, list[Array | None]], Sequence[Array]]
 class Backend(ABC):
     """The primitives. Each is documented at the function of the same name in this package."""
 
+    takes_formulas = False
+
     @abstractmethod
     def constant(self, value: HostArray) -> Tensor: ...
     @abstractmethod
@@ -162,6 +164,9 @@ class Backend(ABC):
 
     @abstractmethod
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]: ...
+
+    def pointwise(self, formula: Any, operands: Sequence[Any], dtype: DType, shape: Shape) -> Tensor:
+        raise NotImplementedError("this tier takes no formulas")
 
     def expect_items(self, count: int) -> None:  # noqa: B027
         """Fail if a Python list of so many tensors is too long for this tier. By default none is."""
