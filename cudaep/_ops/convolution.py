@@ -13,6 +13,7 @@ from cudaep._ops.operands import (
     along,
     exact_division,
     expect_count,
+    expect_floats,
     expect_rank,
     expect_sizes,
     on_floats,
@@ -26,9 +27,11 @@ from cudaep._primitives import Dim, Tensor, dims
 
 
 @operator("Conv")
-@on_floats
 def conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    return biased(convolve(node, x, weights), bias)
+    """Conv. Halves reach the product as they lie, and its float32 sums are rounded once, after the bias."""
+    expect_floats(x)
+    total = convolve(node, x, weights, widened(x.dtype))
+    return p.cast(biased(total, None if bias is None else widen(bias)), x.dtype)
 
 
 def convolve(node: Node, x: Tensor, weights: Tensor, accumulator: DType | None = None) -> Tensor:

@@ -13,7 +13,7 @@ import pytest
 
 from cudaep._devices import Matrix, OutOfMemoryError, Total, open_device, stopwatch
 from cudaep._devices.cuda import driver, nvrtc
-from cudaep._dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64
+from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 from cudaep._errors import DeviceError
 from tests.devices.real_cupy import cupy, signature, unbacked
 from tests.devices.support import program
@@ -26,6 +26,7 @@ class Cublas:
     """The part of CuPy's cuBLAS module that we use. A test holds it against the real one, where that loads."""
 
     CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_POINTER_MODE_HOST, CUBLAS_DEFAULT_MATH = 0, 1, 0, 0
+    CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 68, -1
 
     def __init__(self):
         self.modes = {"pointer": 1, "math": 3}  # As a caller may leave them: factors on the device, and TF32.
@@ -55,6 +56,14 @@ class Cublas:
         return gemm
 
     sgemmStridedBatched, dgemmStridedBatched = _gemm(ctypes.c_float), _gemm(ctypes.c_double)
+
+    def gemmStridedBatchedEx(
+        self, handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype,
+        ldc, strideC, batchCount, computeType, algo,
+    ):  # fmt: skip
+        operands = A, lda, strideA, B, ldb, strideB, beta, C, ldc, strideC
+        self.sgemmStridedBatched(handle, transa, transb, m, n, k, alpha, *operands, batchCount)
+        self.products[-1] += ((Atype, Btype, Ctype, computeType, algo),)
 
 
 def test_the_stand_in_for_cublas_is_like_the_real_module():
@@ -256,6 +265,17 @@ def test_a_product_goes_to_cublas_at_full_precision(gpu, dtype):
     gpu.device.matmul(a, b, Matrix(3000, dtype, 7, 2, 4, 16, 8, 1))
     operands = (2000, 6, 0), (1000, 5, 30), (3000, 8, 16)
     assert gpu.cuda.cublas.products == [(99, 0, 1, 4, 2, 3, 7, (1, 0), *operands, {"pointer": 0, "math": 0})]
+    assert gpu.cuda.cublas.modes == {"pointer": 1, "math": 3}
+
+
+@pytest.mark.parametrize(("half", "result"), [(FLOAT16, FLOAT16), (BFLOAT16, BFLOAT16), (FLOAT16, FLOAT32)], ids=str)
+def test_halves_go_to_cublas_with_every_sum_in_float32(gpu, half, result):
+    a, b = Matrix(1000, half, 7, 2, 3, 30, 1, 5), Matrix(2000, half, 7, 3, 4, 0, 6, 1)
+    gpu.device.matmul(a, b, Matrix(3000, result, 7, 2, 4, 16, 8, 1))
+    real = cupy.cuda.runtime
+    codes = {FLOAT16: real.CUDA_R_16F, BFLOAT16: real.CUDA_R_16BF, FLOAT32: real.CUDA_R_32F}
+    operands, types = ((2000, 6, 0), (1000, 5, 30), (3000, 8, 16)), (codes[half], codes[half], codes[result], 68, -1)
+    assert gpu.cuda.cublas.products == [(99, 0, 1, 4, 2, 3, 7, (1, 0), *operands, {"pointer": 0, "math": 16}, types)]
     assert gpu.cuda.cublas.modes == {"pointer": 1, "math": 3}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from cudaep._devices import Matrix, asnumpy, sim
 from cudaep._devices.cuda.gemm import Gemm, Operand
-from cudaep._dtypes import FLOAT16, FLOAT32, FLOAT64
+from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cudaep._errors import DeviceError
 from tests.devices.support import open_sim
 
@@ -51,6 +51,17 @@ def test_every_layout(device, sizes, dtype):
         np.testing.assert_array_equal(asnumpy(padded), expected)
 
 
+@pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("is_widened", [False, True])
+def test_halves_are_summed_in_float32(device, half, is_widened):
+    # A total of half precision would stop growing at 2,048.
+    a, b = np.ones((1, 3, 4001), half), np.ones((1, 4001, 5), half)
+    out = device.empty((1, 3, 5), FLOAT32 if is_widened else half)
+    views = device.upload(a), device.upload(b), out
+    device.matmul(*(matrix(device, view) for view in views))
+    assert (asnumpy(out) == np.float32(4001).astype(out.dtype)).all()
+
+
 def test_the_strides_of_single_rows_columns_and_batches_are_ignored(device):
     values, out = device.upload(np.arange(6.0)), device.empty((2,), FLOAT64)
     row, columns = matrix(device, values[None, None, 1::2]), matrix(device, values.reshape((2, 3, 1)))
@@ -80,8 +91,8 @@ def test_a_product_is_one_launch_and_an_empty_one_none(simulated, square):
 @pytest.mark.parametrize(
     ("which", "change", "message"),
     [
-        (0, {"dtype": FLOAT64}, "all must be float32 or all float64"),
-        (2, {"dtype": FLOAT16}, "all must be float32 or all float64"),
+        (0, {"dtype": FLOAT64}, "all must be floats of one type"),
+        (2, {"dtype": FLOAT16}, "all must be floats of one type"),
         (0, {"columns": 3}, r"\[2, 4, 3\] times \[2, 4, 4\] does not give"),
         (1, {"batch": 3}, "does not give"),
         (0, {"row_stride": 3}, "one stride must be 1"),

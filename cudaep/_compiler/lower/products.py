@@ -15,7 +15,7 @@ from cudaep._compiler.lower.statements import If, Reduction, Reserve, Stage, Sto
 from cudaep._compiler.lower.values import Values
 from cudaep._compiler.trace.folding import compact, narrow_weight
 from cudaep._compiler.trace.ir import Op
-from cudaep._dtypes import FLOAT64, INT32, INT64, INTEGERS, DType
+from cudaep._dtypes import FLOAT64, HALVES, INT32, INT64, INTEGERS, DType
 from cudaep._primitives import Dim, Shape, dims
 from cudaep._primitives.eager_rules import LONGEST_EXACT_SUM
 
@@ -67,6 +67,8 @@ class _Product:
         self._spans = [[*range(rows_end), *depth], [*range(batch), *depth, *range(rows_end, op.rank)]]
         self._uses = [dims.product(op.shape[rows_end:]), dims.product(op.shape[batch:rows_end])]
         """How often each element of either operand is multiplied."""
+        self._has_halves = a.dtype in HALVES and a.dtype == op.args[1].dtype
+        """Whether both operands come in one half-precision type, as a GPU's do. Neither is then widened."""
         self._along, self._wide_type = self._choose_axis(), self._choose_wide_type()
 
     def _choose_axis(self) -> int:
@@ -78,7 +80,7 @@ class _Product:
         fixed = [(span, at) for span, at in zip(spans, places, strict=True) if at and not at.buffer.may_move]
         candidates = [x for x in candidates if not any(_is_strided(*pair, x) for pair in fixed)] or candidates
         for x, span, at, uses in zip(stored, spans, places, self._uses, strict=True):
-            if x.dtype != self._op.dtype and e.magnitude(uses) < _USES_WORTH_WIDENING:
+            if x.dtype != self._op.dtype and e.magnitude(uses) < _USES_WORTH_WIDENING and not self._has_halves:
                 # A narrow operand is converted a vector at a time, which is no reason to copy it first.
                 long = [axis for axis in candidates if axis in span and sizes[axis] >= _SHORTEST_CONVERTED]
                 candidates = [axis for axis in long if not (at and _is_strided(span, at, axis))] or candidates
@@ -126,6 +128,8 @@ class _Product:
 
     def _choose_wide_type(self) -> DType:
         """The type of the wide copies. The libraries multiply no integers, but float64 holds sums of short ones."""
+        if self._has_halves:
+            return self._op.args[0].dtype
         op, terms = self._op, dims.bounds(dims.product(self._shape[self._op.rank :]))[1]
         is_exact = op.dtype == INT32 and terms <= LONGEST_EXACT_SUM and all(map(_is_short, op.args))
         may_be_large = all(dims.bounds(uses)[1] >= _USES_WORTH_WIDENING for uses in self._uses)
@@ -133,6 +137,9 @@ class _Product:
 
     def _is_worth_widening(self) -> Dim:
         op = self._op
+        if self._has_halves:
+            dequantized = (uses for x, uses in zip(op.args, self._uses, strict=True) if _stored(x).dtype != x.dtype)
+            return dims.any_of(*(uses >= _USES_WORTH_WIDENING for uses in dequantized))
         suits_library = self._wide_type != op.dtype and dims.all_of(*(x >= _USES_WORTH_WIDENING for x in self._uses))
         narrow = [
             uses >= (_USES_WORTH_WIDENING if self._along in span else _SCALAR_USES_WORTH_WIDENING)
@@ -162,7 +169,7 @@ class _Product:
             strides = tuple(stride if varies[k] else 0 for k, stride in enumerate(copy.strides))
             return factor._replace(places={factor.op: copy._replace(strides=strides)})
 
-        total = result if dtype == op.dtype else temporary(op.shape, order)
+        total = result if dtype == op.dtype or self._has_halves else temporary(op.shape, order)
         self._multiply(list(map(widened, factors)), total)
         if total is not result:
             extents, index = domain(op.shape)

@@ -108,7 +108,8 @@ class Folder:
     """The constant folder of one trace. It remembers its results, and bounds the memory that they take."""
 
     def __init__(self, builder: Builder, memory_limit: int) -> None:
-        self._room = min(memory_limit // 4, _MOST_BYTES)
+        self.room = min(memory_limit // 4, _MOST_BYTES)
+        """The bytes that may yet be spent on saving time."""
         self._room_to_widen = _MOST_WIDENING
         self._builder = builder
         self._done: dict[Any, Op] = {}
@@ -129,14 +130,14 @@ class Folder:
             static: Any = shape
             size = math.prod(static)
             itemsize = max((x.dtype.itemsize for x in args), default=8) if dtype is None else dtype.itemsize
-            if size > _ALWAYS_FOLDED and size * itemsize > self._room:
+            if size > _ALWAYS_FOLDED and size * itemsize > self.room:
                 return None
             values = list(map(evaluate, args))
             if size > sum(compact(x).size for x in values) + _LARGEST_GROWTH or any(map(is_repetitive, values)):
                 return None
             with np.errstate(all="ignore"):
                 result = np.asarray(rule(host_namespace(), *values))
-            self._room -= result.nbytes
+            self.room -= result.nbytes
             self._done[key] = self._builder.constant(
                 result if result.shape == shape else np.broadcast_to(result, static)
             )

@@ -11,7 +11,7 @@ from cudaep._compiler.trace import views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, is_converted
 from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View, traced
-from cudaep._dtypes import FLOATS, NUMBERS, DType
+from cudaep._dtypes import FLOAT32, FLOATS, HALVES, NUMBERS, DType
 from cudaep._primitives import Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
 
@@ -20,6 +20,9 @@ _MOST_USES_OF_NARROW, _CACHED_BYTES = 8, 1 << 20
 """A computed operand is widened first if its elements are each multiplied more often, or if it then fits a cache."""
 _MOST_COPIED_ELEMENTS = 1 << 22
 """The most that a lifted product or a repacked operand may hold."""
+
+_FEWEST_FILTERS, _FEWEST_WEIGHTS, _FEWEST_GATHERED_TERMS = 32, 1 << 15, 1 << 26
+"""What makes a convolution large. Its weights stand in for its terms if those are known only at run time."""
 
 
 def dot(
@@ -31,17 +34,20 @@ def dot(
     contracted: int,
     dtype: DType,
     shape: Any,
-    is_gpu: bool = False,
+    is_gpu: bool,
 ) -> Tensor:
     """The product of `a` and `b`, summed in `dtype`. See `cudaep._primitives.dot`."""
     rule = functools.partial(rules.dot, batch=batch, contracted=contracted, shape=shape, dtype=dtype)
     if (folded := folder.fold(("dot", batch, contracted, dtype), [a, b], shape, rule)) is not None:
         return folded
-    a, b = _widened(builder, a, dtype), _widened(builder, b, dtype)
     rows, columns = a.rank - batch - contracted, b.rank - batch - contracted
     depth_axes = range(len(shape), len(shape) + contracted)
     depth = dims.product(b.shape[batch : batch + contracted])
     count = dims.product(shape)
+    # A GPU converts halves as it loads them, and cuBLAS takes them as they lie.
+    is_matrix = depth != 1 and not (isinstance(count, int) and count <= PACK_LIMIT)
+    if not (is_gpu and is_matrix and a.dtype in HALVES and dtype == FLOAT32):
+        a, b = _widened(builder, a, dtype), _widened(builder, b, dtype)
     if _is_tiny(a, b, count, depth):
         left = views.grid(builder, a).reshape(math.prod(map(int, shape[:batch])), -1, int(depth))
         right = views.grid(builder, b).reshape(len(left), int(depth), -1)
@@ -52,11 +58,13 @@ def dot(
         wide_a = p.unsqueeze(a, range(batch + rows, batch + rows + columns))
         order = [*range(batch), *range(batch + contracted, b.rank), *range(batch, batch + contracted)]
         return p.reduce("add", wide_a * p.unsqueeze(p.transpose(b, order), range(batch, batch + rows)), depth_axes)
-    if not batch and (lifted := _lift(builder, a, b, contracted, shape)) is not None:
+    if not batch and (lifted := _lift(builder, a, b, contracted, dtype, shape)) is not None:
         return lifted
     a = _narrowed(builder, a, dims.product(shape[batch + rows :]))
     b = _narrowed(builder, b, dims.product(shape[batch : batch + rows]))
-    if any(dim != 1 for dim in shape[batch + rows :]):
+    if is_gpu and contracted > 1 and _is_worth_gathering(b, dims.product(shape[batch : batch + rows]), depth, folder):
+        b = builder.add("dense", [b], "on every trip", b.dtype, b.shape)
+    elif any(dim != 1 for dim in shape[batch + rows :]):
         b = _repack(builder, b, a)
     elif a.level < b.level and not is_converted(a):
         order = [*range(batch), *range(batch + rows, a.rank), *range(batch, batch + rows)]
@@ -102,6 +110,15 @@ def _viewed_inside(builder: Builder, x: Op, view: Op) -> Op:
     return builder.add("map", [_viewed_inside(builder, arg, view) for arg in x.args], x.detail, x.dtype, view.shape)
 
 
+def _is_worth_gathering(windows: Op, filters: dims.Dim, depth: dims.Dim, folder: Folder) -> bool:
+    """Whether a convolution repays a copy of its windows as the columns of a matrix, which cuBLAS can then take."""
+    if windows.kind != "view" or not isinstance(filters, int) or not isinstance(depth, int):
+        return False
+    size = dims.product(windows.shape)
+    is_large = size * filters >= _FEWEST_GATHERED_TERMS if isinstance(size, int) else filters * depth >= _FEWEST_WEIGHTS
+    return is_large and filters >= _FEWEST_FILTERS and p.assume(size <= folder.room // windows.dtype.itemsize)
+
+
 def _is_tiny(a: Op, b: Op, count: dims.Dim, depth: dims.Dim) -> bool:
     if not (isinstance(count, int) and isinstance(depth, int)) or count > PACK_LIMIT:
         return False
@@ -132,7 +149,7 @@ def _repack(builder: Builder, weights: Op, other: Op) -> Op:
     return builder.add("dense", [weights], None, weights.dtype, weights.shape)
 
 
-def _lift(builder: Builder, a: Op, b: Op, contracted: int, shape: Shape) -> Tensor | None:
+def _lift(builder: Builder, a: Op, b: Op, contracted: int, dtype: DType, shape: Shape) -> Tensor | None:
     """A product of a scanned input, made for all trips at once.
 
     `x[trip] @ weights` on every trip is `(x @ weights)[trip]`: one large product, before the loop.
@@ -158,5 +175,5 @@ def _lift(builder: Builder, a: Op, b: Op, contracted: int, shape: Shape) -> Tens
             return None
         offsets = [0 if k == axis else offset for k, offset in enumerate(mapping.offsets)]
         everything = views.view(builder, source, (rows, *a.shape), [(axis, 1), *mapping.axes], offsets)
-        product = p.dot(everything, b, 0, contracted)
+        product = p.dot(everything, b, 0, contracted, dtype)
     return p.pick(product, 0, trip)

@@ -22,7 +22,7 @@ from cudaep._devices.cuda.quarantine import Quarantine, Receipt
 from cudaep._devices.cuda.runtime import BlockShape, Event, Function, Properties, Runtime
 from cudaep._devices.cuda.streams import LEGACY, ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
-from cudaep._dtypes import FLOAT32, FLOAT64, UINT8, DType, HostArray, describe
+from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, UINT8, DType, HostArray, describe, widened
 from cudaep._errors import DeviceError
 
 _OUT_OF_MEMORY = (("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 3))
@@ -38,6 +38,12 @@ _AS_IT_IS = contextlib.nullcontext()
 _FACTORS = [np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)]
 _ONE_AND_ZERO = {pair.dtype: (pair.ctypes.data, pair[1:].ctypes.data) for pair in _FACTORS}
 """The addresses of alpha and beta, which is how cuBLAS takes them."""
+
+_CUDA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
+"""CUDA_R_32F, CUDA_R_16F and CUDA_R_16BF."""
+
+_FLOAT32_REDUCTIONS = 16
+"""CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, which CuPy lacks. Without it, partial sums may be halves."""
 
 
 def _erf(x: Array) -> Array:
@@ -278,16 +284,24 @@ class CupyRuntime(Runtime):
     def gemm(self, call: Gemm) -> None:
         # CuPy keeps a handle for each thread and GPU, and sets its stream to the current one in every call.
         cublas, handle = cupy.cuda.cublas, self._gpu.cublas_handle
-        function = cublas.sgemmStridedBatched if call.dtype == FLOAT32 else cublas.dgemmStridedBatched
         operations = (cublas.CUBLAS_OP_N, cublas.CUBLAS_OP_T)
         first, second = operations[call.transpose_a], operations[call.transpose_b]
-        one, zero = _ONE_AND_ZERO[call.dtype]
+        one, zero = _ONE_AND_ZERO[widened(call.dtype)]
         # The caller's own code shares the handle, and may have asked it for TF32 or for factors in device memory.
         pointer_mode, math_mode = cublas.getPointerMode(handle), cublas.getMathMode(handle)
         cublas.setPointerMode(handle, cublas.CUBLAS_POINTER_MODE_HOST)
-        cublas.setMathMode(handle, cublas.CUBLAS_DEFAULT_MATH)
+        cublas.setMathMode(handle, _FLOAT32_REDUCTIONS if call.dtype in HALVES else cublas.CUBLAS_DEFAULT_MATH)
+        start = handle, first, second, call.m, call.n, call.k, one
         try:
-            function(handle, first, second, call.m, call.n, call.k, one, *call.a, *call.b, zero, *call.c, call.batch)
+            if call.dtype in HALVES:
+                types = call.dtype, call.dtype, call.result_type
+                operands = zip((call.a, call.b, call.c), types, strict=True)
+                a, b, c = ((x.address, _CUDA_TYPES[dtype], *x[1:]) for x, dtype in operands)
+                how = cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT
+                cublas.gemmStridedBatchedEx(*start, *a, *b, zero, *c, call.batch, *how)
+            else:
+                function = cublas.sgemmStridedBatched if call.dtype == FLOAT32 else cublas.dgemmStridedBatched
+                function(*start, *call.a, *call.b, zero, *call.c, call.batch)
         finally:
             cublas.setPointerMode(handle, pointer_mode)
             cublas.setMathMode(handle, math_mode)

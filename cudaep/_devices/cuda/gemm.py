@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from cudaep._dtypes import FLOAT32, FLOAT64, DType
+from cudaep._dtypes import FLOAT32, FLOAT64, HALVES, DType
 from cudaep._errors import DeviceError
 
 _LARGEST_INT = 2**31 - 1
@@ -39,7 +39,10 @@ class Operand(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """A call of `gemmStridedBatched`: c[m, n] = op(a)[m, k] op(b)[k, n], all column-major."""
+    """A call of `gemmStridedBatched`: c[m, n] = op(a)[m, k] op(b)[k, n], all column-major.
+
+    `dtype` is that of a and b. Halves are summed in float32, and c is of their type unless it `is_widened` to float32.
+    """
 
     dtype: DType
     transpose_a: bool
@@ -51,6 +54,11 @@ class Gemm(NamedTuple):
     b: Operand
     c: Operand
     batch: int
+    is_widened: bool = False
+
+    @property
+    def result_type(self) -> DType:
+        return FLOAT32 if self.is_widened else self.dtype
 
 
 def is_for_cublas(batch: int, rows: int, columns: int, depth: int) -> bool:
@@ -60,15 +68,20 @@ def is_for_cublas(batch: int, rows: int, columns: int, depth: int) -> bool:
 @functools.lru_cache(maxsize=1024)  # A loop asks for the same few on every trip.
 def as_gemm(a: Matrix, b: Matrix, out: Matrix) -> Gemm:
     """To cuBLAS a row-major matrix is its own transpose, so it is asked for out' = b' a'."""
-    if out.dtype not in (FLOAT32, FLOAT64) or not a.dtype == b.dtype == out.dtype:
-        raise DeviceError(f"matmul: all must be float32 or all float64, not {a.dtype}, {b.dtype} and {out.dtype}")
+    is_widened = a.dtype in HALVES and out.dtype == FLOAT32
+    if a.dtype not in (FLOAT32, FLOAT64, *HALVES) or a.dtype != b.dtype or not (is_widened or out.dtype == a.dtype):
+        types = f"{a.dtype}, {b.dtype} and {out.dtype}"
+        raise DeviceError(f"matmul: all must be floats of one type, or halves that give float32, not {types}")
     fits = (a.rows, a.columns, b.columns) == (out.rows, b.rows, out.columns)
     if not fits or not {a.batch, b.batch} <= {1, out.batch}:
         raise DeviceError("matmul: {} times {} does not give {}".format(*map(_shape, (a, b, out))))
     (transpose_a, left), (transpose_b, right), (transpose_out, result) = map(_operand, (a, b, out))
+    if out.dtype in HALVES and not a.columns:
+        raise DeviceError("matmul: an empty sum must go to float32 or float64")
     if transpose_out:
         raise DeviceError(f"matmul: the output's column stride is {out.column_stride}, not 1")
-    return Gemm(out.dtype, transpose_b, transpose_a, out.columns, out.rows, a.columns, right, left, result, out.batch)
+    sizes = out.columns, out.rows, a.columns
+    return Gemm(a.dtype, transpose_b, transpose_a, *sizes, right, left, result, out.batch, is_widened)
 
 
 def _shape(x: Matrix) -> list[int]:

@@ -30,7 +30,7 @@ from cudaep._devices.sim.array import (
     wrapped_indices,
 )
 from cudaep._devices.sim.engine import engine
-from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INTEGERS, DType, HostArray
+from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INTEGERS, DType, HostArray, widened
 from cudaep._errors import DeviceError
 
 _ATOMIC_TYPES = frozenset(dtype for dtype in INTEGERS | FLOATS if dtype.itemsize >= 4)
@@ -234,32 +234,33 @@ def gemm(call: Gemm) -> None:
     """A column-major product as cuBLAS makes it, with checks of its arguments and of the memory that they name."""
     if not all(0 < number < 2**31 for number in (call.m, call.n, call.k, call.batch)):
         raise DeviceError(f"sim: cuBLAS was given an empty or oversized product: {call}")
-    a = _matrices("A", call, call.a, *((call.k, call.m) if call.transpose_a else (call.m, call.k)))
-    b = _matrices("B", call, call.b, *((call.n, call.k) if call.transpose_b else (call.k, call.n)))
-    c = _matrices("C", call, call.c, call.m, call.n)
+    a = _matrices("A", call.dtype, call.batch, call.a, *((call.k, call.m) if call.transpose_a else (call.m, call.k)))
+    b = _matrices("B", call.dtype, call.batch, call.b, *((call.n, call.k) if call.transpose_b else (call.k, call.n)))
+    c = _matrices("C", call.result_type, call.batch, call.c, call.m, call.n)
     columns = np.add.outer(np.arange(call.batch) * call.c.batch_stride, np.arange(call.n) * call.c.leading_dimension)
     if (np.diff(np.sort(columns, axis=None)) < call.m).any():
         raise DeviceError("sim: cuBLAS's matrices C overlap each other")
     if np.shares_memory(c, a) or np.shares_memory(c, b):
         raise DeviceError("sim: cuBLAS's C overlaps A or B")
     stream.launch("cublas.gemm")
+    a, b = (x.astype(widened(call.dtype), copy=False) for x in (a, b))
     c[...] = np.matmul(a.swapaxes(1, 2) if call.transpose_a else a, b.swapaxes(1, 2) if call.transpose_b else b)
 
 
-def _matrices(name: str, call: Gemm, operand: Operand, rows: int, columns: int) -> HostArray:
+def _matrices(name: str, dtype: DType, batch: int, operand: Operand, rows: int, columns: int) -> HostArray:
     address, leading, batch_stride = operand
-    size = call.dtype.itemsize
+    size = dtype.itemsize
     if not rows <= leading < 2**31:
         raise DeviceError(f"sim: cuBLAS's {name} has {rows} rows, but the leading dimension {leading}")
     if batch_stride < 0:
         raise DeviceError(f"sim: cuBLAS's {name} has the negative batch stride {batch_stride}")
     if address % size:
         raise DeviceError(f"sim: cuBLAS's {name} is misaligned at {address:#x}")
-    nbytes = ((call.batch - 1) * batch_stride + (columns - 1) * leading + rows) * size
+    nbytes = ((batch - 1) * batch_stride + (columns - 1) * leading + rows) * size
     if nbytes > (room := engine().room_at(address, False)):
         raise DeviceError(
             f"sim: cuBLAS's {name} is out of bounds: it spans {nbytes} bytes, "
             f"and {room} of live device memory lie at {address:#x}"
         )
     memory = memoryview((ctypes.c_char * nbytes).from_address(address))
-    return np.ndarray((call.batch, rows, columns), call.dtype, memory, 0, (batch_stride * size, size, leading * size))
+    return np.ndarray((batch, rows, columns), dtype, memory, 0, (batch_stride * size, size, leading * size))

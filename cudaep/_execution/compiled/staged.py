@@ -57,19 +57,26 @@ def _formula(expression: p.Expression, earlier: Sequence[Formula]) -> Formula:
     return lambda v: np.asarray(eager_rules.apply(xp, op, [np.asarray(arg(v)) for arg in args], dtype))[()]
 
 
-def _gemm(device: CudaDevice, dtype: DType, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
+def _gemm(
+    device: CudaDevice, dtype: DType, addresses: Sequence[int], sizes: Sequence[int], half: DType | None = None
+) -> bool:
+    """A product whose result is of `dtype`. So are its factors, unless they are of the type `half`."""
     is_valid, batch, rows, columns, depth, *layouts = sizes
     if not (is_valid and is_for_cublas(batch, rows, columns, depth) and device.has_blas):
         return False
     matrices = []
     for k, shape in enumerate([(rows, depth), (depth, columns), (rows, columns)]):
         offset, *strides = layouts[4 * k : 4 * k + 4]
-        matrices.append(Matrix(addresses[k] + offset * dtype.itemsize, dtype, batch, *shape, *strides))
+        own = dtype if half is None or k == 2 else half
+        matrices.append(Matrix(addresses[k] + offset * own.itemsize, own, batch, *shape, *strides))
     device.matmul(*matrices)
     return True
 
 
-LIBRARIES = {"gemm": _gemm}
+LIBRARIES: dict[str, Callable[[CudaDevice, DType, Sequence[int], Sequence[int]], bool]] = {
+    "gemm": _gemm,
+    **{f"gemm_{half}": functools.partial(_gemm, half=half) for half in HALVES},
+}
 """Each makes a call from its buffers' addresses and its sizes, or says that the fallback is to do the work."""
 
 

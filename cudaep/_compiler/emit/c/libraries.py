@@ -28,5 +28,13 @@ def _gemm(call: Call) -> tuple[Slot, Dim]:
     return Slot.SGEMM if call.dtype == FLOAT32 else Slot.DGEMM, dims.all_of(call.is_valid, *is_long, overflows)
 
 
-LIBRARIES: dict[str, Callable[[Call], tuple[Slot, Dim]]] = {"gemm": _gemm}
+def _never(call: Call) -> tuple[Slot, Dim]:
+    return Slot.SGEMM, 0
+
+
+LIBRARIES: dict[str, Callable[[Call], tuple[Slot, Dim]]] = {
+    "gemm": _gemm,
+    "gemm_float16": _never,
+    "gemm_bfloat16": _never,
+}
 """Each gives the slot of its function, and the condition on which to call that instead of the fallback."""

@@ -49,7 +49,7 @@ def tiled(
 
     While it multiplies one step of the depth, the next is on its way into registers.
     """
-    kind, itemsize, write = nest.total_type, found.result.buffer.dtype.itemsize, nest.writer.dim
+    kind, itemsize, write = nest.total_type, found.a.value.dtype.itemsize, nest.writer.dim
     step, wide_lanes = _STEP_BYTES // itemsize, 1 << threads.bit_length() // 2
     high, wide = _outputs_each(found, (threads // wide_lanes, wide_lanes), blocks)
     height, width = high * threads // wide_lanes, wide * wide_lanes
