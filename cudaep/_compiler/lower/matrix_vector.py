@@ -177,14 +177,14 @@ def layout(found: MatrixVector, threads: int, blocks: int, is_resident: bool = F
     return _quickest(problem)
 
 
-def cycles(stage: Stage, threads: int, blocks: int) -> float | None:
+def cycles(stage: Stage, threads: int, blocks: int, is_resident: bool = False) -> float | None:
     """The time of the busiest block, if the stage is a matrix-vector product."""
     found = find(stage, blocks)
-    chosen = found and layout(found, threads, blocks)
+    chosen = found and layout(found, threads, blocks, is_resident)
     if found is None or chosen is None:
         return None
     streamed = found.size(*found.batch, found.columns, found.depth) * found.matrix.buffer.dtype.itemsize / blocks
-    return max(chosen.cycles, streamed / (_BYTES_PER_CYCLE if blocks > 1 else _LINE_BYTES))
+    return max(chosen.cycles, streamed / (_BYTES_PER_CYCLE if blocks > 1 and not is_resident else _LINE_BYTES))
 
 
 @functools.lru_cache(maxsize=256)  # A model's layers ask alike.
