@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, index, variables_of, walk
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.strategies import Chosen
 from cudaep._dtypes import INT64
 from cudaep._primitives import Dim, Sym, dims
 
@@ -42,6 +43,7 @@ def link(
     memory: Memory,
     inputs: out.Inputs,
     listing: str,
+    chosen: Sequence[Chosen],
 ) -> out.Program:
     """The program of emitted code."""
     linker = _StagedLinker(code, lowered, memory) if isinstance(code, StagedCode) else _Linker(code, lowered, memory)
@@ -58,7 +60,7 @@ def link(
         deliveries=tuple(map(linker.delivery, lowered.deliveries)),
         shareable=lowered.shareable,
         checks=tuple(linker.checks.items),
-        loops=placement.loops_of(strategy, code, lowered, memory),
+        loops=placement.loops_of(code, chosen),
         branches=s.origins_of(x for x in s.every(lowered.block) if isinstance(x, s.If)),
         listing=listing,
     )
@@ -96,12 +98,13 @@ class _Linker:
         return out.Persistent(
             frame_size=layout.size,
             argument_count=layout.argument_count,
-            presets={layout.moving[buffer]: memory.offsets[buffer] for buffer in memory.swapped},
+            presets=layout.presets,
             constant_slots=tuple(layout.constants.values()),
             libraries=frozenset(code.services),
             scratch=layout.scratch,
             has_heap=bool(memory.slots),
-            threads=code.threads,
+            entries=tuple(code.entries),
+            calls=code.calls,
             loops=tuple(code.loops),
             reports={point: self._deliveries[report] for point, report in code.reports.items()},
             sections=tuple(code.sections),

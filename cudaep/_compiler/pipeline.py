@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from cudaep._compiler import strategies
 from cudaep._compiler.emit import persistent
 from cudaep._compiler.emit.c.dialect import CDialect
 from cudaep._compiler.emit.c.target import host_target
 from cudaep._compiler.emit.cuda import staged
-from cudaep._compiler.emit.cuda.dialect import SHARED_BYTES, CudaDialect
 from cudaep._compiler.emit.cuda.staged import StagedCode
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.link import link
-from cudaep._compiler.lower import costs, libraries, memory, splitting
+from cudaep._compiler.lower import costs, memory, splitting
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
-from cudaep._compiler.lower.statements import Lowered, every
+from cudaep._compiler.lower.statements import Lowered
 from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._compiler.trace import forms, views
 from cudaep._compiler.trace.graphs import GraphTracer
@@ -48,16 +47,25 @@ class Request(NamedTuple):
     """The paths of the nodes whose assumptions have failed, and may not be made again. None stands for all."""
     is_timed: bool = False
     """Whether a persistent program times its own sections."""
+    measured: tuple[tuple[str, str], ...] = ()
+    """The outermost loops, by path, whose strategies are not left to their prices."""
 
 
 class Planned(NamedTuple):
     """A graph as far as it is independent of the dialect: traced, lowered, fused, and given memory."""
 
-    strategy: str
     lowered: Lowered
-    memory: memory.Memory
+    schedule: strategies.Schedule
     inputs: Inputs
     listing: str
+
+    @property
+    def strategy(self) -> str:
+        return self.schedule.strategy
+
+    @property
+    def memory(self) -> memory.Memory:
+        return self.schedule.memory_in_loops
 
 
 class _Inputs:
@@ -99,27 +107,23 @@ class _Inputs:
 @np.errstate(all="ignore")
 def translate(graph: Graph, request: Request) -> Program:
     """A graph's program, or an `UncompilableError`. A fault that is certain is compiled, to be raised when reached."""
-    strategy, lowered, plan, inputs, listing = planned(graph, request)
+    lowered, schedule, inputs, listing = planned(graph, request)
     code: PersistentCode | StagedCode
     try:
-        if strategy == "staged":
-            code = staged.emit(lowered, plan)
+        if schedule.strategy == "staged":
+            code = staged.emit(lowered, schedule.memory)
         else:
-            dialect = (
-                CDialect(host_target())
-                if strategy == "c"
-                else CudaDialect(strategy, multiprocessors=request.machine.multiprocessors)
+            code = persistent.emit(
+                lowered, schedule.memory, schedule.kernels, inputs.count, schedule.price, request.is_timed
             )
-            price = functools.partial(costs.price, strategy=strategy, machine=request.machine)
-            code = persistent.emit(lowered, plan, dialect, inputs.count, price, request.is_timed)
-        return link(strategy, code, lowered, plan, inputs, listing)
+        return link(schedule.strategy, code, lowered, schedule.memory, inputs, listing, schedule.chosen)
     finally:
         lowered.constants.clear()  # The emitters are in cycles, which must not keep the weights.
 
 
 def planned(graph: Graph, request: Request) -> Planned:
     """The phases before `emit`."""
-    specs, machine, sizes, disproved, _ = request
+    specs, machine, sizes, disproved, _, measured = request
     tracer = Tracer(lambda path: disproved is not None and path not in disproved, machine.memory_limit, machine.is_gpu)
     inputs = _Inputs(tracer, dict(sizes))
     with _tracing(tracer):
@@ -128,19 +132,20 @@ def planned(graph: Graph, request: Request) -> Planned:
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
-    if machine.strategies != ("c",):
+    if machine.is_gpu:
         splitting.split(lowered.block)
-    strategy = costs.choose(lowered.block, machine)
-    if strategy in ("block", "grid"):
-        libraries.drop_calls(lowered.block)
-    shared_bytes = _shared_bytes(lowered, inputs.count) if strategy == "block" else 0
-    plan = memory.plan(lowered.block, shared_bytes, machine.memory_limit)
+        schedule = strategies.choose(lowered, machine, inputs.count, dict(measured))
+    else:
+        schedule = strategies.on_cpu(lowered, machine, CDialect(host_target()))
     lowered.shareable = memory.shareable(lowered.block)
     stacked = frozenset(k for k, spec in enumerate(specs) if isinstance(spec, SequenceSpec) and spec.stacked)
     dimensions = tuple((op.detail.position, op.detail.axis) for op in parameters)
     taken = Inputs(inputs.count, stacked, frozenset(inputs.resized), dimensions)
-    listing = f"Traced:\n{traced}\nLowered, for the strategy '{strategy}':\n{format_lowered(lowered, plan)}"
-    return Planned(strategy, lowered, plan, taken, listing)
+    used = ", then ".join(f"'{x}'" for x in [x.strategy for x in schedule.kernels] or ["staged"])
+    listing = (
+        f"Traced:\n{traced}\nLowered, for the strategy {used}:\n{format_lowered(lowered, schedule.memory_in_loops)}"
+    )
+    return Planned(lowered, schedule, taken, listing)
 
 
 @contextmanager
@@ -150,12 +155,6 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
             yield
     finally:
         tracer.builder.release()
-
-
-def _shared_bytes(lowered: Lowered, inputs: int) -> int:
-    """The shared memory that is left even if every buffer and variable takes two slots of the frame."""
-    resources = set().union(*(x.reads | x.writes for x in every(lowered.block)))
-    return SHARED_BYTES - 16 * (len(resources) + inputs + sum(len(x.numbers) for x in lowered.deliveries) + 64)
 
 
 def infer_rows(node: Node, specs: Sequence[Spec], *vaguer: Sequence[Spec]) -> list[tuple[DType, tuple[int, ...]]]:

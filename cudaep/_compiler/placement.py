@@ -1,6 +1,8 @@
-"""Where a program keeps each loop's values, in the words that `explain` shows."""
+"""Where a program keeps each loop's values, in the words that `explain` shows, and how it runs the loop."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode
 from cudaep._compiler.emit.persistent import PersistentCode
@@ -8,11 +10,10 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Variable, variables_of
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.program import LoopPlacement, Placement
+from cudaep._compiler.strategies import Chosen
 
 
-def loops_of(
-    strategy: str, code: PersistentCode | StagedCode, lowered: s.Lowered, memory: Memory
-) -> dict[str, LoopPlacement]:
+def loops_of(code: PersistentCode | StagedCode, stretches: Sequence[Chosen]) -> dict[str, LoopPlacement]:
     """The placements of the model's loops, by path."""
     on_host = code.on_host if isinstance(code, StagedCode) else None
     staged = {x.trip: x for x in s.every(code.steps) if isinstance(x, s.While)} if isinstance(code, StagedCode) else {}
@@ -20,7 +21,8 @@ def loops_of(
     def variable(scalar: Variable) -> str:
         return "registers" if on_host is None else "host memory" if scalar in on_host else "device memory"
 
-    def place(loop: s.While) -> LoopPlacement:
+    def place(loop: s.While, chosen: Chosen) -> LoopPlacement:
+        strategy, memory = chosen.strategy, chosen.stretch.memory
         moves: dict[Buffer, set[type]] = {}
         for copy in (x for x in s.every(loop.body) if isinstance(x, s.Copy)):
             moves.setdefault(copy.buffer, set()).add(type(copy))
@@ -45,9 +47,14 @@ def loops_of(
             tuple(map(value, loop.state)),
             tuple(map(value, loop.rows)),
             sum(isinstance(x, Launch | LibraryCall) for x in s.every(staged[loop.trip].body)) if staged else None,
+            strategy,
+            None if chosen.pricer is None else chosen.pricer.trip(loop),
+            chosen.choice,
+            loop.by_rows,
         )
 
-    return {x.path: place(x) for x in s.every(lowered.block) if isinstance(x, s.While) and x.path is not None}
+    loops = ((x, chosen) for chosen in stretches for x in s.every(chosen.stretch.block) if isinstance(x, s.While))
+    return {x.path: place(x, chosen) for x, chosen in loops if x.path is not None}
 
 
 def _memory_of(buffer: Buffer, memory: Memory, kind: str) -> str:

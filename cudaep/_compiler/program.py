@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from cudaep._devices import BlockShape
 from cudaep._dtypes import DType, HostArray
 
 # What goes in and comes out.
@@ -133,6 +134,34 @@ class Placement(NamedTuple):
     place: str
 
 
+class Counts(NamedTuple):
+    """What one trip of a loop does on a GPU, at typical sizes. A branch counts as its larger arm, a rare one not."""
+
+    stages: int = 0
+    steps: int = 0
+    """The loop iterations of each stage's busiest thread, added up."""
+    block_barriers: int = 0
+    grid_barriers: int = 0
+    library_calls: int = 0
+    cycles: int = 0
+    """Its price."""
+    blocks: int = 0
+    """This and the next: the most that are at work in any one stage."""
+    threads: int = 0
+
+
+class Choice(NamedTuple):
+    """How the strategy of an outermost loop, and so of the loops in it, was chosen."""
+
+    loop: str | None
+    """The path by which a measurement names it."""
+    prices: Mapping[str, int]
+    """Its cycles under each strategy that was considered."""
+    rivals: tuple[str, ...]
+    """The other strategies whose prices are too close to decide."""
+    is_measured: bool
+
+
 class LoopPlacement(NamedTuple):
     """Where a program keeps one loop's values. `kernels` counts those of a staged body, at every depth."""
 
@@ -141,6 +170,12 @@ class LoopPlacement(NamedTuple):
     state: tuple[Placement, ...]
     rows: tuple[Placement, ...]
     kernels: int | None
+    strategy: str
+    trip: Counts | None
+    """None on a CPU. For a loop that goes `by_rows`, one pass, in which each row makes many trips."""
+    choice: Choice
+    by_rows: str | None
+    """What each independent row is given to, in words."""
 
 
 # A program that is one function.
@@ -186,6 +221,10 @@ class Stop(IntEnum):
     REPORT = 5
     BUDGET_EXCEEDED = 6
     """After independent rows have made more trips than were granted."""
+    CALL = 7
+    """For the host to call a library. It then sets NEEDED to whether the fallback must do the work after all."""
+    HANDED_OVER = 8
+    """To the next kernel, which is already queued."""
 
 
 class Section(NamedTuple):
@@ -196,8 +235,29 @@ class Section(NamedTuple):
     origins: frozenset[str]
 
 
+class Entry(NamedTuple):
+    """A function of a persistent program. It goes on from the points from `first_point` up to the next one's."""
+
+    name: str
+    strategy: str
+    blocks: int
+    """The most that it can use."""
+    shape: BlockShape
+    first_point: int
+
+
+class HostCall(NamedTuple):
+    """A library that a persistent kernel stops for. It reports its `buffers`' addresses, then a `Call`'s sizes."""
+
+    library: str
+    dtype: DType
+    buffers: int
+    sizes: int
+    section: Section
+
+
 class Persistent(NamedTuple):
-    """A program that is one function, in C or as a persistent kernel. Its one argument is the frame.
+    """A program that is one function in C, or a few persistent kernels in a row. The one argument is the frame.
 
     After the `Slot`s the frame has the arguments: the addresses of the inputs and the deliveries, the run-time
     dimensions, and the first draws. A delivery's growing buffer is named by the slot that has its address.
@@ -214,8 +274,9 @@ class Persistent(NamedTuple):
     scratch: int
     """The first slot of the numbers that it reports."""
     has_heap: bool
-    threads: int
-    """The most that any stage can use on a GPU."""
+    entries: tuple[Entry, ...]
+    calls: Mapping[int, HostCall]
+    """By the point at which it stops."""
     loops: tuple[str, ...]
     """The paths of the outermost loops."""
     reports: Mapping[int, int]
@@ -400,6 +461,7 @@ class Program:
     """A compiled graph. `str` gives its traced IR and its lowered IR."""
 
     strategy: str
+    """That of its dearest loop. `loops` has each one's."""
     prelude: str
     """The definitions that each kernel's source needs before it."""
     kernels: Mapping[str, str]
@@ -424,6 +486,12 @@ class Program:
     def source(self) -> str:
         """The prelude and all the kernels, as one translation unit."""
         return "\n".join([self.prelude, *self.kernels.values()])
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        """All that it uses."""
+        entries = self.code.entries if isinstance(self.code, Persistent) else ()
+        return tuple(dict.fromkeys([self.strategy, *(x.strategy for x in entries)]))
 
     @property
     def has_assumptions(self) -> bool:

@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cudaep._compiler import Machine, Program, Request, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler import Program, Request, SequenceSpec, Spec, TensorSpec
 from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError
 from cudaep._devices.forking import cached_property
-from cudaep._devices.meter import GPU_LIMIT
 from cudaep._errors import DeviceError, FeedError, UncompilableError
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
+from cudaep._execution.compiled.loading import machine_of
 from cudaep._execution.program_files import ProgramFiles
 from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
@@ -208,19 +208,20 @@ class ProgramCache:
     ) -> Executable:
         """A loaded program under the first strategy that works, or a `DeviceError`."""
         device = self._device
-        multiprocessors = device.properties.multiprocessors if isinstance(device, CudaDevice) else 1
         disproved = variants.disproved if len(variants.disproved) < _MOST_DISPROVED else None
         while True:
-            machine = Machine(self._strategies, multiprocessors, int(min(device.meter.limit, GPU_LIMIT)))
-            request = Request(specs, machine, tuple(sizes.items()), disproved)
+            request = Request(specs, machine_of(device, self._strategies), tuple(sizes.items()), disproved)
             program = self._files.program(_as_graph(unit), request)
+            suspect = program.strategy
             try:
                 with device.failures():
                     if isinstance(device, CudaDevice):
-                        self_test.require_pass(device, program.strategy)
+                        # The program's main strategy comes last, and so is blamed if the program does not load.
+                        for suspect in reversed(program.strategies):
+                            self_test.require_pass(device, suspect)
                     executable = self._load(unit, program)
             except DeviceError as error:
-                if not self._abandon(program.strategy, error):
+                if not self._abandon(suspect, error):
                     raise
             else:
                 variants.requests[executable] = request

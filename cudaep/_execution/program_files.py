@@ -76,9 +76,9 @@ class ProgramFiles:
         return digest.hexdigest()
 
     def _key(self, graph: Graph, request: Request) -> Iterator[str]:
-        specs, machine, sizes, disproved, is_timed = request
+        specs, machine, sizes, disproved, is_timed, measured = request
         yield from (build_id(), str(self._digest), repr(host_target()), repr(sorted(custom.registered)))
-        yield repr((machine, sizes, disproved if disproved is None else sorted(disproved), is_timed))
+        yield repr((machine, sizes, disproved if disproved is None else sorted(disproved), is_timed, measured))
         for spec in specs:
             if not isinstance(spec, Known):
                 yield repr(spec)

@@ -98,7 +98,8 @@ def test_a_large_staged_product_goes_to_cublas_if_it_is_there(has_blas, monkeypa
 
 
 def _trip_of(source):
-    return source[source.rindex("for (;;)") : source.rindex("stop:")]
+    start = source.rindex("for (;;)")
+    return source[start : source.index("\n  }\n", start)]
 
 
 def test_threads_that_keep_to_their_own_elements_never_wait():
@@ -119,7 +120,7 @@ def test_the_trial_notices_missing_barriers(launch, untried, monkeypatch):
 def test_one_block_keeps_small_state_and_weights_in_shared_memory():
     workload = workloads.greedy_decoder(8, 16, 2, 30)
     memory = planned(workload.model, workload.feeds, "block").memory
-    assert {buffer.kind for buffer in memory.shared} == {"temporary", "constant"}
+    assert {buffer.kind for buffer in memory.shared} >= {"temporary", "constant"}
 
 
 def test_the_strategy_follows_the_sizes():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._devices import sim
+from cudaep._devices import Kernel, sim
 from cudaep._devices.cuda.device import CudaDevice
 from cudaep._execution.eager.backend import EagerBackend
 from tests.session.support import assert_same, f32, parse, run
@@ -54,18 +54,14 @@ def test_from_the_device_they_come_with_one_wait_for_both():
 @pytest.mark.parametrize(("fed", "planted", "trips"), [(M, 5, 5), (True, False, 0)], ids=["M", "condition"])
 def test_a_compiled_kernel_reads_them_there(monkeypatch, pinned, fed, planted, trips):
     """The pinned value is replaced just before the launch, and the loop has to follow it."""
-    load_program = CudaDevice.load_program
+    launch = Kernel.__call__
 
-    def load_with_a_swap(device, source):
-        def launch(frame):
-            for block in pinned:
-                if block is not frame:
-                    block[block == fed] = planted
-            real(frame)
+    def launch_after_a_swap(kernel, blocks, arguments, cooperative=False):
+        for block in pinned:
+            if block.ctypes.data != arguments[0]:
+                block[block == fed] = planted
+        launch(kernel, blocks, arguments, cooperative)
 
-        real = load_program(device, source)
-        return launch
-
-    monkeypatch.setattr(CudaDevice, "load_program", load_with_a_swap)
+    monkeypatch.setattr(Kernel, "__call__", launch_after_a_swap)
     session = cudaep.InferenceSession(MODEL, "sim", "compiled")
     assert_same(run(session, n=M, go=True, x=f32(1, 2)), [f32(1, 2) * (trips + 1)])

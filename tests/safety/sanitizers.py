@@ -73,7 +73,7 @@ def switch_on():
     program_cache.LaunchLimits = lambda: LaunchLimits(first_heap_bytes=0, heap_growth=0)
     ProgramFiles._digest = None  # Stored programs have no fences.
     plans, link = weakref.WeakKeyDictionary(), pipeline.link
-    memory._pack = _apart
+    memory.pack = _apart
     prelude, reserve, start = CDialect.prelude, persistent._Emitter._reserve, PersistentInstance.__init__
     CDialect.prelude = lambda *arguments: [*prelude(*arguments), _FENCE]
 
@@ -111,7 +111,7 @@ def switch_on():
 def _apart(buffers, conflicts):
     offsets, end = {}, _GAP
     for buffer in buffers:
-        offsets[buffer], end = end, memory._aligned(end + buffer.size + _GAP)
+        offsets[buffer], end = end, memory.aligned(end + buffer.size + _GAP)
     return offsets, end
 
 

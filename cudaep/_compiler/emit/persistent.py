@@ -1,4 +1,4 @@
-"""A program as one function: its control flow, and the points at which it can stop and resume."""
+"""A program as one function, or as a few kernels in a row: its control flow, and where it can stop and resume."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cudaep._compiler.emit.dialect import Barrier, Dialect, included
-from cudaep._compiler.emit.functions import Functions, StageFunction
+from cudaep._compiler.emit.cuda.dialect import WORKSPACE_SLOTS, CudaDialect, apart
+from cudaep._compiler.emit.dialect import Barrier, included
 from cudaep._compiler.emit.nest import Lines, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
+from cudaep._compiler.emit.stretches import Kernel, Stretch
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, Buffer
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.sections import divide
-from cudaep._compiler.program import Section, Slot, Stop
-from cudaep._devices import PROGRAM_ENTRY, cancellation
+from cudaep._compiler.program import Entry, HostCall, Section, Slot, Stop
+from cudaep._devices import PROGRAM_ENTRY, BlockShape, cancellation
 from cudaep._primitives import Dim, Shape, Sym, dims
 
 _BARRIERS = {Barrier.NONE: [], Barrier.BLOCK: ["BARRIER;"], Barrier.GRID: ["FULL_BARRIER;"]}
@@ -36,6 +37,8 @@ class FrameLayout:
     constants: dict[Buffer, int] = field(default_factory=dict)
     moving: dict[Buffer, int] = field(default_factory=dict)
     """A buffer that grows has its address there, and its capacity in the next slot. One that only swaps, its offset."""
+    presets: dict[int, int] = field(default_factory=dict)
+    """Those offsets at the start, by slot."""
     tallies: int | None = None
     """In a profiled program, the address at which it adds up its sections."""
     scratch: int = 0
@@ -49,7 +52,7 @@ class FrameLayout:
 class PersistentCode(NamedTuple):
     """A persistent program as it is emitted, before linking.
 
-    `threads` is the most that any stage can use on a GPU. `loops` are the outermost ones' paths.
+    `loops` are the outermost ones' paths.
     """
 
     prelude: str
@@ -57,7 +60,8 @@ class PersistentCode(NamedTuple):
     layout: FrameLayout
     checks: list[s.Check]
     services: set[Slot]
-    threads: int
+    entries: list[Entry]
+    calls: dict[int, HostCall]
     loops: list[str]
     reports: dict[int, s.WatchReport]
     """By the point at which the program resumes."""
@@ -65,21 +69,36 @@ class PersistentCode(NamedTuple):
     """What a profiled program times."""
 
 
-Price = Callable[[s.Statement], Dim]
+Price = Callable[[Stretch, s.Statement], Dim]
 
 
 def emit(
-    lowered: s.Lowered, memory: Memory, dialect: Dialect, inputs: int, price: Price, timed: bool
+    lowered: s.Lowered, memory: Memory, kernels: Sequence[Kernel], inputs: int, price: Price, timed: bool
 ) -> PersistentCode:
-    """The one function of a lowered program. If `timed`, it times its own sections."""
-    return _Emitter(lowered, memory, dialect, inputs, price).emit(timed)
+    """The functions of a lowered program. If `timed`, they time their own sections."""
+    return _Emitter(lowered, memory, kernels, inputs, price).emit(timed)
+
+
+@dataclass
+class _Function:
+    """The parts of one function. `fetch` fills shared memory when it resumes, and `stow` saves that when it stops."""
+
+    first_point: int
+    resumptions: Lines = field(default_factory=list)
+    body: Lines = field(default_factory=list)
+    fetch: Lines = field(default_factory=list)
+    stow: Lines = field(default_factory=list)
 
 
 class _Emitter:
     """One walk over a lowered program, which lays out its frame and numbers the points where it can stop."""
 
-    def __init__(self, lowered: s.Lowered, memory: Memory, dialect: Dialect, inputs: int, price: Price) -> None:
-        self._lowered, self._memory, self._dialect, self._price = lowered, memory, dialect, price
+    def __init__(
+        self, lowered: s.Lowered, memory: Memory, kernels: Sequence[Kernel], inputs: int, price: Price
+    ) -> None:
+        self._lowered, self._memory, self._kernels, self._price = lowered, memory, kernels, price
+        self._stretch, self._function = kernels[0].stretches[0], _Function(0)
+        self._dialect = self._stretch.dialect
         self._liveness = Liveness(lowered.block)
         counts = inputs, sum(len(x.buffers) for x in lowered.deliveries), len(lowered.parameters)
         self._layout = layout = FrameLayout(sum(counts), len(Slot))
@@ -87,17 +106,16 @@ class _Emitter:
         growing = layout.take(2 * len(set(memory.slots.values())))
         layout.moving = {buffer: growing + 2 * slot for buffer, slot in memory.slots.items()}
         layout.moving |= {buffer: layout.take(2) for buffer in memory.swapped}
-        self._functions = Functions(dialect)
-        stages = [x for x in (s.stage_of(x) or x for x in s.every(lowered.block)) if isinstance(x, s.Parallel)]
-        self._stages: dict[s.Statement, StageFunction] = {x: self._functions.stage(x) for x in stages}
-        self._mappings = {x: made.code.mapping for x, made in self._stages.items() if made.code.mapping}
-        self._barriers = dict(dialect.barriers(lowered.block, memory, self._mappings))
+        layout.presets = {layout.moving[buffer]: memory.offsets[buffer] for buffer in memory.swapped}
+        self._shared_slots: dict[Buffer, int] = {}
+        """Where the present stretch keeps the offsets of the buffers that swap in shared memory."""
         # The caller may give an output the memory of an input, which other threads may still be reading.
-        self._barriers |= {lowered.block[step]: Barrier.GRID for step in lowered.shareable.overwrites}
+        self._overwrites = {lowered.block[step] for step in lowered.shareable.overwrites}
+        self._services: set[Slot] = set()
+        self._calls: dict[int, HostCall] = {}
         self._variables = lowered.variable_names()
         self._order = {scalar: k for k, scalar in enumerate(self._variables)}
         self._all_variables = self._liveness.mask(self._variables)
-        self._resumptions: Lines = []
         self._points = self._scratch_size = 0
         self._checks: list[s.Check] = []
         self._reports: dict[int, s.WatchReport] = {}
@@ -106,52 +124,105 @@ class _Emitter:
         self._timing: dict[s.Statement, Lines] = {}
 
     def emit(self, timed: bool) -> PersistentCode:
-        layout, parameters = self._layout, enumerate(self._lowered.parameters, self._parameters)
+        layout = self._layout
         sections = dict(divide(self._lowered.block)) if timed else {}
         self._timing = {first: [f"start_section(&timer, {k});"] for k, first in enumerate(sections, 1)}
         layout.tallies = layout.take(1) if timed else None
-        body = self._block(self._lowered.block)
-        fetch, stow = self._shared_transfers()
+        functions = [self._kernel(kernel) for kernel in self._kernels]
         layout.scratch = layout.take(self._scratch_size)
-        function = [
+        preludes, sources, entries = [], {}, []
+        for number, (kernel, function) in enumerate(zip(self._kernels, functions, strict=True)):
+            dialect, made = kernel.stretches[0].dialect, [x.functions for x in kernel.stretches]
+            headers = {name: text for x in made for name, text in x.headers.items()}
+            headers |= {"timer.h": included("timer.h")} if timed else {}
+            preludes.append("\n".join([*dialect.prelude(layout.size, self._memory), *headers.values()]))
+            called = {name: text for x in made for name, text in x.sources.items()}.values()
+            name, lines = f"{PROGRAM_ENTRY}_{number}" if number else PROGRAM_ENTRY, self._whole(function, timed)
+            if number:
+                assert isinstance(dialect, CudaDialect)
+                # Grids of different sizes cannot count on one barrier's counter.
+                counter = f"#define BARRIER_COUNTER {WORKSPACE_SLOTS + number}"
+                sources[name] = apart(name, "\n".join([counter, preludes[-1], *called, *dialect.entry(lines, name)]))
+            else:
+                sources[name] = "\n".join([*called, *dialect.entry(lines), ""])
+            self._services.update(*(x.services for x in made))
+            shape = BlockShape(kernel.threads, max(x.shared.size for x in kernel.stretches))
+            entries.append(Entry(name, kernel.strategy, kernel.blocks, shape, function.first_point))
+        return PersistentCode(
+            preludes[0],
+            sources,
+            layout,
+            self._checks,
+            self._services,
+            entries,
+            self._calls,
+            self._loops,
+            self._reports,
+            list(sections.values()),
+        )
+
+    def _kernel(self, kernel: Kernel) -> _Function:
+        """A kernel's statements. They end with a stop, from which the next kernel goes on."""
+        function, has_touched = self._function, False
+        for stretch in kernel.stretches:
+            touches = any(_touches_memory(x) for x in s.every(stretch.block))
+            function.body += _BARRIERS[Barrier.GRID] if touches and has_touched else []
+            function.body += self._stretch_lines(stretch)
+            has_touched |= touches
+        if kernel is not self._kernels[-1]:
+            self._function = _Function(self._points + 1)
+            label, stop = self._suspend(Stop.HANDED_OVER, self._liveness.after[kernel.stretches[-1].block[-1]])
+            function.body += stop
+            self._function.body.append(label)
+        return function
+
+    def _whole(self, function: _Function, timed: bool) -> Lines:
+        layout, parameters = self._layout, enumerate(self._lowered.parameters, self._parameters)
+        start = [*(f"{self._variables[scalar]} = frame[{slot}];" for slot, scalar in parameters), "BARRIER;"]
+        # It is queued behind the others, before the host knows whether they get so far.
+        idle = f"if (frame[STOP] == {Stop.FAULT.value} || frame[POINT] < {function.first_point}) return;"
+        return [
+            *([idle] if function.first_point else []),
             "char *const arena = (char *)frame[ARENA];",
             f"long long *const scratch = frame + {layout.scratch};",
             "long long budget = frame[BUDGET], cycles = frame[CYCLES];",
             "bool test = false;",
             *(f"{type_name(scalar.dtype)} {name} = 0;" for scalar, name in self._variables.items()),
             *([f"Timer timer = start_timer((long long *)frame[{layout.tallies}], frame[POINT]);"] if timed else []),
-            *fetch,
-            *braced("switch (frame[POINT])", self._resumptions),
-            *(f"{self._variables[scalar]} = frame[{slot}];" for slot, scalar in parameters),
-            "BARRIER;",
-            *body,
+            *function.fetch,
+            *braced("switch (frame[POINT])", function.resumptions),
+            *([] if function.first_point else start),
+            *function.body,
             "stop:",
             *(["BARRIER;", "stop_timer(&timer);"] if timed else []),
             "if (IS_LEADER) frame[BUDGET] = budget, frame[CYCLES] = cycles;",
-            *stow,
+            *(["BARRIER;", *function.stow] if function.stow else []),
         ]
-        headers = [*self._functions.headers.values(), *([included("timer.h")] if timed else [])]
-        prelude = "\n".join([*self._dialect.prelude(layout.size, self._memory), *headers])
-        kernels = {PROGRAM_ENTRY: "\n".join([*self._functions.sources.values(), *self._dialect.entry(function), ""])}
-        threads = max((dims.bounds(x.threads)[1] for x in self._mappings.values() if not x.single_block), default=1)
-        services, timed_parts = self._functions.services, list(sections.values())
-        return PersistentCode(
-            prelude, kernels, layout, self._checks, services, threads, self._loops, self._reports, timed_parts
-        )
 
-    def _shared_transfers(self) -> tuple[Lines, Lines]:
-        """The lines that fill shared memory at the start, and those that save it at a stop.
+    def _stretch_lines(self, stretch: Stretch) -> Lines:
+        """A stretch's statements, with the copies into and out of shared memory.
 
-        Shared memory does not outlast a launch, so a program that stops puts it behind the arena.
+        That does not outlast a launch, so a program that stops in the stretch puts its state at the arena's end.
         """
-        memory = self._memory
-        weights = [x for x in memory.offsets if x in memory.shared and x.kind == "constant"]
-        fetch = [f"copy_bytes(shared + {memory.offsets[x]}, (char *){self._address(x)}, {x.size});" for x in weights]
-        if not memory.shared_state_size:
-            return fetch, []
-        ends = f"arena + {memory.arena_size - memory.shared_state_size}", "shared"
-        fetch.append(f"if (frame[POINT]) copy_bytes({ends[1]}, {ends[0]}, {memory.shared_state_size});")
-        return fetch, ["BARRIER;", f"if (frame[POINT]) copy_bytes({ends[0]}, {ends[1]}, {memory.shared_state_size});"]
+        self._stretch, self._dialect, shared, first = stretch, stretch.dialect, stretch.shared, self._points + 1
+        self._shared_slots = {x: self._layout.take(2) for x in self._memory.swapped if x in shared.offsets}
+        self._layout.presets |= {slot: shared.offsets[x] for x, slot in self._shared_slots.items()}
+
+        def copy(buffer: Buffer, is_inward: bool) -> str:
+            ends = [f"(char *){x}" for x in (self._pointer(buffer), self._home(buffer))]
+            return f"copy_bytes({', '.join(ends if is_inward else reversed(ends))}, {buffer.size});"
+
+        fill = [*(copy(x, is_inward=True) for x in shared.weights), *map(self._stage, stretch.fills)]
+        loads = [*fill, *(copy(x, is_inward=True) for x in shared.loaded)]
+        stores = [copy(x, is_inward=False) for x in shared.stored]
+        body = self._block(stretch.block)
+        is_here = f"if (frame[POINT] >= {first} && frame[POINT] <= {self._points})"
+        if size := shared.state_size:
+            end = f"arena + {self._memory.arena_size - size}"
+            fill.append(f"copy_bytes(shared, {end}, {size});")
+            self._function.stow.append(f"{is_here} copy_bytes({end}, shared, {size});")
+        self._function.fetch += braced(is_here, fill) if fill else []
+        return [*([*loads, "BARRIER;"] if loads else []), *body, *(["BARRIER;", *stores] if stores else [])]
 
     def _address(self, buffer: Buffer) -> str:
         if buffer.kind != "constant":
@@ -161,10 +232,17 @@ class _Emitter:
         return f"frame[{self._layout.constants[buffer]}]"
 
     def _pointer(self, buffer: Buffer) -> str:
+        if (offset := self._stretch.shared.offsets.get(buffer)) is None:
+            return self._home(buffer)
+        text = f"frame[{self._shared_slots[buffer]}]" if buffer in self._shared_slots else offset
+        return f"(({stored_name(buffer.dtype)} *)(shared + {text}))"
+
+    def _home(self, buffer: Buffer) -> str:
+        """A pointer to a buffer's place outside shared memory."""
         memory, moving = self._memory, self._layout.moving
         if buffer in memory.offsets:
             offset = f"frame[{moving[buffer]}]" if buffer in moving else memory.offsets[buffer]
-            address = f"({'shared' if buffer in memory.shared else 'arena'} + {offset})"
+            address = f"(arena + {offset})"
         else:
             address = f"frame[{moving[buffer]}]" if buffer in moving else self._address(buffer)
         return f"(({stored_name(buffer.dtype)} *){address})"
@@ -186,7 +264,9 @@ class _Emitter:
         self._points += 1
         slots = enumerate(saved, len(numbers))
         restore = [f"{name} = {from_slot(scalar.dtype, f'scratch[{k}]')};" for k, (scalar, name) in slots]
-        self._resumptions += braced(f"case {self._points}:", [*restore, "BARRIER;", f"goto resume{self._points};"])
+        self._function.resumptions += braced(
+            f"case {self._points}:", [*restore, "BARRIER;", f"goto resume{self._points};"]
+        )
         stop = self._stop(why, self._points, [*numbers, *(to_slot(scalar.dtype, name) for scalar, name in saved)])
         return f"resume{self._points}:;", [*self._mark(), *stop]
 
@@ -208,9 +288,10 @@ class _Emitter:
         fixed = 1
         for statement in block:
             cancellation.poll()
-            lines += _BARRIERS[self._barriers.get(statement, Barrier.NONE)]
+            placed = self._stretch.barriers.get(statement, Barrier.NONE)
+            lines += _BARRIERS[Barrier.GRID if statement in self._overwrites else placed]
             lines += self._timing.get(statement, [])
-            if isinstance(price := self._price(statement) if self._around else 0, Sym):
+            if isinstance(price := self._price(self._stretch, statement) if self._around else 0, Sym):
                 lines.append(f"cycles -= {self._writer().dim(price)};")
             else:
                 fixed += price
@@ -232,7 +313,8 @@ class _Emitter:
             case s.Reserve():
                 return self._reserve(statement)
             case s.Swap():
-                a, b = self._layout.moving[statement.buffer], self._layout.moving[statement.source]
+                slots = self._shared_slots if statement.buffer in self._shared_slots else self._layout.moving
+                a, b = slots[statement.buffer], slots[statement.source]
                 return ["BARRIER;", f"if (IS_LEADER) swap_slots(frame, {a}, {b});", "BARRIER;"]
             case s.Copy():
                 ends = ", ".join(f"(char *){self._pointer(x)}" for x in (statement.buffer, statement.source))
@@ -262,11 +344,13 @@ class _Emitter:
         raise AssertionError(statement)
 
     def _call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
-        fallback, found = self._stage(call.fallback), self._dialect.library(call)
+        fallback, found = self._stage(call), self._dialect.library(call)
+        if isinstance(self._dialect, CudaDialect):
+            return [*self._host_call(call, writer), *braced("if (frame[NEEDED])", [fallback])]
         if found is None or found[1] == 0:
             return [fallback]
         slot, condition = found
-        self._functions.services.add(slot)
+        self._services.add(slot)
         arguments = [f"frame[{slot.name}]", *map(writer.dim, call.sizes)]
         for x in call.operands:
             arguments += [f"&{writer.element(Access(x.buffer, x.offset))}", *map(writer.dim, x.strides)]
@@ -276,8 +360,17 @@ class _Emitter:
             f"else {fallback}",
         ]
 
-    def _stage(self, stage: s.Parallel) -> str:
-        call = self._stages[stage]
+    def _host_call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
+        """The stop at which the host calls a library, as no kernel can."""
+        addresses = [f"(long long){self._pointer(x.buffer)}" for x in call.operands]
+        sizes = [call.is_valid, *call.sizes, *(dim for x in call.operands for dim in (x.offset, *x.strides))]
+        label, stop = self._suspend(Stop.CALL, self._liveness.before(call), [*addresses, *map(writer.dim, sizes)])
+        section = Section("stage", next((x.path for x in reversed(self._around) if x.path), None), call.origins)
+        self._calls[self._points] = HostCall(call.library, call.dtype, len(addresses), len(sizes), section)
+        return [*stop, label]
+
+    def _stage(self, stage: s.Statement) -> str:
+        call = self._stretch.stages[stage]
         used, code = call.parameters, call.code
         arguments = [*map(self._pointer, used.buffers), *(self._variables[scalar] for scalar in used.scalars)]
         text = f"{call.name}({', '.join(arguments + (['frame'] if code.parallel_if else []))});"
@@ -313,3 +406,11 @@ class _Emitter:
         lines += self._mark() if len(self._around) == 1 else []
         self._around.pop()
         return lines
+
+
+def _touches_memory(statement: s.Statement) -> bool:
+    """Whether a statement reads or writes what another thread might. The host, not a thread, reads the outputs."""
+    if isinstance(statement, s.Reserve | s.Finish):
+        return False
+    used = statement.reads | statement.writes
+    return isinstance(statement, s.Parallel) or any(isinstance(x, Buffer) and x.is_writable for x in used)

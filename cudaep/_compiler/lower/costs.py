@@ -1,24 +1,39 @@
-"""The cost model: rough running times in cycles, which choose a launch strategy and how long a launch goes on.
-
-The GPU's constants are orders of magnitude from published reports. None has been measured with this code.
-"""
+"""The cost model's constants, the machine, and the prices that need no generated code. Prices are in cycles."""
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import magnitude
+from cudaep._compiler.lower.expressions import estimate
 from cudaep._devices.meter import GPU_LIMIT
 from cudaep._primitives import Dim, dims
 from cudaep._primitives.elementwise import TRANSCENDENTAL
 
-_CPU_OPERATIONS, _BLOCK_OPERATIONS = 16, 64
-"""What a core, or one multiprocessor, does in a cycle."""
-_BLOCK_BARRIER, _GRID_BARRIER, _LAUNCH, _WAIT = 50, 3_000, 12_000, 30_000
-_BLAS_GAIN, _CYCLES_PER_KEY = 4, 8
+
+class GpuCosts(NamedTuple):
+    """What things cost on a GPU. These are orders of magnitude from published reports, and none has been measured."""
+
+    step: int = 20
+    """One iteration of a thread's loop, which waits for the one before."""
+    block_barrier: int = 50
+    grid_barrier: int = 2_500
+    grid_barrier_per_block: int = 4
+    launch: int = 12_000
+    wait: int = 30_000
+    """The host waits for the device, and reads what it has written."""
+    operations_per_cycle: int = 64
+    """Of one multiprocessor."""
+    blas_gain: int = 4
+    """How many times quicker cuBLAS is than that."""
+
+
+GPU = GpuCosts()
+
+_CPU_OPERATIONS, _CYCLES_PER_KEY = 16, 8
 _MOST_SINGLE_BLOCK_OPERATIONS = 1 << 12
+_MOST_KNOWN_TRIPS = 1 << 20
+"""A larger limit stands for none."""
 
 
 class Machine(NamedTuple):
@@ -38,9 +53,13 @@ class Machine(NamedTuple):
         return self.strategies != ("c",)
 
 
-def operations(stage: s.Stage) -> int:
-    """The cost of a stage at each of its points, in simple operations."""
-    return 1 + sum(20 if node.op in TRANSCENDENTAL else 1 for node in stage.nodes if node.args or node.op == "load")
+def operations(statement: s.Statement) -> int:
+    """The cost of a stage at each of its points, or of any other statement's scalar work, in simple operations."""
+    if isinstance(statement, s.Stage):
+        nodes = [node for node in statement.nodes if node.args or node.op == "load"]
+    else:
+        nodes = [node for node in statement.nodes if node.args]
+    return isinstance(statement, s.Stage) + sum(20 if node.op in TRANSCENDENTAL else 1 for node in nodes)
 
 
 def suits_one_block(stage: s.Stage) -> bool:
@@ -48,55 +67,30 @@ def suits_one_block(stage: s.Stage) -> bool:
     return dims.bounds(dims.product(stage.extents))[1] * operations(stage) <= _MOST_SINGLE_BLOCK_OPERATIONS
 
 
-def _rate(stage: s.Stage, strategy: str, machine: Machine) -> tuple[int, int]:
-    """The cycles that a stage costs however small it is, and the operations that it does in a cycle."""
-    if strategy == "c":
-        return 0, _CPU_OPERATIONS
-    if strategy == "block" or (strategy == "grid" and suits_one_block(stage)):
-        return _BLOCK_BARRIER, _BLOCK_OPERATIONS
-    return _GRID_BARRIER, _BLOCK_OPERATIONS * machine.multiprocessors
+def typical(dim: Dim) -> int:
+    """A size's value when every variable has its typical one."""
+    guesses = {x: 1 if x.source is None else estimate(x.source.as_dim()) for x in dims.symbols(dim)}
+    return max(estimate(dims.substitute(dim, guesses)), 0)
 
 
-def _stage(stage: s.Stage, strategy: str, machine: Machine) -> float:
-    fixed, rate = _rate(stage, strategy, machine)
-    work = math.prod(map(magnitude, stage.extents)) * operations(stage) / rate
-    if strategy != "staged":
-        return fixed + work
-    is_product = stage.reduction is not None and stage.reduction.value.op == "multiply" and len(stage.extents) > 2
-    # Launches are queued, so a long stage hides the next one's.
-    return max(_LAUNCH, work / _BLAS_GAIN if is_product else work)
+def passes(loop: s.While) -> int:
+    """How often a loop's body is expected to run."""
+    if loop.limit is None or loop.by_rows is not None or (limit := typical(loop.limit)) > _MOST_KNOWN_TRIPS:
+        return loop.passes
+    return max(limit, loop.passes)
 
 
-def price(statement: s.Statement, strategy: str, machine: Machine) -> Dim:
-    """The cycles of one statement at its true sizes, without the blocks in it. A launch has so many to spend."""
+def on_cpu(statement: s.Statement) -> Dim:
+    """The price of one statement at its true sizes, without the blocks in it. A launch has so many cycles to spend."""
     match statement:
         case s.Call():
-            return price(statement.fallback, strategy, machine)
+            return on_cpu(statement.fallback)
         case s.Stage():
-            fixed, rate = _rate(statement, strategy, machine)
-            return fixed + 1 + dims.product(statement.extents) * operations(statement) // rate
+            chain = dims.product(statement.extents[axis] for axis in statement.serial)
+            work = dims.product(statement.extents) * operations(statement) // _CPU_OPERATIONS
+            return work + chain * (operations(statement) if statement.serial else 1)
         case s.Sort():
             return statement.rows * statement.length * _CYCLES_PER_KEY
         case s.Copy() if type(statement) is s.Copy:
             return dims.product(statement.shape) // _CPU_OPERATIONS
-    return sum(20 if node.op in TRANSCENDENTAL else 1 for node in statement.nodes if node.args)
-
-
-def cycles(block: s.Block, strategy: str, machine: Machine) -> float:
-    """The estimated time of a block, at typical sizes and trip counts, without its rare branches."""
-    total = 1.0
-    for statement in block:
-        wait = _WAIT if strategy == "staged" else 0
-        if (stage := s.stage_of(statement)) is not None:
-            total += _stage(stage, strategy, machine)
-        elif isinstance(statement, s.If) and not statement.is_rare:
-            total += wait + max(cycles(arm, strategy, machine) for arm in statement.arms)
-        elif isinstance(statement, s.While):
-            total += statement.passes * (_LAUNCH * bool(wait) + cycles(statement.body, strategy, machine))
-    return total
-
-
-def choose(program: s.Block, machine: Machine) -> str:
-    """The quickest of the machine's strategies."""
-    blocks = [program, *(x.arms[0] for x in s.every(program) if isinstance(x, s.If) and x.is_rare)]
-    return min(machine.strategies, key=lambda strategy: sum(cycles(block, strategy, machine) for block in blocks))
+    return operations(statement)

@@ -24,8 +24,8 @@ class Memory:
 
     A temporary of constant size has an offset in the arena. One that grows has a slot, which others may share.
 
-    `swapped` buffers trade memory, so their offsets hold only at the start. Those of the `shared` ones are in a block's
-    shared memory instead: state first, then copies of constants. The arena ends with room to stow that state.
+    `swapped` buffers trade memory, so their offsets hold only at the start. As a loop on one block sees it, the
+    offsets of the `shared` ones are in shared memory instead.
     """
 
     arena_size: int = 0
@@ -33,9 +33,8 @@ class Memory:
     slots: dict[Buffer, int] = field(default_factory=dict)
     swapped: list[Buffer] = field(default_factory=list)
     shared: set[Buffer] = field(default_factory=set)
-    shared_state_size: int = 0
-    shared_size: int = 0
     merged: dict[Buffer, Buffer] = field(default_factory=dict)
+    ranges: Mapping[Buffer, LiveRange] = field(default_factory=dict)
 
     def final(self, buffer: Buffer) -> Buffer:
         """The buffer that has taken this one's place."""
@@ -47,18 +46,17 @@ class Memory:
         return buffer
 
 
-def plan(program: s.Block, shared_bytes: int, memory_limit: int) -> Memory:
-    """Coalesce the program's copies, and place its temporaries. `shared_bytes` of shared memory may be used."""
+def plan(program: s.Block, memory_limit: int) -> Memory:
+    """Coalesce the program's copies, and place its temporaries."""
     memory = Memory()
     _coalesce(program, memory, lambda a, b: a.kind == b.kind == "temporary")
     swapped = _swap(program)
 
     def becomes_output(a: Buffer, b: Buffer) -> bool:
-        suits_shared = 2 * (a.size or 0) <= shared_bytes
-        return {a.kind, b.kind} == {"temporary", "output"} and swapped.keys().isdisjoint((a, b)) and not suits_shared
+        return {a.kind, b.kind} == {"temporary", "output"} and swapped.keys().isdisjoint((a, b))
 
     _coalesce(program, memory, becomes_output)
-    ranges = live_ranges(Liveness(program), may_overlap=False)
+    memory.ranges = ranges = live_ranges(Liveness(program), may_overlap=False)
     born = (x.buffer for x in s.every(program) if isinstance(x, s.Reserve | s.Copy) and x.buffer.kind == "temporary")
     buffers = list(dict.fromkeys([*swapped, *born]))
     for buffer in swapped:
@@ -68,12 +66,7 @@ def plan(program: s.Block, shared_bytes: int, memory_limit: int) -> Memory:
         buffer.size = None  # Like one that grows, it then gets its memory when it is reserved.
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
     memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
-    fixed = [buffer for buffer in buffers if buffer.size is not None]
-    if shared_bytes > 0:
-        _place_in_shared(memory, program, fixed, ranges, shared_bytes)
-    offsets, size = _pack([buffer for buffer in fixed if buffer not in memory.shared], ranges)
-    memory.offsets |= offsets
-    memory.arena_size = size + memory.shared_state_size
+    memory.offsets, memory.arena_size = pack([buffer for buffer in buffers if buffer.size is not None], ranges)
     return memory
 
 
@@ -94,41 +87,21 @@ def _deferred(program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, Liv
     if not optional:
         return set()
     room = limit - sum(x.size or 0 for x in program[-1].whole_reads if x.kind == "output")
-    whole, least = _pack(fixed, ranges)[1], _pack([x for x in fixed if x not in optional], ranges)[1]
+    whole, least = pack(fixed, ranges)[1], pack([x for x in fixed if x not in optional], ranges)[1]
     saves_much = whole - least > _MOST_SET_ASIDE and least + sum(optional.values()) <= room
     return set(optional) if whole > room or saves_much else set()
 
 
-def _place_in_shared(
-    memory: Memory, program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, LiveRange], room: int
-) -> None:
-    """Put what the loops use into shared memory, smallest first.
-
-    Equal sizes go together, so two that swap lie in one kind of memory.
-    """
-    inside = [x for loop in s.every(program) if isinstance(loop, s.While) for x in s.every(loop.body)]
-    used = set().union(*(x.reads | x.writes for x in inside))
-    for largest in sorted({x.size for x in fixed if x in used and x.size and x.size <= room}, reverse=True):
-        offsets, size = _pack([x for x in fixed if x in used and (x.size or 0) <= largest], ranges)
-        if size <= room:
-            memory.offsets, memory.shared_state_size, memory.shared_size = offsets, size, size
-            break
-    weights = dict.fromkeys(node.data[0] for x in inside for node in x.nodes if node.op == "load")
-    for buffer in sorted((x for x in weights if x.kind == "constant"), key=lambda x: x.size):
-        if memory.shared_size + buffer.size <= room:
-            memory.offsets[buffer], memory.shared_size = memory.shared_size, _aligned(memory.shared_size + buffer.size)
-    memory.shared = set(memory.offsets)
-
-
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """The room that a buffer of this size takes."""
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _pack(buffers: list[Buffer], ranges: Mapping[Buffer, LiveRange]) -> tuple[dict[Buffer, int], int]:
+def pack(buffers: list[Buffer], ranges: Mapping[Buffer, LiveRange]) -> tuple[dict[Buffer, int], int]:
     """An aligned offset for each buffer, and the bytes that they take together."""
-    lines = _first_fit({buffer: _aligned(buffer.size or 0) // ALIGNMENT for buffer in buffers}, ranges)
+    lines = _first_fit({buffer: aligned(buffer.size or 0) // ALIGNMENT for buffer in buffers}, ranges)
     offsets = {buffer: line * ALIGNMENT for buffer, line in lines.items()}
-    return offsets, _aligned(max((offset + (x.size or 0) for x, offset in offsets.items()), default=0))
+    return offsets, aligned(max((offset + (x.size or 0) for x, offset in offsets.items()), default=0))
 
 
 def _first_fit(sizes: Mapping[Buffer, int], ranges: Mapping[Buffer, LiveRange]) -> dict[Buffer, int]:

@@ -121,6 +121,11 @@ def load_kernels(source: str, names: Sequence[str]) -> list[Compiled]:
     return [compiled[name] for name in names]
 
 
+def own_shared_bytes(source: str, name: str) -> int:
+    """The static shared memory of one kernel, without that of the others in its module."""
+    return _compile(source, [name])[name].shared_bytes
+
+
 def _compile(source: str, names: Sequence[str]) -> dict[str, Compiled]:
     exports = "".join(f"SIM_EXPORT({name})\n" for name in names)
     text, has_dynamic = _DYNAMIC_SHARED.subn(r'extern \1 __asm__("sim_dynamic_shared")', source)

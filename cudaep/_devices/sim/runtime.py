@@ -26,7 +26,7 @@ from cudaep._devices.cuda.streams import ForeignStream
 from cudaep._devices.meter import OutOfMemoryError
 from cudaep._devices.sim import arguments, library, limits, log, stream
 from cudaep._devices.sim.array import SimArray, address_of, contents_of
-from cudaep._devices.sim.engine import Compiled, engine, load_kernels
+from cudaep._devices.sim.engine import Compiled, engine, load_kernels, own_shared_bytes
 from cudaep._devices.sim.memory import Borrowed, MemoryLimit, current_limit, poisoned_bytes
 from cudaep._devices.sim.pinned import PinnedMemory
 from cudaep._devices.sim.stream import Block, Order, Stream, current_stream
@@ -220,7 +220,8 @@ class SimRuntime(Runtime):
 
         def allow_shared(nbytes: int) -> None:
             nonlocal allowed
-            if (total := nbytes + kernel.shared_bytes) > limits.SHARED_BYTES:
+            total = nbytes + kernel.shared_bytes
+            if total > limits.SHARED_BYTES and (total := nbytes + own_shared_bytes(source, name)) > limits.SHARED_BYTES:
                 raise DeviceError(f"sim: {name} has {total} bytes of shared memory, of at most {limits.SHARED_BYTES}")
             allowed = nbytes
 

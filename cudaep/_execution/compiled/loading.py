@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cudaep._compiler import Machine
 from cudaep._compiler.program import Persistent, Program
 from cudaep._devices import Array, CudaDevice, Device
+from cudaep._devices.meter import GPU_LIMIT
 from cudaep._execution.compiled.executable import Executable
 from cudaep._execution.compiled.memory import LaunchLimits
 from cudaep._execution.compiled.persistent import PersistentExecutable
@@ -18,3 +20,11 @@ def load(program: Program, device: Device, constants: Sequence[Array], limits: L
         return PersistentExecutable(program, program.code, device, constants, limits)
     assert isinstance(device, CudaDevice)
     return StagedExecutable(program, program.code, device, constants)
+
+
+def machine_of(device: Device, strategies: tuple[str, ...]) -> Machine:
+    """A device as the compiler takes it, under the memory limit of the present run."""
+    limit = int(min(device.meter.limit, GPU_LIMIT))
+    if not isinstance(device, CudaDevice):
+        return Machine(strategies, memory_limit=limit)
+    return Machine(strategies, device.properties.multiprocessors, limit, device.properties.shared_bytes)

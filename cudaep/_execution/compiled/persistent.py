@@ -1,7 +1,9 @@
-"""Running a program that is one function: launch it for some trips, see why it has stopped, and let it go on."""
+"""Running a persistent program: launch it for some trips, see why it has stopped, and let it go on."""
 
 from __future__ import annotations
 
+import bisect
+import functools
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import MOST_BLOCKS, WORKSPACE_SLOTS
-from cudaep._compiler.program import Persistent, Program, Slot, Stop
-from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY, Array, CudaDevice, Device, Total
+from cudaep._compiler import WORKSPACE_SLOTS
+from cudaep._compiler.program import Entry, HostCall, Persistent, Program, Slot, Stop
+from cudaep._devices import PROGRAM_ENTRY, Array, CudaDevice, Device, Kernel, Total
 from cudaep._devices.cpu import services
 from cudaep._devices.meter import LEAST_METERED_BYTES
 from cudaep._dtypes import INT64
 from cudaep._execution.compiled import memory
 from cudaep._execution.compiled.executable import Executable, Instance, failure
+from cudaep._execution.compiled.staged import LIBRARIES
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, Trips, Work
 
@@ -43,7 +46,7 @@ _CPU_CAUTION = 10
 
 
 class PersistentExecutable(Executable):
-    """A C function or a persistent kernel, and the frame that each of its runs starts from."""
+    """A C function or persistent kernels, and the frame that each of its runs starts from."""
 
     def __init__(
         self,
@@ -55,21 +58,42 @@ class PersistentExecutable(Executable):
     ) -> None:
         super().__init__(program, device, constants)
         self.code, self.limits = code, limits
-        self.launch = self._load_grid() if program.strategy == "grid" else device.load_program(program.source)
+        self.launch = self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(program.source)
         self.slots: dict[int, int] = {
             **code.presets,
             **dict(zip(code.constant_slots, map(device.address, constants), strict=True)),
             **{int(slot): _LIBRARIES[slot]() for slot in code.libraries},
         }
 
-    def _load_grid(self) -> Callable[[Any], None]:
+    def _load_kernels(self) -> Callable[[Any], None]:
+        """What queues the kernel that has the frame's point, and the later ones that it may hand over to."""
         assert isinstance(self.device, CudaDevice)
-        (kernel,) = self.device.load_kernels(self.program.source, [PROGRAM_ENTRY])
-        blocks = max(min(-(-self.code.threads // BLOCK_THREADS), kernel.resident_blocks, MOST_BLOCKS), 1)
-        return lambda frame: kernel(blocks, (np.uintp(frame.ctypes.data),), cooperative=True)
+        entries = self.code.entries
+        kernels = self.device.load_kernels(
+            self.program.source, [x.name for x in entries], {x.name: x.shape for x in entries}
+        )
+        launches = list(map(_launcher, entries, kernels))
+        if len(launches) == 1:
+            return launches[0]
+        starts, calls = [x.first_point for x in entries], sorted(self.code.calls)
+
+        def launch(frame: Any) -> None:
+            point = int(frame[Slot.POINT])
+            # Those behind a call of a library would only find that it is not their turn.
+            last = next((bisect.bisect(starts, call) for call in calls if call > point), None)
+            for each in launches[bisect.bisect(starts, point) - 1 : last]:
+                each(frame)
+
+        return launch
 
     def instantiate(self) -> Instance:
         return PersistentInstance(self)
+
+
+def _launcher(entry: Entry, kernel: Kernel) -> Callable[[Any], None]:
+    is_grid = entry.strategy == "grid"
+    blocks = max(min(entry.blocks, kernel.resident_blocks), 1) if is_grid else 1
+    return lambda frame: kernel(blocks, (np.uintp(frame.ctypes.data),), is_grid)
 
 
 class PersistentInstance(Instance):
@@ -88,8 +112,8 @@ class PersistentInstance(Instance):
         blank = np.zeros(code.frame_size, INT64)
         blank[list(executable.slots)] = list(executable.slots.values())
         blank[Slot.ARENA] = device.address(self._arena) if program.arena_size else 0
-        if program.strategy == "grid":
-            self._workspace = device.xp.full((WORKSPACE_SLOTS,), 0, dtype=INT64)
+        if "grid" in program.strategies:
+            self._workspace = device.xp.full((WORKSPACE_SLOTS + len(code.entries),), 0, dtype=INT64)
             blank[Slot.WORKSPACE] = device.address(self._workspace)
         self._blank = blank.data
         self._pack = struct.Struct(f"{code.argument_count}q").pack_into
@@ -133,12 +157,22 @@ class PersistentInstance(Instance):
                 raise failure(self._program.checks[point], self._scratch.tolist(), around)
             elif stop == Stop.OUT_OF_ROOM and heap is not None:
                 slots[_HEAP], slots[_HEAP_END] = heap.extend(needed)
-            else:
+            elif stop == Stop.CALL:
+                slots[Slot.NEEDED] = not self._call(code.calls[point], run, around)
+            elif stop != Stop.HANDED_OVER:
                 run.refuse_excess()
                 growth = self._executable.limits.growth
                 affordable = (cycles - unspent) * _AIMED_SECONDS / max(time.perf_counter() - start, 1e-9)
                 trips, cycles = min(trips * growth, _MOST), int(min(affordable, cycles * growth, _MOST))
             run.poll(wants_trip=stop == _BEFORE_TRIP)
+
+    def _call(self, call: HostCall, run: Run, around: Trips) -> bool:
+        """Queue the call that the program has stopped for, unless the library declines it."""
+        assert isinstance(self._device, CudaDevice)
+        numbers, function = self._scratch[: call.buffers + call.sizes].tolist(), LIBRARIES[call.library]
+        if (profiler := run.profiler) is not None:
+            function = profiler.once(id(call), functools.partial(profiler.timed, function, call.section, around))
+        return function(self._device, call.dtype, numbers[: call.buffers], numbers[call.buffers :])
 
     def release(self) -> None:
         self._arena = None

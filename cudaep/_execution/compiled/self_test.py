@@ -8,11 +8,12 @@ import numpy as np
 import onnx
 
 from cudaep import _graph
-from cudaep._compiler import Machine, Request, TensorSpec, translate
+from cudaep._compiler import Request, TensorSpec, translate
 from cudaep._devices import CudaDevice, asnumpy, cache, cancellation
+from cudaep._devices.meter import GPU_LIMIT
 from cudaep._dtypes import HostArray
 from cudaep._errors import DeviceError, RunError, StoppedError
-from cudaep._execution.compiled.loading import load
+from cudaep._execution.compiled.loading import load, machine_of
 from cudaep._execution.compiled.memory import LaunchLimits
 from cudaep._execution.run import Run, RunLock
 from cudaep._execution.values import finish
@@ -56,7 +57,7 @@ def _complaint(device: CudaDevice, strategy: str) -> bytes:
     """What is wrong with the strategy's results, or nothing."""
     feeds, expected = _problem()
     specs = tuple(TensorSpec(x.dtype, x.shape) for x in feeds)
-    request = Request(specs, Machine((strategy,), device.properties.multiprocessors))
+    request = Request(specs, machine_of(device, (strategy,))._replace(memory_limit=GPU_LIMIT))
     program = translate(_graph.load(onnx.parser.parse_model(_MODEL)).graph, request)
     run = Run(RunLock(device), max_trips=_TRIPS)
     with device.charging(run.counters, run.meter):

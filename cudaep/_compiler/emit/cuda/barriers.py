@@ -159,13 +159,14 @@ class _Placer:
 
     def _touches_of(self, statement: s.Statement) -> list[_Touch]:
         mapping = self._mappings.get(statement)
-        if isinstance(statement, s.Stage) and mapping is not None:
-            accesses = [*((x, False) for x in statement.loads), *((x, True) for x in statement.targets)]
+        if (stage := s.stage_of(statement)) is not None and mapping is not None:
+            accesses = [*((x, False) for x in stage.loads), *((x, True) for x in stage.targets)]
             touches = [self._touch(x, is_write, mapping) for x, is_write in accesses if x.buffer.is_writable]
             return [*touches, _Touch(_PARTS, True, False)] if mapping.ends_with == Barrier.GRID else touches
         written = set() if isinstance(statement, s.Reserve) else statement.writes
         buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and x.is_writable)
-        return [_Touch(self._span(x), x in written, self._one_block) for x in buffers]
+        single_block = self._one_block or (mapping is not None and mapping.single_block)
+        return [_Touch(self._span(x), x in written, single_block) for x in buffers]
 
     def _touch(self, access: Access, is_write: bool, mapping: ThreadMapping) -> _Touch:
         span = self._span(access.buffer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from cudaep._compiler.emit.cuda import barriers, maps, products, reductions, scatters, sorting, tiles
@@ -14,11 +15,13 @@ from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.residency import Fill
 from cudaep._compiler.lower.statements import Block, Sort, Statement
-from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY
+from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY, STATIC_SHARED_BYTES
 from cudaep._errors import UncompilableError
 
-SHARED_BYTES = 48 * 1024 - tiles.STAGING_BYTES - 256
-"""What is left for the frame and for buffers, of the shared memory that a kernel may declare."""
+STATIC_BYTES = tiles.STAGING_BYTES + 256
+"""The static shared memory of a kernel, besides its frame."""
+ROWS_BYTES = 24 * 1024
+"""What independent rows may declare on top of that."""
 
 MOST_BLOCKS = 2048
 WORKSPACE_SLOTS = 1 + MOST_BLOCKS
@@ -38,10 +41,10 @@ class CudaDialect(Dialect):
         self.kernel = f'extern "C" __global__ void __launch_bounds__({threads}, {resident})'
 
     def prelude(self, frame_size: int, memory: Memory) -> Lines:
-        if 8 * frame_size + memory.shared_size > SHARED_BYTES:
+        if 8 * frame_size + STATIC_BYTES > STATIC_SHARED_BYTES:
             raise UncompilableError("it has more constants and variables than one kernel can keep track of")
         sizes = {"THREADS": self.threads, "FRAME_SIZE": frame_size, "STAGING_BYTES": tiles.STAGING_BYTES}
-        sizes |= {"SHARED_BYTES": memory.shared_size, f"LAUNCH_{self._strategy.upper()}": 1}
+        sizes |= {f"LAUNCH_{self._strategy.upper()}": 1}
         return [*(f"#define {name} {value}" for name, value in sizes.items()), headers("cuda.h")]
 
     def stage(self, nest: Nest) -> StageCode:
@@ -62,10 +65,26 @@ class CudaDialect(Dialect):
     def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
         return sorting.sort(sort, writer, self._strategy)
 
-    def entry(self, body: Lines) -> Lines:
-        return braced(f"{self.kernel} {PROGRAM_ENTRY}(long long *pinned)", ["enter(pinned);", *body, "leave(pinned);"])
+    def entry(self, body: Lines, name: str = PROGRAM_ENTRY) -> Lines:
+        return braced(f"{self.kernel} {name}(long long *pinned)", ["enter(pinned);", *body, "leave(pinned);"])
 
     def barriers(
         self, program: Block, memory: Memory, mappings: Mapping[Statement, ThreadMapping]
     ) -> Mapping[Statement, Barrier]:
         return barriers.place(program, memory, mappings, one_block=self._strategy == "block")
+
+
+def apart(name: str, source: str) -> str:
+    """A kernel's source with a prelude of its own, so that it can follow other kernels in one translation unit."""
+    defined = re.findall(r"^#\s*define (\w+)", source, re.MULTILINE)
+    macros = dict.fromkeys(["LAUNCH_BLOCK", "LAUNCH_GRID", "LAUNCH_STAGED", *defined])
+    return "\n".join(
+        [
+            *(f'#pragma push_macro("{macro}")\n#undef {macro}' for macro in macros),
+            f"namespace of_{name} {{",
+            source,
+            "}",
+            *(f'#pragma pop_macro("{macro}")' for macro in macros),
+            f"using of_{name}::{name};\n",
+        ]
+    )

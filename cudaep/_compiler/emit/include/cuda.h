@@ -115,14 +115,17 @@ template <typename T, typename Join> INLINE void last_total(long long *workspace
 
 /* Each block has a frame of its own, and all keep theirs alike. */
 __shared__ long long frame[FRAME_SIZE];
-alignas(16) __shared__ char shared[SHARED_BYTES + 16];
+extern __shared__ __align__(16) char shared[];
 
 #ifdef LAUNCH_GRID
+#ifndef BARRIER_COUNTER
+#define BARRIER_COUNTER 0
+#endif
 /* The launch is cooperative, so every block is running. The counter only grows, by one for each block. */
 OUTLINE void grid_barrier() {
   BARRIER;
   if (IS_LEADER) {
-    unsigned long long *const counter = (unsigned long long *)frame[WORKSPACE];
+    unsigned long long *const counter = (unsigned long long *)frame[WORKSPACE] + BARRIER_COUNTER;
     __threadfence();
     const unsigned long long goal = (atomicAdd(counter, 1ull) / gridDim.x + 1) * gridDim.x;
     while (*(volatile unsigned long long *)counter < goal) __nanosleep(20);

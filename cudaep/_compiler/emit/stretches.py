@@ -1,0 +1,71 @@
+"""A program in stretches: each outermost loop, and the work between them. Each can have a strategy of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from cudaep._compiler.emit.dialect import Barrier, Dialect
+from cudaep._compiler.emit.functions import Functions, StageFunction
+from cudaep._compiler.lower import statements as s
+from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.shared_memory import SharedMemory
+from cudaep._devices.forking import cached_property
+
+
+def divide(program: s.Block) -> list[s.Block]:
+    """The stretches of a program. Every second one is one loop, or one branch with loops. Others may be empty."""
+    parts: list[s.Block] = [[]]
+    for statement in program:
+        if any(isinstance(x, s.While) for x in s.every([statement])):
+            parts += [[statement], []]
+        else:
+            parts[-1].append(statement)
+    return parts
+
+
+def copied(block: s.Block) -> s.Block:
+    """A block that can be edited at every depth without changing this one."""
+
+    def copy(statement: s.Statement) -> s.Statement:
+        if isinstance(statement, s.While):
+            return replace(statement, body=copied(statement.body))
+        if isinstance(statement, s.If):
+            return replace(statement, arms=list(map(copied, statement.arms)))
+        return statement
+
+    return list(map(copy, block))
+
+
+class Stretch:
+    """Top-level statements as one dialect has them: the functions of their stages, and the barriers between.
+
+    `fills` are stages that prepare shared memory on every launch.
+    """
+
+    def __init__(
+        self, block: s.Block, dialect: Dialect, memory: Memory, shared: SharedMemory, fills: Sequence[s.Stage] = ()
+    ) -> None:
+        self.block, self.dialect, self.shared, self.fills = block, dialect, shared, fills
+        self.memory = replace(memory, offsets=memory.offsets | shared.offsets, shared=set(shared.offsets))
+        self.functions = Functions(dialect)
+        work = {x: s.stage_of(x) or x for x in (*s.every(block), *fills)}
+        self.stages: dict[s.Statement, StageFunction] = {
+            x: self.functions.stage(parallel) for x, parallel in work.items() if isinstance(parallel, s.Parallel)
+        }
+        """A call has the function of its fallback."""
+        self.mappings = {x: made.code.mapping for x, made in self.stages.items() if made.code.mapping}
+
+    @cached_property
+    def barriers(self) -> Mapping[s.Statement, Barrier]:
+        return self.dialect.barriers(self.block, self.memory, self.mappings)
+
+
+class Kernel(NamedTuple):
+    """Stretches of one strategy and block size, which are launched together on at most so many blocks."""
+
+    strategy: str
+    blocks: int
+    threads: int
+    stretches: list[Stretch]
