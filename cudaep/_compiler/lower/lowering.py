@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from cudaep._compiler.lower import expressions as e
-from cudaep._compiler.lower import products, scans, sorting, updates
+from cudaep._compiler.lower import formulas, products, scans, sorting, updates
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.descriptions import describe_check, spec_of
 from cudaep._compiler.lower.expressions import Buffer, Variable
@@ -150,6 +150,8 @@ class _Lowering:
     def _tensor(self, op: Op) -> Place:
         values = self._values
         match op.kind:
+            case "pointwise":
+                return formulas.pointwise(values, op)
             case "dot":
                 return products.dot(values, op)
             case "scatter" if op not in self._schedule.selected:

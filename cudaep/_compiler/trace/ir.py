@@ -13,7 +13,7 @@ from cudaep._primitives import Datum, Dim, Shape, Sym, Tensor, dims
 Kind = Literal[
     "constant", "input", "input_dim", "dim", "pack", "empty", "iota", "map", "view", "reshape", "dense", "concat",
     "gather", "scatter", "reduce", "cumulative", "argsort", "dot", "draw", "check", "report", "loop", "if", "carried",
-    "result",
+    "result", "pointwise",
 ]  # fmt: skip
 
 PACK_LIMIT = 16
@@ -32,6 +32,7 @@ class Op(Tensor):
     empty                                contents that nothing reads
     iota
     map         operands of one shape    the elementwise primitive, "cast", "bit_cast", "order_key" or "fma"
+    pointwise   operands                 a `Formula`
     view        source                   a `View`
     reshape     source
     dense       source                   a row-major copy
