@@ -79,6 +79,22 @@ class Watch(Node):
     """The carried values that a trip only appends to, and whether each goes on so when the loop starts again."""
 
 
+MAP = "session.map"
+"""The path of a `Map`. Its passes are instances, and do not count as trips."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Map(Node):
+    """A node that cudaep puts around a model's graph, its `body`, to run that once for each instance.
+
+    The inputs at the positions `over` have the instances on one more axis. Each of the body's outputs becomes two. If
+    its shape is the same for all instances, they are the stacked tensors and an empty optional. Otherwise they are all
+    the elements in a row, and the stacked shapes.
+    """
+
+    over: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """The main graph, a body or a branch.
