@@ -16,6 +16,7 @@ from cudaep._compiler.trace import views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import compact
 from cudaep._compiler.trace.ir import Op, traced
+from cudaep._compiler.trace.ranges import Ranges
 from cudaep._dtypes import BOOL, FLOATS, INT32, INT64, INTEGERS, DType, extremes
 from cudaep._primitives import Dim, Sym, Tensor, dims
 
@@ -78,14 +79,15 @@ def _fits(dim: Dim, dtype: DType) -> bool:
     return bool(least <= low and high <= most)
 
 
-def _is_all(x: Op, value: int) -> bool:
+def is_all(x: Op, value: int) -> bool:
+    """Whether `x` is a constant that repeats one value."""
     return x.value is not None and compact(x.value).size == 1 and bool(compact(x.value) == value)
 
 
 def unchanged_operand(op: str, args: Sequence[Op]) -> Op | None:
     """The operand that is the result, bit for bit. Adding 0 to a float is no such case, because of -0."""
     if op == "where":
-        return args[1] if _is_all(args[0], 1) or args[1] is args[2] else args[2] if _is_all(args[0], 0) else None
+        return args[1] if is_all(args[0], 1) or args[1] is args[2] else args[2] if is_all(args[0], 0) else None
     if op == "invert" and args[0].kind == "map" and args[0].detail == "invert":
         return args[0].args[0]
     dtype = args[0].dtype
@@ -93,9 +95,9 @@ def unchanged_operand(op: str, args: Sequence[Op]) -> Op | None:
     neutral |= {"add": 0, "subtract": 0} if dtype in INTEGERS else {"bitwise_and": 1} if dtype == BOOL else {}
     if op not in neutral:
         return None
-    if _is_all(args[1], neutral[op]):
+    if is_all(args[1], neutral[op]):
         return args[0]
-    return args[1] if op not in ("divide", "subtract") and _is_all(args[0], neutral[op]) else None
+    return args[1] if op not in ("divide", "subtract") and is_all(args[0], neutral[op]) else None
 
 
 def _first_position(matches: Tensor, axis: int) -> Tensor:
@@ -134,13 +136,18 @@ def argsort(builder: Builder, x: Op, count: Dim, descending: bool) -> Tensor:
     return _POSITIONS - (p.concat(best, -1) & _POSITIONS)
 
 
-def nonzero(builder: Builder, mask: Op) -> Tensor:
+def nonzero(builder: Builder, ranges: Ranges, mask: Op) -> Tensor:
     """The positions that are set in a mask, by a running sum and a scatter.
 
     Each position is stored at its rank among the set ones. The others all go to one spare place at the end.
     """
     (length,) = mask.shape
-    ones = p.cast(mask, INT64)
-    places = p.where(mask, p.cumulative("add", ones, 0) - 1, length)
-    packed = p.scatter(views.empty(builder, INT64, (length + 1,)), [places], p.iota(length))
-    return p.narrow(packed, 0, 0, traced(p.reduce("add", ones)).as_dim((0, dims.bounds(length)[1])))
+    if ranges.of(mask).low == 1:
+        return p.iota(length)
+    ones = p.cast(mask, INT32 if dims.bounds(length)[1] < 2**31 else INT64)
+    # The maximum changes nothing but shows that no place is negative.
+    places = p.where(mask, p.maximum(p.cumulative("add", ones, 0) - 1, 0), length)
+    packed = p.scatter(views.empty(builder, INT64, (length + 1,)), [p.cast(places, INT64)], p.iota(length))
+    ranges.declare_positions(traced(packed), length)
+    count = traced(p.reduce("add", p.cast(mask, INT64)))
+    return p.narrow(packed, 0, 0, count.as_dim((0, dims.bounds(length)[1])))

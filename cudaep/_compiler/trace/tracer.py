@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from cudaep import _primitives as p
-from cudaep._compiler.trace import loops, overflow, products, rewrites, views
+from cudaep._compiler.trace import counting, loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
+from cudaep._compiler.trace.ranges import Ranges
 from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
 from cudaep._primitives import Dim, Shape, Tensor, dims
@@ -45,6 +46,7 @@ class Tracer(Backend):
         self._folder = Folder(self.builder, memory_limit)
         self._fold = self._folder.fold
         self._exactness = overflow.Exactness()
+        self._ranges = Ranges()
         self._cached: dict[Hashable, tuple[Region, Tensor]] = {}
 
     def require_room(self, dtype: DType, shape: Shape) -> None:
@@ -126,6 +128,8 @@ class Tracer(Backend):
         return trusted
 
     def check_range(self, x: Op, low: Dim, high: Dim, message: str) -> None:
+        if self._ranges.is_within(x, low, high):
+            return
         if x.count <= _ALWAYS_SCALARS:
             extremes = [(dim, dim) for dim in p.to_dims(x)]
         else:
@@ -163,6 +167,10 @@ class Tracer(Backend):
             return _stretch(same, shape)
         if not shape and (dim := rewrites.as_dimension(op, operands, dtype)) is not None:
             return self.builder.scalar(dim, dtype)
+        if shape and (outcome := self._ranges.outcome(op, operands)) is not None:
+            return traced(p.full(shape, outcome, BOOL))
+        if shape and (same := self._ranges.winner(op, operands)) is not None:
+            return _stretch(same, shape)
         args = [_stretch(x, shape) for x in operands]
         if repeated := set.intersection(*map(views.repeated_axes, args)):
             # Exporters expand first and compute afterwards.
@@ -247,7 +255,7 @@ class Tracer(Backend):
 
     def nonzero(self, x: Op) -> Tensor:
         if x.value is None or is_repetitive(x.value):
-            return rewrites.nonzero(self.builder, x)
+            return rewrites.nonzero(self.builder, self._ranges, x)
         return self.constant(np.flatnonzero(x.value))
 
     def reduce(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op:
@@ -259,6 +267,8 @@ class Tracer(Backend):
             corners = itertools.product(*(range(dim) if axis in axes else [0] for axis, dim in enumerate(x.shape)))
             terms: list[Tensor] = [views.view(self.builder, x, shape, kept, corner) for corner in corners]
             return traced(functools.reduce(functools.partial(p.apply, op), terms))
+        if op == "add" and (total := counting.pair_sum(self.builder, x, axes)) is not None:
+            return traced(p.squeeze(total, axes))
         if all(dim == 1 for dim in shape):
             return self.reshape(self.builder.add("reduce", [x], (op, tuple(range(x.rank))), x.dtype, ()), shape)
         return self.builder.add("reduce", [x], (op, axes), x.dtype, shape)

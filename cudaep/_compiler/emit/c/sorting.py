@@ -10,8 +10,8 @@ from cudaep._compiler.lower.statements import Sort
 
 
 def sort(sort: Sort, writer: ExpressionWriter) -> StageCode:
-    """A heap sort of each row."""
+    """A sort of each row."""
     rows, length, count = map(writer.dim, (sort.rows, sort.length, sort.count))
     positions, keys = (writer.element(Access(x, 0)) for x in (sort.buffer, sort.source))
     call = f"sort_{sort.source.dtype}(&{positions} + row * {count}, &{keys} + row * {length}, {length}, {count});"
-    return StageCode(braced(counting("row", rows), [call]), headers=("heap_sort.h",))
+    return StageCode(braced(counting("row", rows), [call]), headers=("c_sort.h",))
