@@ -37,7 +37,7 @@ class Body:
         total = terms[0]
         for term in terms[1:]:
             total = self.node("Add", total, term)
-        return self.node("Div", total, float(len(terms)))
+        return self.node("Mul", total, 1 / len(terms))
 
     def star(self, radius=1):
         """The offsets of a point and its neighbours along each axis."""
@@ -105,11 +105,10 @@ def two_fields(b, u, v):
 
 
 def life(b, u):
-    cells = b.node("Abs", b.node("Sign", u))
-    total, *others = b.rolled(cells, b.box())
+    total, *others = b.rolled(u, b.box())
     for other in others:
         total = b.node("Add", total, other)
-    lives = b.node("Or", b.node("Equal", total, 3.0), b.node("Equal", b.node("Sub", total, cells), 3.0))
+    lives = b.node("Or", b.node("Equal", total, 3.0), b.node("Equal", b.node("Sub", total, u), 3.0))
     return [b.node(f"Cast<to = {onnx.helper.np_dtype_to_tensor_dtype(b.dtype)}>", lives)]
 
 

@@ -10,7 +10,7 @@ from cudaep._compiler.emit.scalars import ExpressionWriter, literal, operation, 
 from cudaep._compiler.lower import ranges
 from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, walk
 from cudaep._compiler.lower.statements import Stage
-from cudaep._dtypes import FLOATS
+from cudaep._dtypes import FLOAT32, FLOATS, HALVES
 from cudaep._primitives import Dim, dims
 from cudaep._primitives.reduction import identity
 
@@ -146,7 +146,11 @@ class Nest:
         """The statement that hands a finished reduction to its target."""
         assert self.stage.reduction is not None
         target = self.stage.reduction.target
-        return f"{self.at().element(target)} = {total};" if isinstance(target, Access) else f"return {total};"
+        if not isinstance(target, Access):
+            return f"return {total};"
+        if target.buffer.dtype in HALVES and self.stage.reduction.value.dtype == FLOAT32:
+            total = f"to_{target.buffer.dtype}({total})"
+        return f"{self.at().element(target)} = {total};"
 
 
 def _varies(value: Expr, axis: Axis) -> bool:

@@ -95,6 +95,23 @@ def restricted(stage: Stage, ranges: Ranges, moved: Mapping[int, Dim] = {}) -> S
     return stage.rewritten(change, move)
 
 
+def by_address(stage: Stage, along: int | None = None) -> Stage:
+    """The stage with each select between two loads from one buffer made into one load, whose address selects.
+
+    Addresses stay linear only `along` one axis, so this is for the last step before the source.
+    """
+
+    def change(node: Expr) -> Expr:
+        if node.op != "if_less" or any(arm.op != "load" or arm.args for arm in node.args[2:]):
+            return node
+        (position, bound), (a, b) = (x.data for x in node.args[:2]), (x.access for x in node.args[2:])
+        if a.buffer is not b.buffer or along in (*axes_in(position), *axes_in(a.offset - b.offset)):
+            return node
+        return e.load(b._replace(offset=b.offset + dims.less(position, bound) * (a.offset - b.offset)))
+
+    return stage.rewritten(change)
+
+
 def has_selects(stage: Stage) -> bool:
     return any(node.op == "if_less" for node in stage.nodes)
 

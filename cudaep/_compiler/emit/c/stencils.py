@@ -10,22 +10,25 @@ from dataclasses import replace
 from cudaep._compiler.emit.c.reductions import SIMD, Rows
 from cudaep._compiler.emit.c.target import Target, WorkSharing
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
+from cudaep._compiler.emit.scalars import stored_name
 from cudaep._compiler.lower import ranges
 from cudaep._compiler.lower.expressions import AXES
 from cudaep._compiler.lower.ranges import Range
 from cudaep._compiler.lower.statements import Stage
-from cudaep._primitives import Dim, Sym, dims
+from cudaep._primitives import Dim, dims
 
-_MOST_INTERIORS = 4
+_MOST_INTERIORS, _FEWEST_LANES = 4, 4
 _LEAST_SHARE = 1 / 8
-"""A segment with less of its axis than this gets no code of its own."""
+"""A segment with less of an outer axis than this gets no code of its own."""
 
 
 def row(nest: Nest, inner: Axis, sharing: WorkSharing, target: Target) -> Lines:
     """The loops along `inner`. All the rows at a border share one copy of them, however many axes there are."""
+    if any(store.combine or store.access.indirect for store in nest.stage.stores):
+        return [SIMD, *sharing.loop(inner, nest.point())]
     cuts = ranges.cuts(nest.stage)
     outer = [axis for axis in nest.kept if axis != inner and axis.number in cuts]
-    choices = [_long_segments(cuts[axis.number], axis.extent) for axis in outer]
+    choices = [_long_segments(cuts[axis.number], axis.extent, axis.size * _LEAST_SHARE) for axis in outer]
     if math.prod(map(len, choices)) > _MOST_INTERIORS:
         choices = [[max(found, key=lambda x: x.size)] for found in choices]
     lines: Lines = []
@@ -42,50 +45,74 @@ def row(nest: Nest, inner: Axis, sharing: WorkSharing, target: Target) -> Lines:
     lengths = [sum(x.end - x.start for x in found) for found in choices]
     if all(isinstance(n, int) and n == axis.extent for n, axis in zip(lengths, outer, strict=True)):
         return lines
-    return lines + braced("else", _loop(nest, nest.stage, inner, Range(0, inner.extent), sharing, 1))
+    return lines + braced("else", _split_row(nest, nest.stage, inner, sharing, target))
 
 
-def _long_segments(cuts: list[Dim], extent: Dim) -> list[Range]:
+def _long_segments(cuts: list[Dim], extent: Dim, least: float) -> list[Range]:
     found = ranges.segments(cuts, extent)
-    least = min(max(x.size for x in found), Range(0, extent).size * _LEAST_SHARE)
+    least = min(max(x.size for x in found), least)
     # Of a cut that moves, as a roll's by a run-time shift does, no guess says on which side most points lie.
-    return [x for x in found if x.size >= least or (isinstance(x.end - x.start, Sym) and len(cuts) == 1)]
+    return [x for x in found if x.size >= least or (len(cuts) == 1 and not dims.is_static(cuts))]
 
 
 def _split_row(nest: Nest, stage: Stage, inner: Axis, sharing: WorkSharing, target: Target) -> Lines:
-    """One row: loops with no selects, and between them whole vectors whose loads are masked."""
-    cuts, extent = ranges.cuts(stage).get(inner.number, []), inner.extent
-    narrowest = min(access.buffer.dtype.itemsize for access in nest.accesses)
-    lanes = target.vector_bytes // narrowest
-    has_masks = target.vector_bytes >= (32 if narrowest >= 4 else 64)
-    while lanes > target.vector_bytes // 4 and inner.size < 2 * lanes:
-        lanes //= 2
-    is_short = isinstance(extent, int) and extent < 2 * lanes
-    grain = lanes if has_masks and cuts and not is_short else 1
-    pieces: list[Range] = []
+    """One row: vector loops with no selects along it, and the few points between them one by one."""
+    lanes = target.vector_bytes // min(access.buffer.dtype.itemsize for access in nest.accesses)
+    first, last = sharing.bounds(inner, lanes)
+
+    def loop(piece: Range, is_interior: bool) -> Lines:
+        part = nest.doing(ranges.by_address(ranges.restricted(stage, {inner.number: piece}), inner.number))
+        length = piece.end - piece.start
+        start, end = nest.writer.dim(piece.start), nest.writer.dim(piece.end)
+        if length == 0:
+            return []
+        if first != "0":
+            start, end = f"maximum({start}, {first})", f"minimum({end}, {last})"
+        elif isinstance(length, int) and length < _FEWEST_LANES:
+            return [f"#pragma GCC unroll {_FEWEST_LANES}", *braced(counting(inner.name, end, start), part.point())]
+        elif is_interior:
+            return _vectors(part, inner, piece, lanes)
+        return [*([SIMD] if is_interior else []), *braced(counting(inner.name, end, start), part.point())]
+
+    lines: Lines = []
     done: Dim = 0
-    for segment in _long_segments(cuts, extent):
-        start = dims.minimum(dims.maximum(done, dims.ceil_divide(segment.start, grain) * grain), extent)
-        end = dims.maximum(start, segment.end // grain * grain)
-        if start != end:
-            pieces += [Range(done, start), segment._replace(start=start, end=end)]
-            done = end
-    if stage.writes.isdisjoint(stage.reads):
-        # Doing some points twice is quicker than doing the last few one by one.
-        done = dims.maximum(extent - dims.ceil_divide(extent - done, grain) * grain, 0)
-    return [
-        line
-        for piece in (*pieces, Range(done, extent))
-        if piece.start != piece.end
-        for line in _loop(nest, ranges.restricted(stage, {inner.number: piece}), inner, piece, sharing, lanes)
-    ]
+    for segment in _long_segments(ranges.cuts(stage).get(inner.number, []), inner.extent, _FEWEST_LANES):
+        start = dims.maximum(done, dims.minimum(segment.start, inner.extent))
+        end = dims.maximum(start, segment.end)
+        lines += loop(Range(done, start), False) + loop(segment._replace(start=start, end=end), True)
+        done = end
+    return lines + loop(Range(done, inner.extent), False)
 
 
-def _loop(nest: Nest, stage: Stage, inner: Axis, piece: Range, sharing: WorkSharing, grain: int) -> Lines:
-    start, end = nest.writer.dim(piece.start), nest.writer.dim(piece.end)
-    if (part := sharing.bounds(inner, grain))[0] != "0":
-        start, end = f"maximum({start}, {part[0]})", f"minimum({end}, {part[1]})"
-    return [SIMD, *braced(counting(inner.name, end, start), nest.doing(stage).point())]
+def _vectors(nest: Nest, inner: Axis, piece: Range, lanes: int) -> Lines:
+    """A loop of whole vectors. Those at its ends overlap their neighbours, which is quicker than single points."""
+    (start, end, _), length, text = piece, piece.end - piece.start, nest.writer.dim
+    while lanes > _FEWEST_LANES and lanes > piece.size:
+        lanes //= 2
+
+    def vector(base: str, body: Lines) -> Lines:
+        return [SIMD, *braced(counting("lane", str(lanes)), [f"const long long {inner.name} = {base} + lane;", *body])]
+
+    target = nest.stage.targets[0].offset - AXES[inner.number]
+    is_aligned = isinstance(length, int) and length > 2 * lanes and target % lanes == 0
+    middle = dims.ceil_divide(start, lanes) * lanes if is_aligned else start
+    rest = middle + (end - middle) // lanes * lanes
+    ends = [base for base, is_needed in ((start, middle != start), (end - lanes, rest != end)) if is_needed]
+    before: Lines = []
+    after: Lines = []
+    for k, base in enumerate(map(text, ends)):
+        # The ends are computed first and stored last, since a stage may overwrite what it reads.
+        writer, at = nest.at(), nest.at()
+        stores = {f"end{k}_{j}": store for j, store in enumerate(nest.stage.stores)}
+        kept = [f"{name}[lane] = {writer.value(store.value)};" for name, store in stores.items()]
+        before += [f"{stored_name(store.value.dtype)} {name}[{lanes}];" for name, store in stores.items()]
+        before += vector(base, writer.lines + kept)
+        after += vector(base, [f"{at.element(store.access)} = {name}[lane];" for name, store in stores.items()])
+    whole = braced(counting("base", text(rest), text(middle), lanes), vector("base", nest.point()))
+    if isinstance(length, int):
+        return braced("", before + whole + after)
+    short = braced("else", braced(counting(inner.name, text(end), text(start)), nest.point()))
+    return braced(f"if ({text(length)} >= {lanes})", before + whole + after) + short
 
 
 class _Box(Nest):

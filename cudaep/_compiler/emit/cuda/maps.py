@@ -88,9 +88,13 @@ def _loops(nest: Nest, axes: Sequence[Axis], group: ThreadGroup, turn: _Turn, ba
 
 
 def _point(nest: Nest) -> _Turn:
-    writer = nest.at()
-    stores = [(stored_name(x.buffer.dtype), x, writer.value(value)) for x, value, _ in nest.stage.stores]
-    return _Turn(writer.lines, sum(-(-x.buffer.dtype.itemsize // 4) for x in nest.stage.loads), stores)
+    writer, stage = nest.at(), ranges.by_address(nest.stage) if nest.has_selects else nest.stage
+    stores = [(stored_name(x.buffer.dtype), x, writer.value(value)) for x, value, _ in stage.stores]
+    return _Turn(writer.lines, _registers(stage.loads), stores)
+
+
+def _registers(loads: Iterable[Access]) -> int:
+    return sum(-(-x.buffer.dtype.itemsize // 4) for x in loads)
 
 
 def _is_wide(nest: Nest) -> bool:
@@ -126,7 +130,7 @@ def _word_of(access: Access) -> Access | None:
 def _word(nest: Nest, axes: Sequence[Axis]) -> _Turn:
     """The work on a word of neighbouring points. Each has an expression of its own, with only the selects it needs."""
     known = {axis.number: ranges.Range(0, axis.extent) for axis in axes}
-    lanes = [ranges.restricted(nest.stage, known, _lane(nest, lane)) for lane in range(_WORD_LENGTH)]
+    lanes = [ranges.by_address(ranges.restricted(nest.stage, known, _lane(nest, k))) for k in range(_WORD_LENGTH)]
     guards = _guards([store.value for lane in lanes for store in lane.stores])
     writer, lines = nest.at(), []
     held: dict[Access, str] = {}
@@ -145,7 +149,7 @@ def _word(nest: Nest, axes: Sequence[Axis]) -> _Turn:
         kind, element = _word_type(each[0].access), stored_name(each[0].access.buffer.dtype)
         values = ", ".join(f"({element}){writer.value(store.value)}" for store in each)
         stores.append((kind, each[0].access, f"{kind}{{{{{values}}}}}"))
-    return _Turn(lines + writer.lines, sum(-(-x.buffer.dtype.itemsize // 4) for x in guards), stores)
+    return _Turn(lines + writer.lines, _registers(guards), stores)
 
 
 def _word_type(access: Access) -> str:
