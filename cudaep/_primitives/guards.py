@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cudaep._devices.meter import too_large
 from cudaep._dtypes import MAX_RANK, DType, describe
 from cudaep._errors import OperandError
+from cudaep._graph import MAP
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim, Shape, Sym
@@ -22,8 +23,9 @@ class Location(NamedTuple):
     trips: tuple[tuple[str, int], ...] = ()
 
     def explain(self, problem: str) -> str:
-        trips = "".join(f", trip {trip} of '{loop}'" for loop, trip in self.trips)
-        return f"node '{self.path}' ({self.op_type}){trips}: {problem}"
+        trips = "".join(f", trip {trip} of '{loop}'" for loop, trip in self.trips if loop != MAP)
+        instance = "".join(f"instance {trip}: " for loop, trip in self.trips if loop == MAP)
+        return f"{instance}node '{self.path}' ({self.op_type}){trips}: {problem}"
 
 
 def require(condition: Dim, message: str, *details: Any) -> None:

@@ -7,6 +7,9 @@ import secrets
 
 from cudaep._devices.forking import after_fork
 
+INSTANCE_DISTANCE, LAST_START = 0x278DDE6E5FD29F05, 2**62 - 1
+"""How far apart the series of a map's instances start, modulo the starts. The golden ratio spreads them evenly."""
+
 _process = ""
 """What sets a forked child's draws apart from those of its parent and its siblings."""
 
@@ -23,8 +26,9 @@ class Draws:
     The other nodes follow `entropy` if it is given, and otherwise differ in every session and every process.
     """
 
-    def __init__(self, entropy: str = "", run: int = 0, session: str = "") -> None:
+    def __init__(self, entropy: str = "", run: int = 0, session: str = "", instance: int = 0) -> None:
         self._entropy, self._run, self._session = entropy, run, session or entropy or secrets.token_hex(16)
+        self._instance = instance
         self._counts: dict[str, int] = {}
         self._process = _process  # A run that is under way keeps to its series.
 
@@ -32,10 +36,15 @@ class Draws:
         """Those of the same session so many runs on."""
         return Draws(self._entropy, self._run + runs, self._session)
 
+    def of_instance(self, instance: int) -> Draws:
+        """Those of one instance of this run, if it is a map."""
+        return Draws(self._entropy, self._run, self._session, instance)
+
     def peek(self, path: str, seed: float | None) -> int:
         """The next draw of the node at `path`, below 2**63. The one after it is one more."""
         digest = hashlib.blake2b(repr(self._origin(path, seed)).encode(), digest_size=8).digest()
-        return (int.from_bytes(digest) >> 2) + self._counts.get(path, 0)
+        start = (int.from_bytes(digest) >> 2) + self._instance * INSTANCE_DISTANCE
+        return (start & LAST_START) + self._counts.get(path, 0)
 
     def _origin(self, path: str, seed: float | None) -> object:
         """All that the node's first draw in this run depends on."""
