@@ -15,7 +15,7 @@ from cudaep._compiler.emit.cuda.prices import Pricer
 from cudaep._compiler.emit.cuda.staged import host_variables
 from cudaep._compiler.emit.dialect import Dialect, ThreadMapping
 from cudaep._compiler.emit.stretches import Kernel, Stretch, copied, divide
-from cudaep._compiler.lower import costs, libraries, memory, residency, shared_memory
+from cudaep._compiler.lower import costs, libraries, memory, partial_sums, residency, shared_memory
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
 from cudaep._compiler.lower.expressions import Variable
@@ -253,6 +253,7 @@ class _Chooser:
         if (position, strategy) not in self._variants:
             part = self._parts[position]
             changed = copied(part)
+            partial_sums.split_products(changed, strategy, self._machine.multiprocessors)
             self._variants[position, strategy] = part if _leaves(changed) == _leaves(part) else changed
         return self._variants[position, strategy]
 

@@ -132,11 +132,6 @@ def _as_copy(stage: s.Stage) -> s.Statement:
     return s.Copy(target.buffer, source.buffer, stage.extents, origins=stage.origins)
 
 
-def drop_calls(program: s.Block) -> None:
-    """Replace each call by its fallback, as a persistent kernel must."""
-    s.edit(program, lambda statement: s.stage_of(statement) or statement)
-
-
 def suits_cublas(call: s.Call) -> bool:
     """Whether a staged program would hand a call to cuBLAS, at typical sizes."""
     return call.is_valid != 0 and is_for_cublas(*map(magnitude, call.sizes))

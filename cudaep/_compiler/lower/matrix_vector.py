@@ -114,7 +114,7 @@ def find(stage: Stage, blocks: int) -> MatrixVector | None:
         return None
     batch = tuple(axis for axis in extents if axis not in (rows, columns, depth))
     found = MatrixVector(extents, matrix, vector, batch, rows, columns, depth, dtype.itemsize)
-    is_wide = blocks > 1 and found.size(*batch, columns) >= 4 * blocks
+    is_wide = blocks > 1 and found.size(*batch, columns) >= 2 * blocks
     has_few_rows = found.size(*owns[small]) <= (_FEW_ROWS_ON_A_GRID if is_wide else _FEW_ROWS)
     is_deep = found.size(depth) >= _SHORTEST_DEPTH or not isinstance(extents[depth], int)
     return found if has_few_rows and is_deep and found.size(*extents) >= _FEWEST_TERMS else None

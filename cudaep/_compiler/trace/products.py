@@ -15,7 +15,7 @@ from cudaep._dtypes import FLOAT32, FLOATS, HALVES, NUMBERS, DType
 from cudaep._primitives import Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
 
-_MOST_SCALAR_TERMS = 128
+_MOST_SCALAR_TERMS, _ROWS_AT_FULL_SPEED = 128, 16
 _MOST_USES_OF_NARROW, _CACHED_BYTES = 8, 1 << 20
 """A computed operand is widened first if its elements are each multiplied more often, or if it then fits a cache."""
 _MOST_COPIED_ELEMENTS = 1 << 22
@@ -58,7 +58,8 @@ def dot(
         wide_a = p.unsqueeze(a, range(batch + rows, batch + rows + columns))
         order = [*range(batch), *range(batch + contracted, b.rank), *range(batch, batch + contracted)]
         return p.reduce("add", wide_a * p.unsqueeze(p.transpose(b, order), range(batch, batch + rows)), depth_axes)
-    if not batch and (lifted := _lift(builder, a, b, contracted, dtype, shape)) is not None:
+    may_lift = not batch and (is_gpu or not _is_at_full_speed(b, dims.product(shape[:rows])))
+    if may_lift and (lifted := _lift(builder, a, b, contracted, dtype, shape)) is not None:
         return lifted
     a = _narrowed(builder, a, dims.product(shape[batch + rows :]))
     b = _narrowed(builder, b, dims.product(shape[batch : batch + rows]))
@@ -147,6 +148,12 @@ def _repack(builder: Builder, weights: Op, other: Op) -> Op:
     if is_known or repeats or not invariant or weights.count > _MOST_COPIED_ELEMENTS:
         return weights
     return builder.add("dense", [weights], None, weights.dtype, weights.shape)
+
+
+def _is_at_full_speed(weights: Op, rows: dims.Dim) -> bool:
+    """Whether one trip's product keeps a CPU busy. Lifting it would then only send its results through memory."""
+    are_cached = weights.count * weights.dtype.itemsize <= _CACHED_BYTES // 4
+    return are_cached and isinstance(rows, int) and rows >= _ROWS_AT_FULL_SPEED
 
 
 def _lift(builder: Builder, a: Op, b: Op, contracted: int, dtype: DType, shape: Shape) -> Tensor | None:
