@@ -4,92 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOAT64
 from cudaep._errors import OperandError
 from cudaep._graph import Node
-from cudaep._ops.operands import expect_floats, expect_rank, expect_sizes, read_single, single, type_attribute
-from cudaep._ops.padding import pad_or_crop
+from cudaep._ops import fourier
+from cudaep._ops.fourier import fitted
+from cudaep._ops.operands import along, expect_floats, expect_rank, expect_sizes, read_single, single, type_attribute
 from cudaep._ops.registry import operator
-from cudaep._primitives import Dim, Tensor, dims
-
-_LONGEST_BY_MATRIX = 64
+from cudaep._primitives import Tensor, dims
 
 
-class _Complex(NamedTuple):
-    """A complex tensor, as two real ones."""
-
-    real: Tensor
-    imaginary: Tensor
-
-    def each(self, function: Callable[[Tensor], Tensor]) -> _Complex:
-        return _Complex(function(self.real), function(self.imaginary))
-
-    def times(self, other: _Complex, product: Callable[[Tensor, Tensor], Tensor] = Tensor.__mul__) -> _Complex:
-        (a, b), (c, d) = self, other
-        return _Complex(product(a, c) - product(b, d), product(a, d) + product(b, c))
-
-    def conjugate(self) -> _Complex:
-        return _Complex(self.real, -self.imaginary)
-
-    def fitted(self, length: Dim) -> _Complex:
-        """The tensor cut, or filled with zeros, to `length` on its last axis."""
-        return self.each(lambda x: pad_or_crop(x, [*[(0, 0)] * (x.rank - 1), (0, length - x.shape[-1])]))
-
-
-def _roots(steps: Tensor, count: int) -> _Complex:
-    """exp(-2 pi i steps / count). Whole turns go first, while the steps are still integers."""
-    angle = p.cast(p.apply("remainder", steps, count), FLOAT64) * (-math.tau / count)
-    return _Complex(p.apply("cos", angle), p.apply("sin", angle))
-
-
-def _products(rows: int, columns: int) -> Tensor:
-    return p.positions([rows, columns], 0) * p.positions([rows, columns], 1)
-
-
-def _transform(x: _Complex) -> _Complex:
-    """The forward transform of the last axis, by Cooley and Tukey's splitting down to small matrices."""
-    *leading, length = x.real.shape
-    n = int(length)
-    if n <= _LONGEST_BY_MATRIX:
-        return x.times(_roots(_products(n, n), n), p.matmul)
-    rows = next(k for k in range(math.isqrt(n), 0, -1) if n % k == 0)
-    if rows == 1:
-        return _transform_prime(x, n)
-
-    def swap(part: Tensor) -> Tensor:
-        return p.move_axis(part, -1, -2)
-
-    inner = _transform(x.each(lambda part: swap(p.reshape(part, [*leading, rows, n // rows]))))
-    outer = _transform(inner.times(_roots(_products(n // rows, rows), n)).each(swap))
-    return outer.each(lambda part: p.reshape(swap(part), [*leading, n]))
-
-
-def _transform_prime(x: _Complex, n: int) -> _Complex:
-    """The forward transform of a last axis of prime length.
-
-    Bluestein's way: a convolution with a chirp, by transforms whose length is a power of two.
-    """
-    size = 1 << (2 * n - 2).bit_length()
-    position, distance = p.iota(n), p.minimum(p.iota(size), size - p.iota(size))
-    chirp, kernel = _roots(position * position, 2 * n), _roots(distance * distance, 2 * n).conjugate()
-    return _inverse(_transform(x.times(chirp).fitted(size)).times(_transform(kernel))).fitted(n).times(chirp)
-
-
-def _inverse(x: _Complex) -> _Complex:
-    return _transform(x.conjugate()).conjugate().each(lambda part: part / part.shape[-1])
-
-
-def _parts(x: Tensor) -> _Complex:
+def _parts(x: Tensor) -> Tensor:
+    """A signal with its last axis, that of the real and any imaginary part, as the first."""
     expect_floats(x)
-    count = int(x.shape[-1])
-    if count not in (1, 2):
+    if (count := int(x.shape[-1])) not in (1, 2):
         raise OperandError(f"expected a last axis of 1 (real) or 2 (complex), found {x}")
-    real = p.cast(p.pick(x, -1, 0), FLOAT64)
-    return _Complex(real, p.cast(p.pick(x, -1, 1), FLOAT64) if count == 2 else p.full(real.shape, 0, FLOAT64))
+    return p.move_axis(p.cast(p.conform(x, [*x.shape[:-1], count], "the signal"), FLOAT64), -1, 0)
 
 
 @operator("DFT")
@@ -102,15 +34,16 @@ def dft(node: Node, x: Tensor, dft_length: Tensor | None = None, axis_input: Ten
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     n = int(usual if dft_length is None else read_single(dft_length, "dft_length"))
     p.require(n > 0, "expected a positive length to transform, found {}", n)
-    signal = _parts(x).each(lambda part: p.move_axis(part, axis, -1))
+    signal, axis, half = _parts(x), axis + 1, n // 2 + 1
     if inverse and onesided:
         # Each frequency but the first and the Nyquist one stands for its mirror image too.
-        k = p.iota(n)
-        weight = p.cast(k * 2 <= n, FLOAT64) + p.cast((k > 0) & (k * 2 < n), FLOAT64)
-        parts = [_inverse(signal.fitted(n // 2 + 1).fitted(n).each(weight.__mul__)).real]
+        k = along(p.iota(half), axis, x.rank)
+        weight = p.cast((k > 0) & (k * 2 < n), FLOAT64) + 1
+        result = fourier.transform(fitted(fitted(signal, axis, half) * weight, axis, n), axis, True, x.dtype, parts=1)
     else:
-        parts = list((_inverse if inverse else _transform)(signal.fitted(n)).fitted(n // 2 + 1 if onesided else n))
-    return p.cast(p.stack([p.move_axis(part, -1, axis) for part in parts], -1), x.dtype)
+        result = fourier.transform(fitted(signal, axis, n), axis, bool(inverse), x.dtype)
+        result = p.narrow(result, axis, 0, half if onesided else n)
+    return p.move_axis(result, 0, -1)
 
 
 @operator("STFT")
@@ -127,11 +60,11 @@ def stft(
     p.require(fits, "frames of length {} at steps of {} do not fit a signal of length {}", n, step, length)
     shape = [(length - n) // step + 1, n]
     samples = p.positions(shape, 0) * step + p.positions(shape, 1)
-    frames = _parts(x).each(lambda part: p.gather(part, [samples], 1))
+    frames = p.gather(_parts(x), [samples], 2)
     if window is not None:
-        frames = frames.each(p.cast(p.conform(window, [n], "the window"), FLOAT64).__mul__)
-    spectrum = _transform(frames).fitted(n // 2 + 1 if node.attributes["onesided"] else n)
-    return p.cast(p.stack(spectrum, -1), x.dtype)
+        frames = frames * p.cast(p.conform(window, [n], "the window"), FLOAT64)
+    spectrum = fourier.transform(frames, 3, False, x.dtype)
+    return p.move_axis(p.narrow(spectrum, 3, 0, n // 2 + 1 if node.attributes["onesided"] else n), 0, -1)
 
 
 _COSINE_WEIGHTS = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46), "BlackmanWindow": (0.42, 0.5, 0.08)}
