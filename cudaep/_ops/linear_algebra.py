@@ -1,13 +1,18 @@
-"""Matrix products and determinants."""
+"""Matrix products, determinants and inverses."""
 
 from __future__ import annotations
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT64, INTEGERS, widened
+from cudaep._dtypes import FLOAT64, INT64, INTEGERS, DType, HostArray, widened
 from cudaep._graph import Node
 from cudaep._ops.operands import expect_one_type, expect_rank, on_floats
 from cudaep._ops.registry import operator
-from cudaep._primitives import Dim, Tensor
+from cudaep._primitives import Dim, Tensor, Term, dims
+
+_MOST_BYTES_IN_REGISTERS = 200
+"""A matrix of up to this size is eliminated by straight-line code."""
+
+_SHORT_ROW = 16
 
 
 @operator("MatMul")
@@ -38,14 +43,55 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
 
+def _square(x: Tensor) -> Tensor:
+    """Square matrices, under one length for both of their axes."""
+    expect_rank(x, 2, "the input", or_more=True)
+    size = p.same_dim(x.shape[-2], x.shape[-1], "expected square matrices, found {}", x)
+    return p.conform(x, [*x.shape[:-2], size, size], "the input")
+
+
+def _fits_registers(size: Dim, dtype: DType) -> bool:
+    return p.takes_formulas() and isinstance(size, int) and 0 < size * size * dtype.itemsize <= _MOST_BYTES_IN_REGISTERS
+
+
+def _entries_first(x: Tensor) -> Tensor:
+    return p.transpose(x, [x.rank - 2, x.rank - 1, *range(x.rank - 2)])
+
+
+def _swap_if(condition: Term, rows: HostArray, i: int, k: int) -> None:
+    for j, (upper, lower) in enumerate(zip(rows[k], rows[i], strict=True)):
+        rows[k, j], rows[i, j] = upper.unless(condition, lower), lower.unless(condition, upper)
+
+
+def _pivot(a: HostArray, k: int) -> list[tuple[Term, int, int]]:
+    """Bring the largest of column `k`, from the diagonal down, to the diagonal. Give each swap and its condition."""
+    swaps = []
+    for i in range(k + 1, len(a)):
+        swaps.append((a[k, k].apply("absolute").apply("less", a[i, k].apply("absolute")), i, k))
+        _swap_if(swaps[-1][0], a, i, k)
+    return swaps
+
+
+def _small_det(a: HostArray) -> Term:
+    product: Term = a[0, 0].cast(FLOAT64).literal(1)
+    for k in range(len(a)):
+        for is_swapped, _, _ in _pivot(a, k):
+            product = product.unless(is_swapped, -product)
+        product, divisor = product * a[k, k].cast(FLOAT64), a[k, k].unless(a[k, k].apply("equal", 0), 1)
+        for i in range(k + 1, len(a)):
+            a[i] -= a[k] * a[i, k].apply("divide", divisor)
+    return product.cast(a[0, 0].dtype)
+
+
 @operator("Det")
 @on_floats
 def det(node: Node, x: Tensor) -> Tensor:
     """Gaussian elimination with partial pivoting, on all the matrices at once."""
-    expect_rank(x, 2, "the input", or_more=True)
-    size = p.same_dim(x.shape[-2], x.shape[-1], "expected square matrices, found {}", x)
-    batch = p.dims.product(x.shape[:-2])
-    matrices = p.reshape(p.conform(x, [*x.shape[:-2], size, size], "the input"), [batch, size, size])
+    x = _square(x)
+    batch, size = dims.product(x.shape[:-2]), x.shape[-1]
+    if _fits_registers(size, x.dtype):
+        return p.pointwise(_small_det, [_entries_first(x)], x.shape[:-2])
+    matrices = p.reshape(x, [batch, size, size])
     matrix, row = p.iota(batch), p.positions(matrices.shape, 1)
 
     def step(k: Dim, state: list[Tensor]) -> list[Tensor]:
@@ -62,3 +108,55 @@ def det(node: Node, x: Tensor) -> Tensor:
     # The product of some pivots may leave float32's range, though that of all does not.
     _, product = p.repeat(size, step, [matrices, p.full([batch], 1, FLOAT64)])
     return p.reshape(p.cast(product, x.dtype), x.shape[:-2])
+
+
+@operator("Inverse", domain="com.microsoft")
+@on_floats
+def inverse(node: Node, x: Tensor) -> Tensor:
+    """Gauss-Jordan elimination in place, with partial pivoting. A pivot of 0 gives infinities and NaN, and no error."""
+    x = _square(x)
+    if 0 in x.shape:
+        return x
+    if _fits_registers(x.shape[-1], x.dtype):
+        return p.pointwise(_small_inverse, [_entries_first(x)], x.shape[:-2], [x.rank - 2, x.rank - 1])
+    return p.reshape(_inverse_by_loop(p.reshape(x, [dims.product(x.shape[:-2]), *x.shape[-2:]])), x.shape)
+
+
+def _small_inverse(a: HostArray) -> HostArray:
+    swaps, one = [], a[0, 0].literal(1)
+    for k in range(len(a)):
+        swaps += _pivot(a, k)
+        scale, a[k, k] = one.apply("divide", a[k, k]), one
+        a[k] *= scale
+        for i in (i for i in range(len(a)) if i != k):
+            factor, a[i, k] = -a[i, k], one.literal(0)
+            a[i] = [factor.apply("fma", above, entry) for above, entry in zip(a[k], a[i], strict=True)]
+    # A swap of the matrix's rows is one of its inverse's columns.
+    for condition, i, k in reversed(swaps):
+        _swap_if(condition, a.T, i, k)
+    return a
+
+
+def _inverse_by_loop(x: Tensor) -> Tensor:
+    """The inverses of [batch, n, n]. No row moves: the order of the pivots is noted, and undone at the end."""
+    batch, size, _ = x.shape
+    # Vectors and neighbouring threads run along the batch, if the rows are too short for them.
+    batch_axis = -1 if isinstance(size, int) and size < _SHORT_ROW and dims.bounds(batch)[1] > size else 0
+    matrix, row, column, index = p.iota(batch), p.positions(x.shape, 1), p.positions(x.shape, 2), p.iota(size)
+
+    def stored(*parts: Tensor) -> list[Tensor]:
+        return [p.move_axis(part, 0, batch_axis) for part in parts]
+
+    def step(k: Dim, state: list[Tensor]) -> list[Tensor]:
+        a, steps, pivots = (p.move_axis(part, batch_axis, 0) for part in state)
+        best = p.argreduce("maximum", p.where(steps < k, -1, p.apply("absolute", p.pick(a, 2, k))), 1)
+        pivot_row, best = p.unsqueeze(p.gather(a, [matrix, best]), [1]), p.unsqueeze(best, [1])
+        scaled = p.where(p.equal(column, k), 1, pivot_row) * (1 / p.narrow(pivot_row, 2, k, 1))
+        reduced = p.where(p.equal(column, k), 0, a) - p.narrow(a, 2, k, 1) * scaled
+        a = p.where(p.equal(row, p.unsqueeze(best, [2])), scaled, reduced)
+        return stored(a, p.where(p.equal(index, best), k, steps), p.where(p.equal(index, k), best, pivots))
+
+    # For each row the step whose pivot it was, and for each step that row.
+    unset = p.full([batch, size], size, INT64)
+    a, steps, pivots = (p.move_axis(part, batch_axis, 0) for part in p.repeat(size, step, stored(x, unset, unset)))
+    return p.gather(a, [p.unsqueeze(matrix, [1, 2]), p.unsqueeze(pivots, [2]), p.unsqueeze(steps, [1])])

@@ -122,12 +122,12 @@ def test_a_function_body_counts_as_its_node(way):
 
 
 def test_a_node_that_onnxruntime_runs_has_its_row():
-    model = parse("(float[2, 2] x) => (y) { [invert] y = com.microsoft.Inverse(x) }")
+    model = parse("(float[2, 2] x) => (y) { [bend] y = com.microsoft.Gelu(x) }")
     model.opset_import.add(domain="com.microsoft", version=1)
     with pytest.warns(RuntimeWarning, match="onnxruntime"):
         session = opened("eager on cpu", model)
     rows = session.profile({"x": ramp(2, 2)}).rows
-    assert [(row.nodes, row.calls) for row in rows if row.kind == "onnxruntime"] == [(("invert",), 1)]
+    assert [(row.nodes, row.calls) for row in rows if row.kind == "onnxruntime"] == [(("bend",), 1)]
 
 
 def test_a_failure_is_reported_as_in_a_run_and_leaves_no_range_open():
