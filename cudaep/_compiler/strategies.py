@@ -147,7 +147,9 @@ class _Chooser:
                 close = [shape.strategy, *close] if total <= _TOO_CLOSE * staged_total else []
             elif staged_total <= _TOO_CLOSE * total:
                 close.append("staged")
-            choices.append(Choice(path, prices, () if path is None else tuple(close), k in self._measured))
+            # A slice is a number of trips, and independent rows cannot be cut off after so many.
+            can_be_timed = path is not None and not _has_rows(self._parts[k])
+            choices.append(Choice(path, prices, tuple(close) if can_be_timed else (), k in self._measured))
         return self._finished(staged if is_staged else persistent, choices)
 
     def _is_rival(self, position: int, other: _Shape, chosen: _Shape) -> bool:
@@ -306,6 +308,10 @@ def _path(part: s.Block) -> str | None:
     return next((x.path for x in s.every(part) if isinstance(x, s.While) and x.path is not None), None)
 
 
+def _has_rows(block: s.Block) -> bool:
+    return any(isinstance(x, s.While) and x.by_rows is not None for x in s.every(block))
+
+
 def _leaves(block: s.Block) -> list[s.Statement]:
     return [x for x in s.every(block) if not isinstance(x, s.While | s.If)]
 
@@ -340,5 +346,4 @@ def _static_bytes(lowered: s.Lowered, inputs: int) -> int:
     statements = list(s.every(lowered.block))
     resources = set().union(*(x.reads | x.writes for x in statements))
     slots = 2 * (len(resources) + inputs + sum(len(x.numbers) for x in lowered.deliveries) + 64)
-    has_rows = any(isinstance(x, s.While) and x.by_rows for x in statements)
-    return STATIC_BYTES + 8 * slots + ROWS_BYTES * has_rows
+    return STATIC_BYTES + 8 * slots + ROWS_BYTES * _has_rows(lowered.block)

@@ -71,18 +71,28 @@ def build_id() -> str:
     return digest.hexdigest() if is_current else secrets.token_hex(32)
 
 
+def find(key: Sequence[str], suffix: str) -> Entry | None:
+    """The entry for `key`, if there is an intact one."""
+    return _find(_path(key, suffix))
+
+
+def _find(preferred: Path) -> Entry | None:
+    spare = _spare_directory.cache_info().currsize
+    return _read(preferred) or (_read(Path(_spare_directory().name, preferred.name)) if spare else None)
+
+
+def _path(key: Sequence[str], suffix: str) -> Path:
+    name = hashlib.sha256(repr(tuple(key)).encode()).hexdigest()[:40] + suffix
+    if problem := exposure(folder := directory()):
+        message = f"cudaep does not use the code cache {folder}, because {problem}"
+        warnings.warn(f"{message}; mend that, or set CUDAEP_CACHE_DIR", RuntimeWarning, stacklevel=1)
+        return Path(_spare_directory().name, name)
+    return folder / name
+
+
 def fetch(key: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Entry:
     """The entry for `key`, which must hold everything that `build` depends on. It is built unless it is intact."""
-    name = hashlib.sha256(repr(tuple(key)).encode()).hexdigest()[:40] + suffix
-    preferred = directory() / name
-    if problem := exposure(preferred.parent):
-        message = f"cudaep does not use the code cache {preferred.parent}, because {problem}"
-        warnings.warn(f"{message}; mend that, or set CUDAEP_CACHE_DIR", RuntimeWarning, stacklevel=1)
-        preferred = Path(_spare_directory().name, name)
-    if entry := _read(preferred):
-        return entry
-    spare = _spare_directory.cache_info().currsize
-    if spare and (entry := _read(Path(_spare_directory().name, name))):
+    if entry := _find(preferred := _path(key, suffix)):
         return entry
     content = build()
     try:
@@ -90,7 +100,7 @@ def fetch(key: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Entry:
     except OSError as error:
         logger.info("cannot write to the code cache (%s), so this process uses a temporary one", error)
     try:
-        return _write(Path(_spare_directory().name, name), content)
+        return _write(Path(_spare_directory().name, preferred.name), content)
     except OSError as error:
         raise DeviceError(
             f"cannot store compiled code in {preferred.parent} or in a temporary directory ({error}); "

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from cudaep._compiler import Program, Request, SequenceSpec, Spec, TensorSpec
 from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError
 from cudaep._devices.forking import cached_property
 from cudaep._errors import DeviceError, FeedError, UncompilableError
+from cudaep._execution import measuring
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
 from cudaep._execution.compiled.loading import machine_of
 from cudaep._execution.program_files import ProgramFiles
@@ -54,6 +56,8 @@ class _Variants:
     by_specs: dict[tuple[Spec, ...], Executable | str] = field(default_factory=dict)
     requests: dict[Executable, Request] = field(default_factory=dict)
     timed: dict[Executable, Executable] = field(default_factory=dict)
+    unmeasured: set[Executable] = field(default_factory=set)
+    """The programs that have rivals, and have yet to be run."""
     first_seen: dict[Hashable, int] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)
     disproved: frozenset[str] = frozenset()
@@ -102,7 +106,12 @@ class _Variants:
 
     def clear(self) -> None:
         self.allowance += len(self.by_specs)
-        self.by_inputs, self.by_specs, self.requests, self.timed = {}, {}, {}, {}
+        self.by_inputs, self.by_specs, self.requests, self.timed, self.unmeasured = {}, {}, {}, {}, set()
+
+    def replace(self, old: Executable, new: Executable) -> None:
+        self.by_inputs = {key: new if x is old else x for key, x in self.by_inputs.items()}
+        self.by_specs = {key: new if x is old else x for key, x in self.by_specs.items()}
+        del self.requests[old]
 
 
 class ProgramCache:
@@ -117,6 +126,10 @@ class ProgramCache:
         # The programs of a watched copy of the graph go with that copy.
         self._units: weakref.WeakKeyDictionary[Unit, _Variants] = weakref.WeakKeyDictionary()
         self._graph, self._of_graph = model.graph, self._variants(model.graph)
+        self._verdicts: dict[str, str] = {}
+        """The latest measured strategy of each loop, which a watched copy of the graph follows."""
+        self.chooses = launch == "auto"
+        """Whether the strategies are left to prices and measurements."""
         self.limits = LaunchLimits()
         self.disabled = "the session was made with tier='eager'" if tier == "eager" else None
         """Why nothing is compiled, if that is so."""
@@ -131,6 +144,8 @@ class ProgramCache:
         except UncompilableError as error:
             found = str(error)
         if is_run:
+            if variants.unmeasured and isinstance(found, Executable) and found in variants.unmeasured:
+                found = self._measured(unit, variants, found, inputs)
             variants.decision = found if isinstance(found, str) else found.program
         return found
 
@@ -211,21 +226,59 @@ class ProgramCache:
         disproved = variants.disproved if len(variants.disproved) < _MOST_DISPROVED else None
         while True:
             request = Request(specs, machine_of(device, self._strategies), tuple(sizes.items()), disproved)
+            if not self._is_own(unit):
+                request = request._replace(
+                    measured=tuple(x for x in self._verdicts.items() if x[1] in self._strategies)
+                )
             program = self._files.program(_as_graph(unit), request)
+            is_open = self._is_own(unit) and measuring.has_rivals(program)
+            if is_open and isinstance(device, CudaDevice) and (verdict := measuring.stored(device, program, request)):
+                self._verdicts.update(verdict)
+                request, is_open = request._replace(measured=verdict), False
+                program = self._files.program(_as_graph(unit), request)
             suspect = program.strategy
             try:
                 with device.failures():
-                    if isinstance(device, CudaDevice):
-                        # The program's main strategy comes last, and so is blamed if the program does not load.
-                        for suspect in reversed(program.strategies):
-                            self_test.require_pass(device, suspect)
+                    # The program's main strategy comes last, and so is blamed if the program does not load.
+                    for suspect in reversed(program.strategies):
+                        self._require_pass(suspect)
                     executable = self._load(unit, program)
             except DeviceError as error:
                 if not self._abandon(suspect, error):
                     raise
             else:
                 variants.requests[executable] = request
+                variants.unmeasured |= {executable} if is_open else set()
                 return executable
+
+    def _require_pass(self, strategy: str) -> None:
+        if isinstance(self._device, CudaDevice):
+            self_test.require_pass(self._device, strategy)
+
+    def _is_own(self, unit: Unit) -> bool:
+        """Whether a unit is the model's, and no copy with watches or checks."""
+        return unit is self._graph or any(unit is node for node in self._graph.walk())
+
+    def _measured(self, unit: Unit, variants: _Variants, priced: Executable, inputs: Sequence[Raw]) -> Executable:
+        """The program for a priced one's first run and all later ones, so that equal inputs give equal bits."""
+        request = variants.requests[priced]
+
+        @functools.cache
+        def load(verdict: measuring.Verdict) -> Executable:
+            program = self._files.program(_as_graph(unit), request._replace(measured=verdict))
+            with self._device.failures():
+                for strategy in program.strategies:
+                    self._require_pass(strategy)
+                return self._load(unit, program)
+
+        best = priced
+        with _compiling(), suppress(DeviceError):
+            if verdict := measuring.measure(priced, request, inputs, load):
+                variants.replace(priced, best := load(verdict))
+                variants.requests[best] = request._replace(measured=verdict)
+                self._verdicts.update(verdict)
+        variants.unmeasured.remove(priced)
+        return best
 
     def _load(self, unit: Unit, program: Program) -> Executable:
         inside = self._readings(_as_graph(unit))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cudaep._compiler.program import RUN_TIME, LoopPlacement, Program, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler.program import RUN_TIME, LoopPlacement, Persistent, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._dtypes import ON_HOST, describe
 from cudaep._execution import Decision, EagerState, Executor, LoopRecord, Raw, ValueInfo
 from cudaep._graph import Graph, Node, plural
@@ -219,19 +219,44 @@ class _Outline:
         if (facts := unit.program.loops.get(node.path)) is None:
             entry.why = "but left out, since the program can never reach it"
             return entry
-        entry.why += self._how(unit)
+        entry.why += _HOW[facts.strategy] if self._basis.is_exact else ""
         entry.values = _compiled_rows(node, facts)
         if any(RUN_TIME in row[2] for row in entry.values):
             self._note(f"{RUN_TIME} is a dimension that is known only at run time.")
         if not self._basis.is_exact:
             entry.values = [(name, role, spelled, "") for name, role, spelled, _ in entry.values]
-        elif facts.kernels is None:
-            entry.cost = "Per trip: 0 launches and 0 synchronisations"
+            return entry
+        entry.facts = list(self._launch(facts))
+        if isinstance(code := unit.program.code, Persistent):
+            calls = 0 if facts.trip is None else facts.trip.library_calls
+            entry.cost = f"Per trip: {2 * calls} launches and {plural(calls, 'synchronisation')}"
+            count, stops = len(code.entries), " or calls a library" * bool(code.calls)
             waits = " and one synchronisation" if self._is_cuda else ""
-            self._note(f"A whole program costs one launch{waits}, and as much again whenever it pauses.")
+            launches = "one launch" if count == 1 else f"{count} launches"
+            again = "as much again" if count == 1 else "up to as much again"
+            self._note(f"A whole program costs {launches}{waits}, and {again} whenever it pauses{stops}.")
         else:
-            entry.cost = f"{self._counted(record)}. The body has {plural(facts.kernels, 'kernel')}"
+            entry.cost = f"{self._counted(record)}. The body has {plural(facts.kernels or 0, 'kernel')}"
         return entry
+
+    def _launch(self, facts: LoopPlacement) -> Iterator[str]:
+        """How a loop uses the device, and why."""
+        if facts.by_rows is not None:
+            yield f"Its rows are independent, and each is given to {facts.by_rows}"
+        if (trip := facts.trip) is None:
+            return
+        at_work = f"up to {plural(trip.blocks, 'block')} at work" if trip.blocks > 1 else "1 block at work"
+        barriers = f"{plural(trip.block_barriers, 'block barrier')} and {plural(trip.grid_barriers, 'grid barrier')}"
+        unit = "a trip" if facts.by_rows is None else "a slice of many trips"
+        yield f"In {unit}: {plural(trip.stages, 'stage')}, {at_work}, {barriers}"
+        rivals = " and ".join(map(repr, facts.choice.rivals))
+        if not self._executor.programs.chooses:
+            how = "asked for"
+        elif facts.choice.is_measured:
+            how = f"measured against {rivals}" if rivals else "measured"
+        else:
+            how = f"priced, with {rivals} close behind but not measured" if rivals else "priced"
+        yield f"The strategy {facts.strategy!r} was {how}"
 
     def _counted(self, record: LoopRecord | None) -> str:
         if record is None or not record.trips:

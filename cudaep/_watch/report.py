@@ -27,6 +27,8 @@ class ReportEntry:
     cost: str = ""
     values: list[Row] = field(default_factory=list)
     children: list[ReportEntry] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
+    """More sentences, which follow the `cost`."""
 
 
 class Report(NamedTuple):
@@ -48,7 +50,7 @@ def as_text(report: Report) -> str:
 
 def _lines(entry: ReportEntry) -> Iterator[str]:
     yield f"  {entry.subject}: {entry.tier}, {entry.why}"
-    yield from [f"    {entry.cost}."] if entry.cost else []
+    yield from (f"    {sentence}." for sentence in (entry.cost, *entry.facts) if sentence)
     yield from (f"    {line}" for line in text_table(entry.values))
     yield from (f"  {line}" for child in entry.children for line in _lines(child))
 
@@ -69,7 +71,7 @@ def _block(entry: ReportEntry) -> str:
     head = ("Value", "Role", "Type", "Where it lives")[:columns]
     parts = [
         f"<div><b>{escaped(entry.subject)}</b> {badge} {escaped(entry.why)}</div>",
-        remark(f"{entry.cost}.") if entry.cost else "",
+        *(remark(f"{sentence}.") for sentence in (entry.cost, *entry.facts) if sentence),
         html_table(head, [row[:columns] for row in entry.values]) if entry.values else "",
         *map(_block, entry.children),
     ]

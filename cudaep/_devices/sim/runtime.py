@@ -85,10 +85,12 @@ class SimRuntime(Runtime):
         memory_limit: int | None = None,
         has_blas: bool = True,
         given_stream: ForeignStream | None = None,
+        clock: Callable[[], float] = lambda: math.nan,
     ) -> None:
         """Make a GPU whose blocks, and the threads in each, run in `order`. CUDAEP_SIM_ORDER gives the default.
 
-        `memory_limit` is in bytes of device memory. `given_stream` is only kept, for a test to look at.
+        `memory_limit` is in bytes of device memory. `given_stream` is only kept, for a test to look at. `clock` gives
+        the seconds that an event records, since no time of a GPU's passes here.
         """
         chosen = order or os.environ.get("CUDAEP_SIM_ORDER") or "ascending"
         if chosen not in get_args(Order):
@@ -103,7 +105,7 @@ class SimRuntime(Runtime):
         self.order = cast(Order, chosen)
         self._multiprocessors = multiprocessors
         self._limit = None if memory_limit is None else MemoryLimit(memory_limit)
-        self._has_blas = has_blas
+        self._has_blas, self._clock = has_blas, clock
         self.given_stream = given_stream
         self._stream_handle = given_stream.handle if given_stream else next(_stream_handles)
         self.on_adopt: Callable[[SimArray], None] | None = None
@@ -266,12 +268,12 @@ class SimRuntime(Runtime):
         library.gemm(call)
 
     def stamp(self) -> object:
-        return object()
+        return self._clock()
 
     def seconds_between(self, start: Any, end: Any) -> float:
         self._finish()
         self._raise_hazard()
-        return math.nan
+        return float(end - start)
 
     def push_range(self, label: str) -> None:
         log.note(log.LoggedRange(label))
