@@ -16,7 +16,7 @@ from cudaep._compiler.emit.cuda import staged
 from cudaep._compiler.emit.cuda.staged import StagedCode
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.link import link
-from cudaep._compiler.lower import costs, memory, splitting
+from cudaep._compiler.lower import costs, libraries, memory, splitting
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
@@ -134,6 +134,7 @@ def planned(graph: Graph, request: Request) -> Planned:
     fuse(lowered.block)
     if machine.is_gpu:
         splitting.split(lowered.block)
+        libraries.round_in_calls(lowered.block)
         schedule = strategies.choose(lowered, machine, inputs.count, dict(measured))
     else:
         schedule = strategies.on_cpu(lowered, machine, CDialect(host_target()))

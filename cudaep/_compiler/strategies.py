@@ -346,4 +346,7 @@ def _static_bytes(lowered: s.Lowered, inputs: int) -> int:
     statements = list(s.every(lowered.block))
     resources = set().union(*(x.reads | x.writes for x in statements))
     slots = 2 * (len(resources) + inputs + sum(len(x.numbers) for x in lowered.deliveries) + 64)
+    # Each may yet bring two buffers with slots of their own: a pair that swaps in shared memory, or partial sums.
+    stages = (x for x in map(s.stage_of, statements) if x and x.reduction and not dims.is_static(x.extents))
+    slots += 4 * (sum(isinstance(x, s.Copy) for x in statements) + len(list(stages)))
     return STATIC_BYTES + 8 * slots + ROWS_BYTES * _has_rows(lowered.block)

@@ -168,16 +168,10 @@ class Pricer:
         cycles = rounds * each * (GPU.step + operations) + throughput + self._waiting(block_barriers, grid_barriers)
         # A step of a matrix-vector product is many terms, whose loads are in flight together.
         if stage is not None and dims.is_static(map(size, stage.extents)):
-            own = self._matrix_vector(stage, 1 if mapping.single_block else self._multiprocessors)
+            blocks = 1 if mapping.single_block else self._multiprocessors
+            own = matrix_vector.cycles(stage, self._threads, blocks, isinstance(stage, Resident))
             cycles = cycles if own is None else rounds * each + int(own)
         return _Work(rounds * each, block_barriers, grid_barriers, cycles)
-
-    def _matrix_vector(self, stage: s.Stage, blocks: int) -> float | None:
-        if not isinstance(stage, Resident):
-            return matrix_vector.cycles(stage, self._threads, blocks)
-        found = matrix_vector.find(stage, blocks)
-        layout = found and matrix_vector.layout(found, self._threads, blocks, is_resident=True)
-        return layout.cycles if layout else None
 
 
 def _is_made(statement: s.Statement) -> bool:
