@@ -9,12 +9,12 @@ import numpy as np
 
 from cudaep._compiler import placement
 from cudaep._compiler import program as out
+from cudaep._compiler.emit.cuda.prices import Chosen
 from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode, variables_in, wanted_on_host
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, index, variables_of, walk
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.strategies import Chosen
 from cudaep._dtypes import INT64
 from cudaep._primitives import Dim, Sym, dims
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cudaep._compiler.emit.cuda.prices import Chosen
 from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Variable, variables_of
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.program import LoopPlacement, Placement
-from cudaep._compiler.strategies import Chosen
 
 
 def loops_of(code: PersistentCode | StagedCode, stretches: Sequence[Chosen]) -> dict[str, LoopPlacement]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cudaep._compiler.emit.cuda.dialect import MOST_BLOCKS, ROWS_BYTES, STATIC_BYTES, CudaDialect
-from cudaep._compiler.emit.cuda.prices import Pricer
+from cudaep._compiler.emit.cuda.prices import Chosen, Pricer
 from cudaep._compiler.emit.cuda.staged import host_variables
 from cudaep._compiler.emit.dialect import Dialect, ThreadMapping
 from cudaep._compiler.emit.stretches import Kernel, Stretch, copied, divide
@@ -34,15 +34,6 @@ _MOST_REGISTERS = {512: 128, 1024: 64}
 """What each thread of a large block can have."""
 _LARGE_BLOCK_GAIN = 1.25
 _COPIED_AT_ONCE = 4
-
-
-class Chosen(NamedTuple):
-    """A stretch as it will run."""
-
-    strategy: str
-    stretch: Stretch
-    pricer: Pricer | None
-    choice: Choice
 
 
 class Schedule(NamedTuple):

@@ -20,6 +20,9 @@ class GpuCosts(NamedTuple):
     grid_barrier: int = 2_500
     grid_barrier_per_block: int = 4
     launch: int = 12_000
+    """The host queues a kernel."""
+    kernel_gap: int = 6_000
+    """The device idles between two queued kernels."""
     wait: int = 30_000
     """The host waits for the device, and reads what it has written."""
     operations_per_cycle: int = 64

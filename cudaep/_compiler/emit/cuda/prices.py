@@ -12,7 +12,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, typical
 from cudaep._compiler.lower.expressions import Variable
 from cudaep._compiler.lower.residency import Resident
-from cudaep._compiler.program import Counts
+from cudaep._compiler.program import Choice, Counts
 from cudaep._devices import BLOCK_THREADS
 from cudaep._dtypes import HALVES
 from cudaep._primitives import Dim, dims
@@ -24,6 +24,15 @@ _ISSUING_THREADS = 128
 _OPERATIONS_PER_STEP, _COPIED_BYTES, _TENSOR_CORE_GAIN = 8, 16, 8
 
 _Size = Callable[[Dim], Dim]
+
+
+class Chosen(NamedTuple):
+    """A stretch as it will run. On a CPU it has no `pricer`."""
+
+    strategy: str
+    stretch: Stretch
+    pricer: Pricer | None
+    choice: Choice
 
 
 class _Work(NamedTuple):
@@ -119,7 +128,7 @@ class Pricer:
     def _counted(self, statement: s.Statement, work: _Work) -> Counts:
         steps, block_barriers, grid_barriers, cycles = map(int, work)
         # Launches are queued, so a long stage hides the next one's.
-        cycles = max(cycles, GPU.launch) if self._strategy == "staged" else cycles
+        cycles = max(cycles + GPU.kernel_gap, GPU.launch) if self._strategy == "staged" else cycles
         if _is_made(statement):
             return Counts(stages=1, library_calls=1, cycles=cycles)
         mapping = self._mapping(statement)
