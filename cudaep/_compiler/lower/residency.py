@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from cudaep._compiler.lower import matrix_vector
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import variables_of
+from cudaep._compiler.lower.expressions import Buffer, variables_of
 from cudaep._compiler.lower.matrix_vector import WORD_BYTES, MatrixVector
 from cudaep._devices import BLOCK_THREADS
 from cudaep._primitives import dims
 
 _FEWEST_ELEMENTS = 1 << 12
+
+_MOST_WHOLE_BYTES = 1 << 15
+"""The room for constants such as biases, of which every block keeps a whole copy."""
 
 
 class Slice(NamedTuple):
@@ -43,11 +46,14 @@ class Fill(s.Stage):
 
 
 class OnChip(NamedTuple):
-    """What a kernel must do on every entry, its bytes of dynamic shared memory, and the fewest blocks it may have."""
+    """What a kernel must do on every entry, and its bytes of dynamic shared memory.
+
+    Each block runs the `fills`, and copies the `whole` constants to their offsets.
+    """
 
     fills: list[s.Stage]
     size: int
-    blocks: int
+    whole: dict[Buffer, int]
 
 
 def keep_on_chip(block: s.Block, room: int, multiprocessors: int) -> OnChip:
@@ -64,19 +70,25 @@ def keep_on_chip(block: s.Block, room: int, multiprocessors: int) -> OnChip:
             candidates += [(stage, found, layout.tiles)] if layout is not None and layout.tiles else []
     fills: dict[Hashable, Fill] = {}
     residents: dict[s.Statement, s.Statement] = {}
-    size = blocks = 0
+    size = 0
     for stage, found, tiles in sorted(candidates, key=lambda x: _slice_bytes(*x[1:])):
         axes = (*found.batch, found.columns, found.depth)
         # A solver applies the same weights several times in a trip.
         key = found.matrix.buffer, found.matrix.start, tuple((found.extents[k], found.matrix.stride(k)) for k in axes)
         if key not in fills and size + _slice_bytes(found, tiles) <= room:
             fills[key] = Fill(stage.extents, product=found, slice=Slice(size, tiles, multiprocessors))
-            size, blocks = size + _slice_bytes(found, tiles), max(blocks, found.size(*found.batch) * tiles)
+            size += _slice_bytes(found, tiles)
         if key in fills:
             place = fills[key].slice
             residents[stage] = Resident(stage.extents, reduction=stage.reduction, origins=stage.origins, slice=place)
     s.edit(block, lambda statement: residents.get(statement, statement))
-    return OnChip(list(fills.values()), size, blocks)
+    whole, room = {}, min(room, size + _MOST_WHOLE_BYTES) if fills else 0
+    read = dict.fromkeys(x.buffer for stage in _repeated(block, is_in_loop=False) for x in stage.loads)
+    sliced = {x.product.matrix.buffer for x in fills.values()}
+    for buffer in sorted((x for x in read if x.kind == "constant" and x not in sliced), key=lambda x: x.size or 0):
+        if buffer.size and size + buffer.size + WORD_BYTES <= room:
+            whole[buffer], size = size, size + buffer.size + -buffer.size % WORD_BYTES
+    return OnChip(list(fills.values()), size, whole)
 
 
 def _repeated(block: s.Block, is_in_loop: bool) -> Iterator[s.Stage]:
@@ -86,7 +98,7 @@ def _repeated(block: s.Block, is_in_loop: bool) -> Iterator[s.Stage]:
             yield from _repeated(statement.body, is_in_loop or statement.passes > 1)
         elif isinstance(statement, s.If) and not statement.is_rare:
             yield from (stage for arm in statement.arms for stage in _repeated(arm, is_in_loop))
-        elif is_in_loop and type(statement) is s.Stage:
+        elif is_in_loop and isinstance(statement, s.Stage):
             yield statement
 
 
