@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudaep import _primitives as p
-from cudaep._compiler.trace import counting, loops, overflow, products, rewrites, views
+from cudaep._compiler.trace import counting, formulas, loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
@@ -21,6 +21,7 @@ from cudaep._primitives import Dim, Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
 from cudaep._primitives.backend import Backend, Step, Until
 from cudaep._primitives.elementwise import TRANSCENDENTAL
+from cudaep._primitives.formulas import Formula
 from cudaep._primitives.guards import require_within
 
 _ALWAYS_SCALARS = 4
@@ -37,6 +38,8 @@ class Tracer(Backend):
 
     `may_assume(path)` says whether a node's assumptions are still trusted.
     """
+
+    takes_formulas = True
 
     def __init__(self, may_assume: Callable[[str], bool], memory_limit: int, is_gpu: bool = False) -> None:
         self.builder = Builder()
@@ -185,6 +188,9 @@ class Tracer(Backend):
     @staticmethod
     def _as_scalars(count: float, operands: Sequence[Op]) -> bool:
         return count <= _ALWAYS_SCALARS or (count <= PACK_LIMIT and any(len(x.args) > 1 for x in _packs(operands)))
+
+    def pointwise(self, formula: Formula, operands: Sequence[Op], dtype: DType, shape: Shape) -> Op:
+        return formulas.pointwise(self.builder, formula, operands, dtype, shape)
 
     def reshape(self, x: Op, shape: Shape) -> Op:
         return views.reshape(self.builder, x, shape)
