@@ -73,18 +73,28 @@ def test_scans_and_sorts_of_fixed_sizes(runner):
     assert_all_equal(found, [sums, np.sign(x).cumprod(1), short.cumsum(1), np.nonzero(x > 0), *sorts])
 
 
+def test_a_running_product_survives_a_part_that_overflows(device):
+    x = np.full((3, 60), -1e30)
+    x[0, 0], x[1, :10], x[1, 20:], x[2, [0, 50]] = 0, 1e-30, 1, [0, np.inf]
+    x[1, 20] = 1e30
+    model = parse("(double[3, 60] x) => (y) { y = CumProd(x, second) }", 26, second=1)
+    (found,) = cudaep.asnumpy(cudaep.InferenceSession(model, device=device, tier="compiled").run(None, {"x": x}))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(found, x.cumprod(1), rtol=1e-11)
+
+
 def test_scattered_extremes_keep_nan_in_every_width(runner):
     kinds = {"float": np.float32, "double": np.float64, "int64": np.int64, "uint32": np.uint32, "int8": np.int8}
-    inputs = ", ".join(f"{kind}[7] x_{kind}, {kind}[600] new_{kind}" for kind in kinds)
+    inputs = ", ".join(f"{kind}[7] x_{kind}, {kind}[1100] new_{kind}" for kind in kinds)
     nodes = {
         f"{how}_{kind}": f'ScatterElements<reduction = "{how}">(x_{kind}, at, new_{kind})'
         for kind in kinds
         for how in ("max", "min")
     }
     body = "  ".join(f"{name} = {node}" for name, node in nodes.items())
-    feeds, expected = {"at": np.arange(600) % 6}, []
+    feeds, expected = {"at": np.arange(1100) % 6}, []
     for kind, dtype in kinds.items():
-        x, new = whole_numbers(7, dtype=int).astype(dtype), whole_numbers(600, most=100, dtype=int).astype(dtype)
+        x, new = whole_numbers(7, dtype=int).astype(dtype), whole_numbers(1100, most=100, dtype=int).astype(dtype)
         if x.dtype.kind == "f":
             x[:2], new[[302, 303]] = [np.nan, -np.nan], [np.nan, -np.nan]
             x[4], new[4::6] = -50, -1 - abs(new[4::6])
@@ -94,7 +104,7 @@ def test_scattered_extremes_keep_nan_in_every_width(runner):
             with np.errstate(invalid="ignore"):
                 extreme.at(expected[-1], feeds["at"], new)
     assert_all_equal(
-        runner(parse(f"(int64[600] at, {inputs}) => ({', '.join(nodes)}) {{ {body} }}"))(**feeds), expected
+        runner(parse(f"(int64[1100] at, {inputs}) => ({', '.join(nodes)}) {{ {body} }}"))(**feeds), expected
     )
 
 

@@ -52,7 +52,9 @@ class Recurrence(NamedTuple):
         if combine or target.indirect or value.op not in ("add", "multiply"):
             return None
         previous = target._replace(offset=target.offset - target.stride(axis))
-        return Recurrence(stage, axis, value.op, previous, value.args[1]) if value.args[0] is e.load(previous) else None
+        if value.args[0] is not e.load(previous) or target.buffer in s.read_by(e.walk(value.args[1:])):
+            return None
+        return Recurrence(stage, axis, value.op, previous, value.args[1])
 
     @property
     def length(self) -> Dim:

@@ -15,7 +15,7 @@ from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
 from cudaep._compiler.trace.ranges import Ranges
-from cudaep._dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, UINT64, DType, HostArray, widened
+from cudaep._dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
 from cudaep._primitives import Dim, Shape, Tensor, dims
 from cudaep._primitives import eager_rules as rules
@@ -286,7 +286,9 @@ class Tracer(Backend):
         folded = self._fold(("running", op, axis), [x], x.shape, lambda xp, a: rules.cumulative(xp, op, a, axis))
         if folded is not None or x.shape[axis] == 1:
             return x if folded is None else folded
-        return self.builder.add("cumulative", [x], (op, axis), x.dtype, x.shape)
+        direct = self.builder.add("cumulative", [x], (op, axis), x.dtype, x.shape)
+        may_overflow = self._is_gpu and op == "multiply" and x.dtype in FLOATS
+        return traced(rewrites.mended_product(direct, x, axis)) if may_overflow else direct
 
     def argsort(self, x: Op, count: Dim, descending: bool) -> Tensor:
         return rewrites.argsort(self.builder, x, count, descending)

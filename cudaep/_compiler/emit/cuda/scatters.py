@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from cudaep._compiler.emit.cuda import scans
-from cudaep._compiler.emit.cuda.threads import ThreadGroup, count, strided
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions, strided
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
-from cudaep._compiler.emit.nest import Lines, Nest
+from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
+from cudaep._compiler.emit.scalars import type_name
+from cudaep._compiler.lower.expressions import magnitude
 from cudaep._compiler.lower.parts import Recurrence
+from cudaep._compiler.lower.statements import Store
+from cudaep._devices import BLOCK_THREADS
+from cudaep._primitives import dims
 
 _ATOMICS = {"add": "atomic_add", "maximum": "atomic_extreme<true>", "minimum": "atomic_extreme<false>"}
 """For elements of four bytes or more. A product has none: retrying until undisturbed can take quadratic time."""
+
+_BATCH, _THREADS_IN_A_GRID = 4, 1 << 15
 
 
 def serial(nest: Nest, group: ThreadGroup, single_block: bool) -> StageCode:
@@ -17,23 +24,41 @@ def serial(nest: Nest, group: ThreadGroup, single_block: bool) -> StageCode:
     stage = nest.stage
     if (found := Recurrence.find(stage)) is not None and (width := scans.group_size(found, group)) > 1:
         return scans.scan(nest, found, width, group, single_block)
-    atomic = all(store.combine in _ATOMICS and store.value.dtype.itemsize >= 4 for store in stage.stores)
+    (store, *others) = stage.stores
+    if not others and store.combine in _ATOMICS and store.value.dtype.itemsize >= 4:
+        return _atomic(nest, store, group, single_block)
     # Which duplicate of a plain scatter wins is not specified.
-    unordered = atomic or all(store.access.indirect and not store.combine for store in stage.stores)
+    unordered = all(store.access.indirect and not store.combine for store in stage.stores)
     ordered = [] if unordered else [axis for axis in nest.kept if nest.is_serial(axis)]
     parallel = [axis for axis in nest.kept if axis not in ordered]
-    body = _atomic_point(nest) if atomic else nest.within(ordered, nest.point())
     return StageCode(
-        strided(nest, "point", parallel, group.thread, group.threads, body),
+        strided(nest, "point", parallel, group.thread, group.threads, nest.within(ordered, nest.point())),
         mapping=ThreadMapping(count(parallel), single_block, block=None, steps=count(ordered)),
-        headers=("cuda_extremes.h",) if atomic and any(store.combine != "add" for store in stage.stores) else (),
     )
 
 
-def _atomic_point(nest: Nest) -> Lines:
-    writer = nest.at()
-    calls = [
-        f"{_ATOMICS[str(combine)]}(&{writer.element(target)}, {writer.value(value)});"
-        for target, value, combine in nest.stage.stores
+def _atomic(nest: Nest, store: Store, group: ThreadGroup, single_block: bool) -> StageCode:
+    """A scatter by atomics. No load is moved past one, so a thread with several points first loads for a batch."""
+    points, kind, writer = count(nest.kept), type_name(store.value.dtype), nest.at()
+    threads = BLOCK_THREADS if group is ONE_BLOCK else _THREADS_IN_A_GRID
+    batch = _BATCH if magnitude(points) >= _BATCH * threads else 1
+    held = {"*at": f"&{writer.element(store.access)}", "value": writer.value(store.value)}
+    held |= {} if store.combine == "add" else {"seen": "*at[turn]"}
+    names = [f"{name.lstrip('*')}[turn]" for name in held]
+
+    def each(body: Lines) -> Lines:
+        point = f"const long long point = first + (long long)turn * {group.threads};"
+        inside = braced(f"if (point < {writer.dim(points)})", body)
+        return ["#pragma unroll", *braced(f"for (int turn = 0; turn < {batch}; turn++)", [point, *inside])]
+
+    loads = [f"{name} = {value};" for name, value in zip(names, held.values(), strict=True)]
+    body = [
+        f"{kind} {', '.join(f'{name}[{batch}]' for name in held)};",
+        *each([*positions(nest, "point", nest.kept), *writer.lines, *loads]),
+        *each([f"{_ATOMICS[str(store.combine)]}({', '.join(names)});"]),
     ]
-    return writer.lines + calls
+    return StageCode(
+        braced(counting("first", writer.dim(points), group.thread, f"{batch}LL * {group.threads}"), body),
+        mapping=ThreadMapping(dims.ceil_divide(points, batch), single_block, block=None, steps=1),
+        headers=() if store.combine == "add" else ("cuda_extremes.h",),
+    )
