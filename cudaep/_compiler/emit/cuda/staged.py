@@ -26,6 +26,9 @@ from cudaep._primitives import Dim
 _MOST_ARGUMENTS = 400
 """Older drivers allow a kernel 4 KiB of parameters."""
 
+_NOT_IN_NUMPY = frozenset({"fma", "bit_cast", "order_key", "if_less"})
+"""The operations of expressions that are no elementwise primitive, and so have no eager rule."""
+
 
 @dataclass(eq=False)
 class Launch(s.Statement):
@@ -225,13 +228,18 @@ def variables_in(values: Iterable[Expr]) -> set[Variable]:
     return {x for x in s.read_by(walk(values)) if isinstance(x, Variable)}
 
 
+def may_repeat(value: Expr) -> bool:
+    """Whether the host can compute a kernel's value for itself, once it knows the variables in it."""
+    return all(node.op != "load" and node.op not in _NOT_IN_NUMPY for node in walk([value]))
+
+
 def _needs_device(value: Expr) -> bool:
-    """Whether it reads data, or has a fused multiply-add, which NumPy lacks.
+    """Whether it reads data, or has an operation that the host lacks.
 
     An integer feed of one element, such as M, is no data: the host has it, or fetches it once.
     """
     nodes = walk([value])
-    if any(node.op == "fma" for node in nodes):
+    if any(node.op in _NOT_IN_NUMPY for node in nodes):
         return True
     buffers = (node.data[0] for node in nodes if node.op == "load")
     return any(x.kind != "input" or x.dtype in FLOATS or x.size != x.dtype.itemsize for x in buffers)
