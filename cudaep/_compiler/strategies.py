@@ -274,7 +274,8 @@ class _Chooser:
         # Every stop would cost the filling again.
         room = self._room if is_loop and not made and shape.threads == BLOCK_THREADS else 0
         resident = residency.keep_on_chip(block, room, multiprocessors)
-        return Stretch(block, dialect, plan.memory, SharedMemory(size=resident.size), resident.fills)
+        shared = SharedMemory(resident.whole, size=resident.size, weights=tuple(resident.whole))
+        return Stretch(block, dialect, plan.memory, shared, resident.fills)
 
     def _finished(self, shapes: Sequence[_Shape], choices: Sequence[Choice]) -> Schedule:
         plan = self._plan([shape.strategy for shape in shapes])

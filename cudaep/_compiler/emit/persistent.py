@@ -212,7 +212,8 @@ class _Emitter:
             ends = [f"(char *){x}" for x in (self._pointer(buffer), self._home(buffer))]
             return f"copy_bytes({', '.join(ends if is_inward else reversed(ends))}, {buffer.size});"
 
-        fill = [*(copy(x, is_inward=True) for x in shared.weights), *map(self._stage, stretch.fills)]
+        weights = (f"(char *){self._pointer(x)}, (char *){self._home(x)}, {x.size}" for x in shared.weights)
+        fill = [*(f"copy_in_block({x});" for x in weights), *map(self._stage, stretch.fills)]
         loads = [*fill, *(copy(x, is_inward=True) for x in shared.loaded)]
         stores = [copy(x, is_inward=False) for x in shared.stored]
         body = self._block(stretch.block)

@@ -62,6 +62,13 @@ OUTLINE void copy_bytes(char *to, const char *from, long long size) {
   for (long long i = words * 16 + GRID_THREAD; i < size; i += GRID_THREADS) to[i] = from[i];
 }
 
+/* For shared memory, of which each block of a grid has its own. */
+OUTLINE void copy_in_block(char *to, const char *from, long long size) {
+  const long long words = (unsigned long long)from % 16 == 0 ? size / 16 : 0;
+  for (long long i = threadIdx.x; i < words; i += THREADS) ((Four<int> *)to)[i] = ((const Four<int> *)from)[i];
+  for (long long i = words * 16 + threadIdx.x; i < size; i += THREADS) to[i] = from[i];
+}
+
 /* Each use of this ends with a barrier, so the next one finds it free. */
 alignas(16) __shared__ char staging[STAGING_BYTES];
 
