@@ -10,10 +10,10 @@ import numpy as np
 from cudaep._compiler import placement
 from cudaep._compiler import program as out
 from cudaep._compiler.emit.cuda.prices import Chosen
-from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode, variables_in, wanted_on_host
+from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode, may_repeat, variables_in, wanted_on_host
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, index, variables_of, walk
+from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, index, variables_of
 from cudaep._compiler.lower.memory import Memory
 from cudaep._dtypes import INT64
 from cudaep._primitives import Dim, Sym, dims
@@ -249,9 +249,7 @@ class _StagedLinker(_Linker):
         effects = [(tuple(map(self._variable, launch.results)), self._assign([]))] if launch.results else []
         for assignment in launch.assignments:
             pairs = zip(assignment.targets, assignment.values, strict=True)
-            known = [
-                (scalar, x) for scalar, x in pairs if scalar in self._wanted and all(n.op != "load" for n in walk([x]))
-            ]
+            known = [(scalar, x) for scalar, x in pairs if scalar in self._wanted and may_repeat(x)]
             effects.append((tuple(map(self._variable, assignment.targets)), self._assign(known)))
         threads = self._size(launch.threads) if variables_in([index(launch.threads)]) <= code.on_host else None
         arguments = (*start, *map(value, launch.arguments))
