@@ -104,6 +104,11 @@ def two_fields(b, u, v):
     return [b.node("Sub", a, both), b.node("Add", c, both)]
 
 
+def stacked_fields(b, both):
+    u, v = b.slice(both, [0], [1]), b.slice(both, [1], [2])
+    return [b.node("Concat<axis = 0>", b.mean([v, b.roll(u, 1, 1)]), b.mean([u, b.roll(v, -1, 2)]))]
+
+
 def life(b, u):
     total, *others = b.rolled(u, b.box())
     for other in others:

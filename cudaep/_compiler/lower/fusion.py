@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from cudaep._compiler.lower.expressions import Access, Buffer
+from cudaep._compiler.lower.expressions import Access, Buffer, estimate
 from cudaep._compiler.lower.places import order_of
 from cudaep._compiler.lower.ranges import has_selects
 from cudaep._compiler.lower.statements import (
@@ -16,15 +17,20 @@ from cudaep._compiler.lower.statements import (
     Resource,
     Stage,
     Statement,
+    While,
     edit,
     every,
     stage_of,
 )
 from cudaep._devices import cancellation
+from cudaep._primitives import Dim, Shape, dims
 
-_FARTHEST = 48
+_FARTHEST, _MOST_PARTS = 48, 8
 _LARGEST = 300
 """Expressions in one stage, and stores. More would run out of registers, or of a kernel's parameters."""
+
+_LEAST_ROTATED = 1 << 17
+"""A third buffer of fewer bytes fits in a cache, or in shared memory, with the other two."""
 
 
 def fuse(program: Block) -> None:
@@ -32,6 +38,9 @@ def fuse(program: Block) -> None:
     for block in [program, *(inner for statement in every(program) for inner in statement.blocks)]:
         merge_stages(block)
     _drop_dead_stores(program)
+    for loop in every(program):
+        if isinstance(loop, While):
+            _overwrite_oldest(loop.body)
 
 
 def merge_stages(block: Block) -> None:
@@ -109,13 +118,37 @@ def _can_merge(early: Stage, late: Stage) -> bool:
         return False  # Its loops are not split, so the selects would stay in them.
     if not late.writes.isdisjoint(early.reads):
         return False
-    if not early.writes.isdisjoint(late.writes) or not early.kills.isdisjoint(late.reads):
+    both = early.writes & late.writes
+    if not all(_share_nothing(early, late, x) for x in both) or not early.kills.isdisjoint(late.reads):
         return False
     stored = {store.access for store in early.stores}
     if any(access.buffer in early.writes and access not in stored for access in late.loads):
         return False
-    related = any(isinstance(x, Buffer) and (x in early.reads or x in early.writes) for x in late.reads)
+    related = bool(both) or any(isinstance(x, Buffer) and (x in early.reads or x in early.writes) for x in late.reads)
     return related and len({_walk_order(stage) for stage in (early, late) if stage.stores}) == 1
+
+
+def _share_nothing(early: Stage, late: Stage, written: Resource) -> bool:
+    """Whether two stages store different elements of a buffer, as those of a concatenation's parts do."""
+    first, second = ([x for x in stage.targets if x.buffer is written] for stage in (early, late))
+    if early.reduction or late.reduction or len(first) + len(second) > _MOST_PARTS or written in late.reads:
+        return False
+    return all(_are_apart(a, b, early.extents) for a in first for b in second)
+
+
+def _are_apart(a: Access, b: Access, extents: Shape) -> bool:
+    """Whether no point's `a` is any point's `b`: they lie in different runs along some axis."""
+    steps = [a.stride(axis) for axis in range(len(extents))]
+    if steps != [b.stride(axis) for axis in range(len(extents))] or any(dims.bounds(x)[0] < 0 for x in steps):
+        return False
+    distance = max(a.offset - b.offset, b.offset - a.offset, key=estimate)
+    reach: Dim = 0
+    for done, axis in enumerate(inner_first := order_of(steps)[::-1]):
+        if (reach < distance) is True and (distance + reach < steps[axis]) is True:
+            # The outer axes may only move by whole steps of this one.
+            return all(dims.exact_quotient(steps[k], steps[axis]) is not None for k in inner_first[done:])
+        reach += (extents[axis] - 1) * steps[axis]
+    return (reach < distance) is True
 
 
 def _walk_order(stage: Stage) -> tuple[int, ...]:
@@ -141,3 +174,44 @@ def _drop_dead_stores(program: Block) -> None:
         return statement
 
     edit(program, trimmed)
+
+
+def _overwrite_oldest(body: Block) -> None:
+    """Store a new value over the one that it makes obsolete, where carried values move down by one on each trip.
+
+    Leapfrog, whose `(u, before)` become `(new, u)`, then passes through two buffers rather than three. Coalescing
+    cannot find that, since no copy joins `new` and `before`.
+    """
+    uses: defaultdict[Resource, Block] = defaultdict(list)
+    for statement in body:
+        for resource in set().union(*(x.reads | x.writes for x in every([statement]))):
+            uses[resource].append(statement)
+    position = {statement: k for k, statement in enumerate(body)}
+    homes: dict[Buffer, Buffer] = {}
+    for resource, found in uses.items():
+        match found:
+            case [Reserve(), Stage() as stage, *readers, Copy() as handing] if resource is handing.source:
+                new = handing.source
+                if (new.size or _LEAST_ROTATED) < _LEAST_ROTATED or any(x.blocks or new in x.writes for x in readers):
+                    continue
+                for old in dict.fromkeys(access.buffer for access in stage.loads):
+                    *_, last_reader, last = stage, *uses[old]
+                    is_moved_into = last_reader is stage and type(last) is Copy and last.buffer is old
+                    is_free = is_moved_into and position[handing] < position[last] and old not in homes.values()
+                    if is_free and new not in homes and _replaces(stage, new, old):
+                        homes[new] = old
+
+    def moved(statement: Statement) -> Statement | None:
+        if isinstance(statement, Reserve) and statement.buffer in homes:
+            return Reserve(homes[statement.buffer], statement.shape, fresh=False)
+        is_user = not homes.keys().isdisjoint(statement.reads | statement.writes)
+        return statement.renamed(lambda buffer: homes.get(buffer, buffer)) if is_user else statement
+
+    body[:] = filter(None, map(moved, body))
+
+
+def _replaces(stage: Stage, new: Buffer, old: Buffer) -> bool:
+    """Whether each point of a stage reads of `old` just the element that it stores in `new`."""
+    stored = [store.access[1:] for store in stage.stores if store.access.buffer is new]
+    read = [access[1:] for access in stage.loads if access.buffer is old]
+    return _is_plain(stage) and (new.dtype, new.size) == (old.dtype, old.size) and len(stored) == 1 and read == stored

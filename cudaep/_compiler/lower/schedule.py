@@ -187,7 +187,11 @@ def _is_bordered(concat: Op) -> bool:
     """Whether all of a concatenation's parts but one are thin, and not worth stages of their own."""
     *thin, longest = sorted(_when_large(part.shape[concat.detail]) for part in concat.args)
     head = concat.args[0]
-    may_append = len(thin) == 1 and isinstance(head.shape[concat.detail], Sym) and head.base.kind != "map"
+    may_append = (
+        isinstance(head.shape[concat.detail], Sym)
+        and head.base.kind != "map"
+        and _when_large(head.shape[concat.detail]) == longest
+    )
     return thin[-1] <= min(_THIN, longest // 4) and not may_append
 
 
