@@ -91,7 +91,7 @@ class Nest:
     def at(self, positions: Mapping[int, str] | None = None) -> ExpressionWriter:
         return self.writer.at({axis.number: axis.name for axis in self.axes} | dict(positions or {}))
 
-    def point(self, accumulate: str = "", factors: Sequence[Expr] = (), atomic: bool = False) -> Lines:
+    def point(self, accumulate: str = "", factors: Sequence[Expr] = ()) -> Lines:
         """The work at one point. `accumulate` is a statement with `{}` for the reduction's value or each factor."""
         writer = self.at()
         values = [writer.value(store.value) for store in self.stage.stores]
@@ -102,11 +102,8 @@ class Nest:
         elif self.stage.reduction:
             last.append(accumulate.replace("{}", writer.value(self.stage.reduction.value)))
         for store, element, value in zip(self.stage.stores, elements, values, strict=True):
-            if store.combine and atomic:
-                last.append(f"atomic_add(&{element}, {value});")
-            else:
-                combined = operation(store.combine, store.value.dtype, [element, value]) if store.combine else value
-                last.append(f"{element} = {combined};")
+            combined = operation(store.combine, store.value.dtype, [element, value]) if store.combine else value
+            last.append(f"{element} = {combined};")
         return writer.lines + last
 
     @property
