@@ -18,8 +18,11 @@ from cudaep._ops.operands import along, replaced
 from cudaep._ops.padding import pad_or_crop
 from cudaep._primitives import Dim, Tensor, Term
 
-_LARGEST_IN_REGISTERS, _LARGEST_BY_MATRIX = 16, 64
+_LARGEST_IN_REGISTERS, _LARGEST_BY_MATRIX = 13, 64
 """The most points of a butterfly that is straight-line code, and of one that is a product with a matrix."""
+
+_BEST_IN_REGISTERS = 8
+"""Larger butterflies would save passes, but they run out of registers."""
 
 
 def fitted(x: Tensor, axis: int, length: Dim) -> Tensor:
@@ -31,11 +34,11 @@ def transform(x: Tensor, axis: int, inverse: bool, dtype: DType = FLOAT64, parts
     """The first `parts` parts of the transform along an axis of constant length, rounded to `dtype`."""
     n = int(x.shape[axis])
     sign, scale = (1, 1 / n) if inverse else (-1, 1.0)
-    radices = _radices(n, _LARGEST_IN_REGISTERS if p.takes_formulas() else _LARGEST_BY_MATRIX)
+    radices = _radices(n, _BEST_IN_REGISTERS if p.takes_formulas() else _LARGEST_BY_MATRIX)
     if radices[-1] > _LARGEST_BY_MATRIX:
         return p.cast(p.narrow(_by_chirp(x, axis, sign), 0, 0, parts) * scale, dtype)
     before, after, done = x.shape[1:axis], x.shape[axis + 1 :], 1
-    for position, radix in enumerate(radices, 1):
+    for position, radix in enumerate(reversed(radices), 1):
         # Each of `done` interleaved signals becomes `radix` signals of the length `left`.
         left, is_last = n // (done * radix), position == len(radices)
         x = p.move_axis(p.reshape(x, [x.shape[0], *before, radix, left, done, *after]), axis, 1)
