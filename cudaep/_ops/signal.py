@@ -10,8 +10,7 @@ from cudaep._dtypes import FLOAT64
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops import fourier
-from cudaep._ops.fourier import fitted
-from cudaep._ops.operands import along, expect_floats, expect_rank, expect_sizes, read_single, single, type_attribute
+from cudaep._ops.operands import expect_floats, expect_rank, expect_sizes, read_single, single, type_attribute
 from cudaep._ops.registry import operator
 from cudaep._primitives import Tensor, dims
 
@@ -34,15 +33,13 @@ def dft(node: Node, x: Tensor, dft_length: Tensor | None = None, axis_input: Ten
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     n = int(usual if dft_length is None else read_single(dft_length, "dft_length"))
     p.require(n > 0, "expected a positive length to transform, found {}", n)
-    signal, axis, half = _parts(x), axis + 1, n // 2 + 1
+    signal, axis = _parts(x), axis + 1
     if inverse and onesided:
-        # Each frequency but the first and the Nyquist one stands for its mirror image too.
-        k = along(p.iota(half), axis, x.rank)
-        weight = p.cast((k > 0) & (k * 2 < n), FLOAT64) + 1
-        result = fourier.transform(fitted(fitted(signal, axis, half) * weight, axis, n), axis, True, x.dtype, parts=1)
+        result = fourier.from_one_sided(signal, axis, n, x.dtype)
+    elif onesided:
+        result = fourier.one_sided(fourier.fitted(signal, axis, n), axis, x.dtype)
     else:
-        result = fourier.transform(fitted(signal, axis, n), axis, bool(inverse), x.dtype)
-        result = p.narrow(result, axis, 0, half if onesided else n)
+        result = fourier.transform(fourier.fitted(signal, axis, n), axis, bool(inverse), x.dtype)
     return p.move_axis(result, 0, -1)
 
 
@@ -63,8 +60,9 @@ def stft(
     frames = p.gather(_parts(x), [samples], 2)
     if window is not None:
         frames = frames * p.cast(p.conform(window, [n], "the window"), FLOAT64)
-    spectrum = fourier.transform(frames, 3, False, x.dtype)
-    return p.move_axis(p.narrow(spectrum, 3, 0, n // 2 + 1 if node.attributes["onesided"] else n), 0, -1)
+    if node.attributes["onesided"]:
+        return p.move_axis(fourier.one_sided(frames, 3, x.dtype), 0, -1)
+    return p.move_axis(fourier.transform(frames, 3, False, x.dtype), 0, -1)
 
 
 _COSINE_WEIGHTS = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46), "BlackmanWindow": (0.42, 0.5, 0.08)}

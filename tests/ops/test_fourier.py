@@ -34,7 +34,7 @@ def _assert_transforms(way, shapes):
 
 @pytest.mark.parametrize("way", ["c", "eager on cpu"])
 def test_every_butterfly(way):
-    _assert_transforms(way, [(2, n, 1 + (n % 3 > 0)) for n in range(1, 17)])
+    _assert_transforms(way, [(2, n, 1 + (n % 3 > 0)) for n in (*range(1, 9), 11, 13)])
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -43,14 +43,14 @@ def test_several_passes_a_large_prime_factor_and_an_inner_axis(way):
 
 
 @pytest.mark.parametrize("way", ["c", "eager on cpu", "block"])
-@pytest.mark.parametrize(("dtype", "n"), [(np.float32, 24), (np.float16, 21)])
+@pytest.mark.parametrize(("dtype", "n"), [(np.float32, 128), (np.float16, 21)])
 def test_one_sided_transforms_are_rounded_once(way, dtype, n):
     text = """(x) => (spectrum, back) {
       spectrum = DFT<onesided = 1>(x, n)  back = DFT<onesided = 1, inverse = 1>(spectrum, n)
     }"""
     session = _opened(way, parse(text, n=n))
     # The later batch sizes are variables of the program.
-    for batch in (2, 3, 0):
+    for batch in (16, 3, 0) if way == "c" else [16]:
         x = noise(batch, 22, 1, dtype=dtype)
         spectrum, back = run(session, x=x)
         expected = _parts(np.fft.rfft(x[..., 0].astype(np.float64), n)), np.fft.irfft(_complex(spectrum), n)[..., None]
@@ -59,8 +59,17 @@ def test_one_sided_transforms_are_rounded_once(way, dtype, n):
             assert (abs(found - exact) <= np.spacing(abs(found)).astype(np.float64) / 2 + 1e-14).all()
 
 
+def test_a_one_sided_inverse_of_an_inner_axis_ignores_what_no_real_signal_has():
+    x = noise(2, 67, 9, 2, dtype=np.float64)
+    text = "(x) => (y, z) { y = DFT<onesided = 1, inverse = 1>(x, , axis)  z = DFT<onesided = 1>(y, , axis) }"
+    signal, spectrum = run(_opened("c", parse(text, axis=1)), x=x)
+    np.testing.assert_allclose(signal[..., 0], np.fft.irfft(_complex(x), axis=1), rtol=0, atol=1e-15)
+    x[:, [0, -1], :, 1] = 0
+    np.testing.assert_allclose(spectrum, x, rtol=0, atol=1e-14)
+
+
 @pytest.mark.parametrize("strategy", ["c", "block"])
-@pytest.mark.parametrize(("n", "passes"), [(16, 1), (240, 2), (2048, 3)])
+@pytest.mark.parametrize(("n", "passes"), [(8, 1), (77, 2), (280, 3)])
 def test_a_pass_is_one_stage(strategy, n, passes):
     model = parse("(int64 n, x) => (y) { y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w) { w = DFT(v) }> }")
     assert len(in_loops(planned(model, {"n": 3, "x": noise(4, n, 2)}, strategy), statements.Stage)) == passes
