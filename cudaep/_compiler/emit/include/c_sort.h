@@ -102,9 +102,9 @@ typedef unsigned __attribute__((may_alias)) Narrow;
                                                                                                              \
   OUTLINE void NAME(long long *result, const KEY *keys, long long length, long long count) {                 \
     if (count == 0) return;                                                                                  \
-    if (length <= SHORT_ROW) return NAME##_by_rank(result, keys, length, count);                             \
-    if (count * KEYS_PER_HEAP_ITEM <= length || length >> 31)                                                \
+    if (length >> 31 || count * minimum(2 * count, KEYS_PER_HEAP_ITEM) <= length)                            \
       return NAME##_by_heap(result, keys, length, count);                                                    \
+    if (length <= SHORT_ROW) return NAME##_by_rank(result, keys, length, count);                             \
     KEY rises = 0;                                                                                           \
     _Pragma("omp simd reduction(+ : rises)") for (long long at = 1; at < length; at++)                       \
       rises += keys[at] > keys[at - 1];                                                                      \
