@@ -67,6 +67,11 @@ class Body:
     def gathered(self, x, by, axis):
         return self.node(f"Gather<axis = {axis}>", x, np.roll(np.arange(self.shape[axis]), by))
 
+    def computed(self, x, by, axis):
+        length = self.node("Gather", self.node("Shape", x), axis)
+        moved = self.node("Sub", self.node("Range", 0, length, 1), by)
+        return self.node(f"Gather<axis = {axis}>", x, self.node("Mod", moved, length))
+
     def set(self, x, starts, ends, updates):
         points = np.stack(np.meshgrid(*map(np.arange, starts, ends), indexing="ij"), -1)
         return self.node("ScatterND", x, points, updates)
@@ -86,6 +91,10 @@ def rolls(b, u):
 
 def gathers(b, u):
     return [b.mean(b.rolled(u, b.star(2), b.gathered))]
+
+
+def computed_gathers(b, u):
+    return [b.mean([*b.rolled(u, b.star(), b.computed), b.computed(u, "i", 0)])]
 
 
 def moving_roll(b, u):

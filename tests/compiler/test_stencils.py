@@ -22,6 +22,7 @@ STEPS = {
     "wrap": stencils.padded_box("wrap"),
     "rolls": stencils.rolls,
     "gathers": stencils.gathers,
+    "computed gathers": stencils.computed_gathers,
     "moving roll": stencils.moving_roll,
     "leapfrog": stencils.leapfrog,
     "two fields": stencils.two_fields,
@@ -65,7 +66,7 @@ def _offsets(node, point):
     return own + [found for arg in node.args for found in _offsets(arg, point)]
 
 
-@pytest.mark.parametrize("name", [name for name in STEPS if name != "moving roll"])
+@pytest.mark.parametrize("name", [name for name in STEPS if name not in ("moving roll", "computed gathers")])
 def test_no_load_leaves_its_buffer(name):
     (stage,) = _passes(planned(*_loop(name, (16, 18))))
     for point in itertools.product(*([0, 1, 2, n - 3, n - 2, n - 1] for n in stage.extents)):
@@ -90,7 +91,7 @@ def test_other_ranks_and_odd_widths_are_right(device, name, shape):
     assert_agrees(cudaep.InferenceSession(model, device, "compiled"), model, feeds)
 
 
-@pytest.mark.parametrize("name", ["constant", "leapfrog", "with a residual"])
+@pytest.mark.parametrize("name", ["constant", "computed gathers", "with a residual"])
 def test_run_time_sizes_are_right_down_to_one(device, name):
     session = cudaep.InferenceSession(_loop(name, (9, 40), named=True)[0], device, "compiled")
     for shape in [(9, 40), (12, 37), (3, 18), (2, 5), (7, 2), (1, 1)]:

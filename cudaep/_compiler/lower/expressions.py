@@ -55,6 +55,8 @@ def estimate(dim: Dim) -> int:
 def _typical(atom: dims.Atom) -> int:
     if atom.op in ("minimum", "maximum"):
         return (min if atom.op == "minimum" else max)(map(estimate, atom.args))
+    if atom.op == "modulo":
+        return estimate(atom.args[0]) % max(estimate(atom.args[1]), 1)
     source: Variable | None = atom.source
     return min(_TYPICAL_EXTENT, atom.high) if source is None or source.typical is None else source.typical
 

@@ -15,12 +15,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.folding import is_converted, is_repetitive
+from cudaep._compiler.trace.folding import compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View
-from cudaep._dtypes import DType, HostArray
-from cudaep._primitives import Dim, Shape, dims
+from cudaep._dtypes import INT64, DType, HostArray
+from cudaep._primitives import Dim, Shape, assume, dims
 
 Axes = Sequence[tuple[int, Dim] | None]
+
+_Run = tuple[Dim, Dim, int]
+"""Indices with equal steps: the first, how many there are, and the step."""
 
 _LEAST_GATHERED, _MOST_RUNS = 16, 3
 
@@ -225,30 +228,59 @@ def scattered_box(scatter: Op) -> list[Side] | None:
 
 def gather_runs(builder: Builder, x: Op, index: Op, axis: int, shape: Shape) -> Op | None:
     """A gather as a concatenation of views, if its indices are a few runs of equal steps, as those of a roll are."""
-    if (
-        x.value is not None
-        or is_converted(x)
-        or index.value is None
-        or index.rank != 1
-        or index.count < _LEAST_GATHERED
-    ):
+    if x.value is not None or is_converted(x) or index.rank != 1 or index.count < _LEAST_GATHERED:
         return None
-    values = index.value
-    parts: list[tuple[int, int, int]] = []
-    while len(values) and len(parts) < _MOST_RUNS:
+    runs = _rolled_runs(index, x.shape[axis]) if index.value is None else _constant_runs(index.value)
+    if runs is None:
+        return None
+    parts = []
+    for start, length, step in (run for run in runs if run[1] != 0):
+        axes = [(k, step if k == axis else 1) for k in range(x.rank)]
+        offsets = [start if k == axis else 0 for k in range(x.rank)]
+        parts.append(view(builder, x, (*shape[:axis], length, *shape[axis + 1 :]), axes, offsets))
+    return parts[0] if len(parts) == 1 else builder.add("concat", parts, axis, x.dtype, shape)
+
+
+def _constant_runs(values: HostArray) -> list[_Run] | None:
+    runs: list[_Run] = []
+    while len(values) and len(runs) < _MOST_RUNS:
         steps = np.diff(values)
         length = 1 + int(np.argmin(np.append(steps == steps[:1], False)))
         # A jump is no step: the element before it is a run by itself.
         length = 1 if length == 2 and abs(steps[0]) > 1 else length
-        parts.append((int(values[0]), length, int(steps[0]) if length > 1 else 0))
+        runs.append((int(values[0]), length, int(steps[0]) if length > 1 else 0))
         values = values[length:]
-    if len(values) or len(parts) < 2:
+    return None if len(values) else runs
+
+
+def _rolled_runs(index: Op, length: Dim) -> list[_Run] | None:
+    """The two runs of `(iota + shift) % length`."""
+    if _is_map(index, "where") and _uniform(index.args[0]) == 0:
+        index = index.args[2]
+    if not _is_map(index, "remainder") or (index.dtype, index.shape) != (INT64, (length,)):
         return None
+    moved, divisor = index.args
+    if not (_is_map(moved, "add") or _is_map(moved, "subtract")) or _uniform(divisor) != length:
+        return None
+    positions, by = moved.args[::-1] if moved.detail == "add" and _is_iota(moved.args[1]) else moved.args
+    if not _is_iota(positions) or (shift := _uniform(by)) is None:
+        return None
+    if not assume(dims.all_of(shift > -(2**62), shift < 2**62)):
+        return None  # The sum could wrap.
+    start = (shift if moved.detail == "add" else -shift) % length
+    return [(start, length - start, 1), (0, start, 1)]
 
-    def run(start: int, length: int, step: int) -> Op:
-        axes = [(k, step if k == axis else 1) for k in range(x.rank)]
-        return view(
-            builder, x, (*shape[:axis], length, *shape[axis + 1 :]), axes, [start * (k == axis) for k in range(x.rank)]
-        )
 
-    return builder.add("concat", [run(*part) for part in parts], axis, x.dtype, shape)
+def _is_map(op: Op, primitive: str) -> bool:
+    return op.kind == "map" and op.detail == primitive
+
+
+def _is_iota(op: Op) -> bool:
+    return op.kind == "iota" or (op.value is not None and affine_steps(op.value) == (0, [1]))
+
+
+def _uniform(op: Op) -> Dim | None:
+    """The value of all of a vector's integers or booleans, if it repeats a scalar."""
+    if op.value is not None:
+        return int(op.value[0]) if (compact(op.value) == op.value[0]).all() else None
+    return op.base.as_dim() if op.kind == "view" and not op.base.shape else None
