@@ -4,7 +4,10 @@ import pytest
 
 from _cudaep_pytest import cudaep_benchmark  # noqa: F401 (a checkout has no entry point)
 from bench.runners import Cudaep, assert_agree
+from bench.tables import comparison
 from cudaep._devices import open_device
+
+_MEDIANS = pytest.StashKey[dict]()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,15 +26,25 @@ def device(request):
 
 
 @pytest.fixture
-def measure(benchmark, cudaep_benchmark, device):  # noqa: F811
-    """Check a runner's outputs, and only then time it."""
+def measure(request, benchmark, cudaep_benchmark, device):  # noqa: F811
+    """Check a runner's outputs, and only then time it. With a `column`, its time goes into its module's table."""
 
-    def measure(group, run, expected):
-        assert_agree(run(), expected)
+    def measure(group, run, expected, column=None, to_host=list):
+        assert_agree(to_host(run()), expected)
         benchmark.group = group
         if isinstance(run, Cudaep):
             cudaep_benchmark(run.session, run.feeds)
         else:
             benchmark(run)
+        if column and benchmark.stats:
+            table = request.config.stash.setdefault(_MEDIANS, {}).setdefault(request.module, {})
+            table.setdefault(group, {}).setdefault(column, []).append(benchmark.stats["median"])
 
     return measure
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    for module, medians in config.stash.get(_MEDIANS, {}).items():
+        terminalreporter.section(f"{module.__name__}: medians in milliseconds, as Markdown")
+        terminalreporter.write_line(comparison(medians, module.OURS, module.RIVALS))

@@ -1,104 +1,208 @@
-"""The workloads as one would write them in JAX. Importing this needs JAX."""
+"""The workloads as one would write them in JAX. Importing this needs JAX.
+
+Each takes `unroll`, the trips in one pass of XLA's loop. A product that needs no state is lifted out of the loop.
+"""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+UNROLL = 8
+"""Enough to spread the cost of a pass of XLA's loop, and still quick to compile."""
 
-def scalar_ode(trips, angle, speed, damping, dt):
-    def step(state, _):
+_LARGEST_LITERAL_BYTES = 1 << 20
+"""A larger weight is an argument. XLA would gain nothing from its values, and compile slowly."""
+
+
+def _while(goes_on, step, start, unroll):
+    """`lax.while_loop`, which has no `unroll`. The later trips of a pass take effect only while the condition holds."""
+
+    def several(state):
+        state = step(state)
+        for _ in range(unroll - 1):
+            going = goes_on(state)
+            state = tuple(jnp.where(going, new, old) for new, old in zip(step(state), state, strict=True))
+        return state
+
+    return lax.while_loop(goes_on, several, start)
+
+
+def _repeat(step, start, trips, unroll):
+    return lax.scan(lambda state, _: (step(state), None), start, length=trips, unroll=unroll)[0]
+
+
+def scalar_ode(unroll, trips, angle, speed, damping, dt):
+    def step(state):
         q, v = state
         v = v - dt * (jnp.sin(q) + damping * v)
-        return (q + dt * v, v), None
+        return q + dt * v, v
 
-    return lax.scan(step, (angle, speed), length=trips)[0]
+    return _repeat(step, (angle, speed), trips, unroll)
 
 
-def gru_cell(h0, xs, w, u, bias):
-    def step(h, x):
-        (xr, xz, xn), (hr, hz, hn) = jnp.split(x @ w + bias, 3, axis=1), jnp.split(h @ u, 3, axis=1)
+def gru_cell(unroll, h0, xs, w, u, bias):
+    def step(h, from_x):
+        (xr, xz, xn), (hr, hz, hn) = jnp.split(from_x, 3, axis=1), jnp.split(h @ u, 3, axis=1)
         n = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
         h = n + jax.nn.sigmoid(xz + hz) * (h - n)
         return h, h
 
-    return lax.scan(step, h0, xs)
+    return lax.scan(step, h0, xs @ w + bias, unroll=unroll)
 
 
-def selective_scan(h0, xs, dts, bs, cs, a):
+def selective_scan(unroll, h0, xs, dts, bs, cs, a):
     def step(h, row):
         x, dt, b, c = row
         h = jnp.exp(dt * a) * h + dt * x * b
-        return h, h @ c
+        return h, (h * c).sum(axis=1)  # XLA fuses this with the update, and a product it may not.
 
-    return lax.scan(step, h0, (xs, dts, bs, cs))
+    return lax.scan(step, h0, (xs, dts, bs, cs), unroll=unroll)
 
 
-def heat_stencil(trips, start, rate, remaining, **_):
-    def step(u, _):
+def associative_scan(unroll, h0, xs, dts, bs, cs, a):
+    """The selective scan with no loop: its recurrence is linear, so all trips can be joined as a tree."""
+
+    def join(earlier, later):
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    decays, drives = lax.associative_scan(join, (jnp.exp(dts * a), dts * xs * bs[:, None]))
+    hs = decays * h0 + drives
+    return hs[-1], (hs * cs[:, None]).sum(axis=2)
+
+
+def heat_stencil(unroll, trips, start, rate, remaining, **_):
+    def step(u):
         padded = jnp.pad(u, 1)
         around = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
-        return remaining * u + rate * around, None
+        return remaining * u + rate * around
 
-    return [lax.scan(step, start, length=trips)[0]]
+    return [_repeat(step, start, trips, unroll)]
 
 
-def while_solver(reward, tolerance, transitions, go):
+def while_solver(unroll, reward, tolerance, transitions, go):
     def step(state):
         v = reward + transitions @ state[0]
         return v, jnp.abs(v - state[0]).max() > tolerance
 
-    return lax.while_loop(lambda state: state[1], step, (reward, go))[:1]
+    return _while(lambda state: state[1], step, (reward, go), unroll)[:1]
 
 
-def greedy_decoder(trips, first, stop, embedding, positions, gain, empty, scale, **weights):
-    """JAX's loops keep their shapes, so the cache has its full length from the start, and is masked."""
+def greedy_decoder(unroll, trips, first, embedding, positions, gain, empty, scale, **weights):
+    """JAX's loops keep their shapes, so the cache has its full length from the start, and is masked.
+
+    It never tests for the stop token, so that the loop is counted and can be unrolled. That is in JAX's favour.
+    """
     heads, _, depth = empty.shape
-    embedding, positions = jnp.asarray(embedding), jnp.asarray(positions)
+    embedding = jnp.asarray(embedding)
 
     def normal(x):
         return (x - x.mean()) * lax.rsqrt(x.var() + 1e-5) * gain
 
-    def step(state):
-        i, token, keys, values, tokens = state
-        x = embedding[token] + positions[i]
+    def step(state, row):
+        (token, keys, values), (i, position) = state, row
+        x = embedding[token] + position
         q, k, v = (normal(x) @ weights["w_qkv"]).reshape(3, heads, 1, depth)
-        keys, values = keys.at[:, i].set(k[:, 0]), values.at[:, i].set(v[:, 0])
+        keys, values = (lax.dynamic_update_slice_in_dim(old, new, i, 1) for old, new in ((keys, k), (values, v)))
         scores = jnp.where(jnp.arange(trips) <= i, q @ keys.mT * scale, -jnp.inf)
         x = x + (jax.nn.softmax(scores) @ values).reshape(1, -1) @ weights["w_out"]
         x = x + jax.nn.relu(normal(x) @ weights["w_up"]) @ weights["w_down"]
         token = (x @ weights["w_logits"]).argmax(axis=1)
-        return i + 1, token, keys, values, tokens.at[i].set(token)
+        return (token, keys, values), token
 
     cache = jnp.zeros((heads, trips, depth))
-    start = (0, first, cache, cache, jnp.zeros((trips, 1), first.dtype))
-    _, _, keys, _, tokens = lax.while_loop(lambda s: (s[0] < trips) & (s[1][0] != stop[0]), step, start)
+    (_, keys, _), tokens = lax.scan(step, (first, cache, cache), (jnp.arange(trips), positions), unroll=unroll)
     return tokens, keys
 
 
-def scatter_into_buffer(trips, start, decay, shape, **_):
+def scatter_into_buffer(unroll, trips, start, decay, shape, **_):
     def step(i, state):
         x = state[0] * decay + start
         return x, state[1].at[i].set(x)
 
-    return lax.fori_loop(0, trips, step, (start, jnp.zeros(shape.tolist())))[1:]
+    return lax.fori_loop(0, trips, step, (start, jnp.zeros(shape.tolist())), unroll=unroll)[1:]
 
 
-def one_trip(trips, start):
-    return [lax.scan(lambda x, _: (x + start, None), start, length=trips)[0]]
+def one_trip(unroll, trips, start):
+    return [_repeat(lambda x: x + start, start, trips, unroll)]
 
 
-wide_gru, large_stencil = gru_cell, heat_stencil
+def ode_vmap(unroll, starts, mus, duration, first_wish, tolerance, exponent, safety, least_factor, most_factor, **c):
+    def solve(start, mu):
+        def slope(y):
+            return jnp.stack([y[1], mu * (1 - y[0] * y[0]) * y[1] - y[0]])
+
+        def step(state):
+            y, left, wish, steps = state
+            h = jnp.minimum(wish, left)
+            k1 = slope(y)
+            k2 = slope(y + 0.5 * h * k1)
+            k3 = slope(y + 0.75 * h * k2)
+            y4 = y + h * (c["b1"] * k1 + c["b2"] * k2 + c["b3"] * k3)
+            gaps = c["e1"] * k1 + c["e2"] * k2 + c["e3"] * k3 + c["e4"] * slope(y4)
+            error = h * jnp.abs(gaps).max() / tolerance
+            wish = h * jnp.clip(safety * error**exponent, least_factor, most_factor)
+            return jnp.where(error <= 1, y4, y), jnp.where(error <= 1, left - h, left), wish, steps + 1
+
+        first = (start, duration.flat[0], first_wish.flat[0], jnp.float32(0))
+        end, _, _, steps = _while(lambda state: state[1] > 0, step, first, unroll)
+        return end, steps
+
+    ends, counts = jax.vmap(solve)(starts, mus[:, 0])
+    return ends, counts.mean()
 
 
-def compile_peer(name, workload, platform):
-    """A runner on "cpu" or "gpu". The trip count and the weights are compiled in, which is JAX's best case."""
-    target = jax.devices(platform)[0]
-    fixed = {key: int(x) for key, x in workload.feeds.items() if key == "trips"}
-    feeds = {key: jax.device_put(x, target) for key, x in workload.feeds.items() if key not in fixed}
-    function = jax.jit(lambda feeds: list(globals()[name](**feeds, **fixed, **workload.constants)))
+def cross_entropy(unroll, mean0, spread0, noises, mixing, goal, shares, least_spread, **_):
+    def step(state, noise):
+        mean, spread = state
+        offsets = spread * noise
+        losses = jnp.square((mean + offsets) @ mixing - goal).sum(axis=1)
+        ranked = offsets[jnp.argsort(losses)]
+        return (mean + shares @ ranked, jnp.sqrt(shares @ (ranked * ranked)) + least_spread), None
+
+    return lax.scan(step, (mean0, spread0), noises, unroll=unroll)[0]
+
+
+def top_p(unroll, first, draws, embedding, w_logits, nucleus, **_):
+    embedding = jnp.asarray(embedding)
+
+    def step(token, draw):
+        probabilities = jax.nn.softmax((embedding[token] @ w_logits)[0])
+        order = jnp.argsort(-probabilities)
+        descending = probabilities[order]
+        through = descending.cumsum()
+        mass = jnp.where(through - descending < nucleus, descending, 0).sum()
+        place = (through < draw * mass).sum()
+        return order[place][None], (order[place][None], descending[place])
+
+    return lax.scan(step, first, draws, unroll=unroll)[1]
+
+
+def convolution(unroll, trips, start, filters, bias):
+    return [
+        _repeat(lambda x: jnp.tanh(lax.conv(x, filters, (1, 1), "SAME") + bias[:, None, None]), start, trips, unroll)
+    ]
+
+
+def half_product(unroll, trips, start, w):
+    return [_repeat(lambda x: jnp.tanh(jnp.matmul(x, w, precision="default")), start, trips, unroll)]
+
+
+wide_gru = batched_gru = gru_cell
+large_stencil = huge_stencil = heat_stencil
+wide_selective_scan, wide_decoder = selective_scan, greedy_decoder
+ode_map = ode_vmap  # `lax.map` would solve one row after another.
+
+
+def compile_peer(name, workload, platform, unroll=1):
+    """A runner on "cpu" or "gpu", whose first call compiles it, with the trip count and the small weights built in."""
+    fixed = {key: x for key, x in workload.constants.items() if x.nbytes <= _LARGEST_LITERAL_BYTES}
+    fixed |= {key: int(x) for key, x in workload.feeds.items() if key == "trips"}
+    arrays = {key: x for key, x in (workload.feeds | workload.constants).items() if key not in fixed}
+    arrays = jax.device_put(arrays, jax.devices(platform)[0])
+    function = jax.jit(lambda arrays: list(globals()[name](unroll, **arrays, **fixed)))
 
     def run():
-        outputs = function(feeds)
+        outputs = function(arrays)
         for output in outputs:
             output.block_until_ready()
         return outputs

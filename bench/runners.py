@@ -31,13 +31,22 @@ class Cudaep:
         return run_and_wait(self.session, self.feeds)
 
 
-def onnxruntime_on_cpu(workload):
+def onnxruntime_session(workload):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(workload.model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(workload.model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def onnxruntime_on_cpu(workload):
+    session = onnxruntime_session(workload)
     return lambda: session.run(None, workload.feeds)
+
+
+def from_jax(outputs):
+    """JAX's outputs in NumPy, with the types of the others'. Its integers have 32 bits."""
+    return [np.asarray(x, np.int64 if x.dtype == np.int32 else None) for x in outputs]
 
 
 def assert_agree(outputs, expected):

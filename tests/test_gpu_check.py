@@ -8,8 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.gpu import contenders, measurements, movers, processes, suite, worker
+from bench import gpu_check
+from bench.gpu import clocks, contenders, plan, probes, processes, rounds, suite, worker
 from bench.gpu.report import Report
+from bench.workloads import TIMED_ON_A_GPU
+from cudaep._compiler.lower import costs
+from cudaep._devices import Kernel
+from cudaep._devices.cuda import nvrtc
 from cudaep._devices.cuda.helper import CudaHelper
 from tests.devices.ptxas import ON_STAND_IN
 from tests.session.support import ROOT, python
@@ -22,27 +27,55 @@ def read(folder):
     return json.loads((folder / "gpu_check.json").read_text()), (folder / "gpu_check.md").read_text()
 
 
-def test_the_whole_flow_on_the_simulator(tmp_path):
+def test_the_whole_flow_on_the_simulator_in_two_parts(tmp_path):
     test = tmp_path / "test_one.py"
     test.write_text(
         "from os import environ\n"
         "def test(): assert (environ['CUDAEP_TEST_DEVICES'], environ['XLA_PYTHON_CLIENT_PREALLOCATE']) == "
         "('sim', 'false')"
     )
-    options = ["--device", "sim", "--out", "out", "--tests", test.name, "--workloads", "large_stencil"]
+    options = ["--device", "sim", "--tests", test.name, "--workloads", "heat_stencil", "--contenders", "auto", "staged"]
+    first = python(SCRIPT, *options, "--out", "first", "--parts", "loops", cwd=tmp_path)
+    assert first.returncode == 0, first.stdout + first.stderr
+    options += ["--out", "out", "--resume", "first/gpu_check.json", "--parts", "loops", "tests"]
     result = python(SCRIPT, *options, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert ["heat_stencil, auto" in x.stdout for x in (first, result)] == [True, False]
     data, text = read(tmp_path / "out")
     assert data["simulation"] and data["finished"]
     assert [x["passed"] for x in data["tests"].values()] == [1]
-    loop = data["measurements"]["large_stencil"]
-    assert [loop[who]["strategy"] for who in ("eager", "block", "grid", "staged", "auto")] == (
-        ["eager", "block", "grid", "staged", "block"]
-    )
-    assert {data["measurements"][case][who]["status"] for case in movers.CASES for who in movers.NAMES} == {"ok"}
+    loop = data["measurements"]["heat_stencil"]
+    assert {who: x["strategy"] for who, x in loop.items()} == {"auto": "block", "staged": "staged"}
     assert "This is a simulation" in text
-    assert data["targets"] == []
-    assert not re.search(r"seconds|NaN|\d ms|\d%", json.dumps(data) + text + result.stdout)
+    assert not data["targets"] and not data["constants"]
+    assert not re.search(r"seconds|NaN|\d [mµn]s|\d%", json.dumps(data) + text + first.stdout + result.stdout)
+
+
+@pytest.mark.parametrize(
+    "text", ["[]", "{", '{"device": "cuda", "tiny": false, "machine": {}, "tests": {}, "measurements": {}}']
+)
+def test_only_a_report_of_the_same_kind_is_resumed(tmp_path, text, monkeypatch, capsys):
+    (tmp_path / "earlier.json").write_text(text)
+    monkeypatch.setattr(sys, "argv", ["", "--device", "sim", "--resume", str(tmp_path / "earlier.json")])
+    with pytest.raises(SystemExit):
+        gpu_check.parse()
+    assert "cannot use --resume" in capsys.readouterr().err
+
+
+def test_resuming_redoes_a_subject_that_was_cut_off_and_mixes_no_machines(tmp_path):
+    machine, subjects = {"status": "ok", "identity": "one", "build": "b"}, plan.subjects(["sweep"], [])
+    done, cut, *rest = subjects
+    report = Report(tmp_path, "cuda", False, [], subjects)
+    assert report.set_machine(machine) is None
+    for key in [*((done, who) for who in subjects[done]), (cut, "auto")]:
+        report.set_measurement(key, timed(1))
+    report = Report(tmp_path, "cuda", False, [], subjects, read(tmp_path)[0])
+    assert list(report.plan) == [cut, *rest]
+    assert "another GPU" in report.set_machine(machine | {"identity": "other"})
+    assert "another build" in report.set_machine(machine | {"build": "other"})
+    data, _ = read(tmp_path)
+    assert data["machine"] == machine
+    assert [data["measurements"][subject]["auto"]["status"] for subject in (done, cut)] == ["ok", "not run"]
 
 
 @pytest.mark.skipif(ON_STAND_IN, reason="this driver does not heed CUDA_VISIBLE_DEVICES")
@@ -98,73 +131,210 @@ def test_the_absence_of_pytest_is_said(tmp_path, monkeypatch):
 FICKLE_WORKER = """
 import json, os, pathlib, sys, time
 from bench.gpu.processes import send
-for subject, who in json.loads(sys.argv[3]):
-    if who == "crash":
+scratch, who = pathlib.Path(sys.argv[3]), sys.argv[4]
+for line in sys.stdin:
+    verb, subject = json.loads(line)
+    with open(scratch / "orders", "a") as log:
+        print(verb, who, file=log)
+    if (who, verb) == ("crash", "check"):
         os._exit(7)
-    if who == "hang":
-        pathlib.Path(sys.argv[2], "hanging").touch()
+    if (who, verb) == ("hang", "time"):
+        (scratch / "hanging").touch()
         time.sleep(600)
-    send(status="ok")
+    if (who, verb) == ("late", "finish"):
+        send(status="failed", detail="wrong")
+    elif verb == "time":
+        send(status="ok", times=[1, 2, 6], spent=99 * (who == "slow"), clocks={"core_mhz": 1980})
+    else:
+        send(status="ok")
 """
 
 
-def test_a_crash_or_a_hang_loses_only_itself(tmp_path, monkeypatch):
-    flag, results = tmp_path / "hanging", {}
+def measure_fickle(tmp_path, monkeypatch, subjects, deadline=PATIENCE):
+    flag, results, now = tmp_path / "hanging", {}, [0]
 
     def sleep(_):
-        # Time passes only in the hang.
+        # Time passes only in a hang.
         time.sleep(processes.POLL_SECONDS)
-        now[0] += 10 * (flag.exists() and ("x", "hang") not in results)
+        if flag.exists():
+            now[0] += rounds.MOST_SECONDS + 1
+            flag.unlink()
 
-    now = [0]
-    monkeypatch.setattr(measurements, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: now[0]))
-    monkeypatch.setattr(measurements, "_WORKER", ["-c", FICKLE_WORKER])
-    batch = [("x", who) for who in ("first", "crash", "second", "hang", "third")]
-    measurements.run([batch], "sim", tmp_path, PATIENCE, results.__setitem__)
-    assert [results[key]["status"] for key in batch] == ["ok", "failed", "ok", "failed", "ok"]
-    assert "status 7" in results["x", "crash"]["detail"]
-    assert "hung" in results["x", "hang"]["detail"]
+    monkeypatch.setattr(rounds, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: now[0]))
+    monkeypatch.setattr(rounds, "_WORKER", ["-c", FICKLE_WORKER])
+    with rounds.Workers("cuda", False, tmp_path, deadline) as workers:
+        rounds.run(subjects, workers, results.__setitem__)
+    return results, (tmp_path / "orders").read_text().splitlines()
 
 
-@pytest.mark.parametrize(("subject", "who"), [("scalar_ode", "eager"), ("copy of 16 x 16 MiB", "helper")])
-def test_a_wrong_result_is_never_timed(tmp_path, monkeypatch, subject, who):
-    timed = []
-    monkeypatch.setattr(worker, "timings", lambda *_, **__: timed.append(True) or {})
-    monkeypatch.setattr(worker, "expected_outputs", lambda *_: [worker.np.float32(9)] * 2)
+def test_a_crash_a_hang_or_a_wrong_replay_loses_only_itself(tmp_path, monkeypatch):
+    field = ("first", "crash", "hang", "late", "last")
+    results, orders = measure_fickle(tmp_path, monkeypatch, {"x": field, "y": field})
+    for subject in "xy":
+        assert [who for who in field if "seconds" in results[subject, who]] == ["first", "last"]
+        for who, words in {"crash": "status 7", "hang": "hung", "late": "wrong"}.items():
+            assert results[subject, who]["status"] == "failed"
+            assert words in results[subject, who]["detail"]
+    assert "time crash" not in orders
+
+
+def test_rivals_take_turns_after_all_are_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "ROUNDS", 3)
+    results, orders = measure_fickle(tmp_path, monkeypatch, {"x": ("a", "slow", "b")})
+    turns = [f"time {who}" for who in ("a", "slow", "b", "b", "a", "a", "b")]
+    assert orders[3:-3] == ["check a", "check slow", "check b", *turns]
+    result = results["x", "a"]
+    assert (result["seconds"], result["quartiles"], result["runs"]) == (2, [1, 6], 9)
+    assert result["rounds"] == [{"seconds": 2, "core_mhz": 1980}] * 3
+
+
+def test_a_subject_that_the_deadline_cuts_off_gets_no_times(tmp_path, monkeypatch):
+    results, _ = measure_fickle(tmp_path, monkeypatch, {"x": ("a",), "y": ("a", "hang"), "z": ("a",)}, deadline=1)
+    assert list(results) == [("x", "a")]
+
+
+def obey(subject, who, scratch, *verbs):
+    one = worker.Worker("sim", True, scratch, who)
+    assert (prepared := one.obey("prepare", subject))["status"] == "ok", prepared
+    return [one.obey(verb) for verb in verbs]
+
+
+@pytest.mark.parametrize(
+    ("subject", "who"),
+    [(subject, who) for subject, field in plan.subjects(["constants", "helper"], []).items() for who in field],
+)
+def test_a_probe_or_a_move_passes_its_check(tmp_path, subject, who):
+    if "blocks a multiprocessor" in subject:  # The simulator's hold one each.
+        assert worker.Worker("sim", True, tmp_path, who).obey("prepare", subject)["status"] == "unavailable"
+        return
+    *_, turn, facts = results = obey(subject, who, tmp_path, "check", "time", "finish")
+    assert [x["status"] for x in results] == ["ok"] * 3, results
+    assert turn["times"] == []
+    if counter := {"a launch": "launches", "a wait": "host_syncs"}.get(subject):
+        assert facts[counter] >= facts["trips"] > 1
+
+
+def test_the_probes_keep_their_loops_and_four_blocks_fit_a_multiprocessor():
+    source = probes.source(132)
+    used = {name: x for name, x in nvrtc.resources(source, "sm_90").items() if name.startswith("probe_")}
+    assert set(used) == {probe.kernel for probe in probes.KERNELS.values()}
+    assert all(x.registers <= 64 and x.shared_bytes < 48 * 1024 and not x.spill_bytes for x in used.values())
+    ptx = nvrtc.compile_image(source, "compute_90").decode()
+    for name, instruction in {
+        "cycles": "%clock64",
+        "steps": "ld.volatile.shared",
+        "block_barriers": "bar.sync",
+    }.items():
+        kernel = ptx.partition(f".entry probe_{name}(")[2].partition(".entry")[0]
+        assert re.search(rf"(\$L\w+):.*{instruction}.*bra(.uni)?\s+\1;", kernel, re.DOTALL), kernel
+
+
+@pytest.mark.parametrize(
+    ("subject", "who"), [("scalar_ode", "eager"), ("copy of 16 x 16 MiB", "helper"), ("a block barrier", "probe")]
+)
+def test_a_wrong_result_fails_the_check(tmp_path, monkeypatch, subject, who):
+    monkeypatch.setattr(worker.Worker, "_expected", lambda *_: [worker.np.float32(9)] * 2)
     monkeypatch.setattr(CudaHelper, "copy", lambda *_: None)
-    result = worker.measure("sim", subject, who, tmp_path)
-    assert (result["status"], timed) == ("failed", [])
+    monkeypatch.setattr(Kernel, "__call__", lambda *_, **__: None)
+    (result,) = obey(subject, who, tmp_path, "check")
+    assert result["status"] == "failed"
     assert result["detail"].startswith("AssertionError")
 
 
-def test_a_time_is_the_median_for_one_call_after_a_warm_up(monkeypatch):
-    monkeypatch.setattr(worker, "_SECONDS", 0)
-    readings = iter([1000.0, 30.0, 10.0, 80.0])
+@pytest.mark.parametrize(("runs", "kept"), [(1, [100]), (2, [3]), (6, [1, 8, 5, 5])])
+def test_a_turn_drops_its_warm_up(monkeypatch, runs, kept):
+    monkeypatch.setattr(worker, "_TURN_SECONDS", PATIENCE)
+    monkeypatch.setattr(worker, "_MOST_RUNS", runs)
+    readings = iter([1000.0, 30.0, 10.0, 80.0, 50.0, 50.0])
     device = SimpleNamespace(name="cuda", timed=lambda _: next(readings))
-    assert worker.timings(device, None, repeats=10) == {"seconds": 3, "least_seconds": 1, "runs": 3}
+    assert worker.timings(device, None, repeats=10) == kept
 
 
-def test_ratios_come_from_what_was_measured(tmp_path):
-    invented = {
-        "scalar_ode": {"auto": 1, "jax": 8, "torch_graphs": 6, "onnxruntime": 10},
-        "gru_cell": {"auto": 1, "jax": 9},
-        "wide_gru": {"auto": 2, "jax": 1},
-        "copy of 16 x 16 MiB": {"helper": 5, "device_copy": 4},
-    }
-    report = Report(tmp_path, "cuda", [], measurements.plan(["scalar_ode", "gru_cell", "wide_gru"]))
+def timed(seconds, spread=0, **more):
+    quartiles = [seconds * (1 - spread), seconds * (1 + spread)]
+    return {"status": "ok", "seconds": seconds, "quartiles": quartiles, "runs": 9, **more}
+
+
+def report_of(tmp_path, invented):
+    report = Report(tmp_path, "cuda", False, [], plan.subjects(plan.PARTS, TIMED_ON_A_GPU))
     for subject, row in invented.items():
-        for who, seconds in row.items():
-            report.set_measurement((subject, who), {"status": "ok", "seconds": seconds})
-    data, text = read(tmp_path)
-    assert [(x["subject"], x["ratio"], x["target"], x["met"]) for x in data["targets"] if x["ratio"]] == [
-        ("scalar_ode", 6, 5, True),
-        ("scalar_ode", 10, 20, False),
-        ("gru_cell", 9, 5, None),
-        ("wide_gru", 0.5, 1, False),
-        ("copy of 16 x 16 MiB", 0.8, 0.9, False),
-    ]
-    assert "(80%)" in text
+        for who, result in row.items():
+            report.set_measurement((subject, who), result)
+    return report, *read(tmp_path)
+
+
+def test_verdicts_come_from_what_was_measured(tmp_path):
+    def field(name, **given):
+        return {who: given.get(who, timed(100)) for who in contenders.of(name)}
+
+    invented = {
+        "scalar_ode": field(
+            "scalar_ode", auto=timed(1), torch_compile=timed(6), onnxruntime=timed(10), grid=timed(0.5)
+        ),
+        "gru_cell": {"auto": timed(1), "jax": timed(9)},
+        "selective_scan": {"auto": timed(1), "jax": timed(4)},
+        "ode_map": field("ode_map", auto=timed(1), jax_unrolled=timed(25), handwritten=timed(0.5), grid=timed(1)),
+        "wide_gru": field("wide_gru", auto=timed(2, 0.1), cudnn=timed(2.1, 0.1)),
+        "copy of 16 x 16 MiB": {"helper": timed(5), "device_copy": timed(4)},
+    }
+    report, data, text = report_of(tmp_path, invented)
+    found = {(x["subject"], x["against"]): (x["rival"], x["ratio"], x["target"], x["verdict"]) for x in data["targets"]}
+    expected = {
+        ("scalar_ode", "the fastest peer"): ("torch_compile", 6, 5, "met"),
+        ("scalar_ode", "onnxruntime"): ("onnxruntime", 10, 20, "missed"),
+        ("scalar_ode", "the best strategy"): ("grid", 0.5, 0.9, "missed"),
+        ("gru_cell", "the fastest peer"): ("jax", 9, 5, "unknown"),
+        ("selective_scan", "the fastest peer"): ("jax", 4, 5, "missed"),
+        ("ode_map", "JAX"): ("jax_unrolled", 25, 20, "met"),
+        ("ode_map", "the fastest peer"): ("handwritten", 0.5, None, "no target"),
+        ("ode_map", "the best strategy"): ("grid", 1, 0.9, "met"),
+        ("wide_gru", "the fastest peer"): ("cudnn", 1.05, 1, "within the spread"),
+        ("top_p", "the fastest peer"): (None, None, 1, "unknown"),
+        ("copy of 16 x 16 MiB", "a device copy"): ("device_copy", 0.8, 0.9, "missed"),
+    }
+    assert {key: found[key] for key in expected} == expected
+    assert "2000 ms ±10%" in text and "1.05x (0.86 to 1.28)" in text
     assert "did not reach its end" in text
     assert report.exit_status() == 3
-    report.set_measurement(("gru_cell", contenders.NAMES[-1]), {"status": "failed", "detail": "wrong"})
+    report.set_measurement(("gru_cell", "eager"), {"status": "failed", "detail": "wrong"})
     assert report.exit_status() == 1
+
+
+def test_every_constant_of_the_cost_model_is_recovered_from_its_times(tmp_path):
+    def cycles(count, who="probe", **more):
+        return {who: timed(count * 5e-10, **more)}
+
+    grids = [subject for subject in probes.KERNELS if "grid" in subject]
+    invented = {
+        "a cycle": cycles(1),
+        "a cycle of queued kernels": cycles(1.04),
+        "a step": cycles(30),
+        "an operation": cycles(1 / 128, multiprocessors=132),
+        "a block barrier": cycles(25),
+        **{x: cycles(1500 + 3 * blocks, blocks=blocks) for x, blocks in zip(grids, (1, 132, 264, 528), strict=True)},
+        "a launch": cycles(1000 * 9000, "staged", launches=1000),
+        "a wait": cycles(600 * 9000 + 300 * 20_000, "staged", launches=600, host_syncs=300),
+        "a product": cycles(8 * 1024 * 4096 * 4096 / (132 * 96), "staged"),
+    }
+    _, data, text = report_of(tmp_path, invented)
+    measured = {name: x["measured"] for name, x in data["constants"].items()}
+    expected = {"step": 30, "operations_per_cycle": 128, "block_barrier": 25, "launch": 9000, "wait": 20_000}
+    expected |= {"grid_barrier": 1500, "grid_barrier_per_block": 3, "blas_gain": 3, "kernel_gap": 2400}
+    assert measured == pytest.approx(expected)
+    assert f"| `launch` | {costs.GPU.launch:,} | 9,000.0 |" in text
+
+
+def test_the_clocks_are_reported_or_said_to_be_unknown(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("no permission")
+
+    nvml = SimpleNamespace(__spec__=True, NVMLError=OSError, NVML_CLOCK_SM=1755, NVML_CLOCK_MEM=2619)
+    nvml.nvmlDeviceGetClockInfo, nvml.nvmlDeviceGetCurrentClocksEventReasons = (lambda _, kind: kind), (lambda _: 4)
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    row = {}
+    for who, handle in (("auto", object), ("jax", refuse)):
+        monkeypatch.setattr(clocks, "_handle", handle)
+        row[who] = timed(1, rounds=[clocks.read(SimpleNamespace(name="cuda"))])
+    *_, text = report_of(tmp_path, {"top_p": row})
+    assert "cores ran at 1755 to 1755 MHz" in text and "Slowed by power or heat: top_p (auto)." in text
+    assert "could not be read: NVML: no permission" in text

@@ -9,16 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 import cudaep
-from bench.runners import Cudaep, placed
+from bench import cupy_peer
+from bench.gpu.measurement import Unavailable
+from bench.runners import Cudaep, from_jax, placed
+from bench.workloads import ENSEMBLES, LARGE_BODIES
 
-NAMES = ("auto", "jax", "torch_graphs", "block", "grid", "staged", "onnxruntime", "torch_eager", "eager")
-"""The most wanted first."""
+FORCED = ("block", "grid", "staged")
+_JAX = ("jax", "jax_unrolled", "jax_graphs", "jax_associative")
+_TORCH = ("torch_eager", "torch_graphs", "torch_compile", "cudnn")
+PEERS = (*_JAX, *_TORCH, "handwritten", "onnxruntime")
+NAMES = ("auto", *FORCED, "eager", *PEERS)
+
+_ONLY_FOR = {
+    "jax_associative": ("selective_scan", "wide_selective_scan"),
+    "cudnn": ("gru_cell", "batched_gru", "wide_gru"),
+    "handwritten": ENSEMBLES,
+}
+# A run of these would take from seconds to an hour.
+_NOT_FOR = {"block": LARGE_BODIES, "eager": ("ode_map",), "onnxruntime": ("ode_map",)}
 
 _STRATEGIES = {"one persistent block": "block", "cooperative grid": "grid", "stage by stage": "staged"}
-
-
-class Unavailable(Exception):
-    """The machine lacks it, which is no failure."""
 
 
 class Contender(NamedTuple):
@@ -28,15 +38,23 @@ class Contender(NamedTuple):
     facts: Callable = dict
 
 
+def of(name):
+    """The contenders of a workload."""
+    return tuple(who for who in NAMES if name in _ONLY_FOR.get(who, [name]) and name not in _NOT_FOR.get(who, []))
+
+
 def prepare(who, name, workload, device):
     on_gpu = device != "sim"
-    if who == "jax":
-        return _jax(name, workload, on_gpu)
+    if who in _JAX:
+        return _jax(who, name, workload, on_gpu)
+    if who in _TORCH:
+        return _torch(who, name, workload, on_gpu)
+    if who == "handwritten":
+        return _handwritten(workload, on_gpu)
     if who == "onnxruntime":
         return _onnxruntime(workload, on_gpu)
-    if who.startswith("torch"):
-        return _torch(name, workload, on_gpu, graphs=who == "torch_graphs")
     run = Cudaep(workload, device, "eager") if who == "eager" else Cudaep(workload, device, "compiled", who)
+    run.session.explain(run.feeds)  # This compiles, while the others prepare.
 
     def facts():
         explanation = run.session.explain()
@@ -52,30 +70,43 @@ def _require(module):
     return importlib.import_module(module)
 
 
-def _jax(name, workload, on_gpu):
+def _require_gpu(on_gpu):
+    if not on_gpu:
+        raise Unavailable("it needs a GPU")
+
+
+def _jax(who, name, workload, on_gpu):
+    if who == "jax_graphs":
+        _require_gpu(on_gpu)
+        # By default XLA makes a CUDA graph of a loop's body, and not of the loop. It reads this when it starts.
+        flags = os.environ.get("XLA_FLAGS", "").split()
+        os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*flags, "--xla_gpu_enable_command_buffer=+WHILE"]))
     if not on_gpu:
         os.environ["JAX_PLATFORMS"] = "cpu"
     if _require("jax").default_backend() != "gpu" and on_gpu:
         raise Unavailable("this JAX sees no GPU")
-    from bench.jax_peers import compile_peer
+    from bench.jax_peers import UNROLL, compile_peer
 
-    def to_host(outputs):
-        # JAX's integers have 32 bits.
-        return [np.asarray(x, np.int64 if x.dtype == np.int32 else None) for x in outputs]
-
-    return Contender(compile_peer(name, workload, "gpu" if on_gpu else "cpu"), to_host)
+    function, unroll = "associative_scan" if who == "jax_associative" else name, 1 if who == "jax" else UNROLL
+    return Contender(compile_peer(function, workload, "gpu" if on_gpu else "cpu", unroll), from_jax)
 
 
-def _torch(name, workload, on_gpu, graphs):
-    if graphs and not on_gpu:
-        raise Unavailable("CUDA graphs need a GPU")
+def _torch(who, name, workload, on_gpu):
+    if who == "torch_graphs":
+        _require_gpu(on_gpu)
     torch = _require("torch")
     if on_gpu and not torch.cuda.is_available():
         raise Unavailable("this PyTorch sees no GPU")
     from bench.torch_peers import compile_peer
 
-    run = compile_peer(name, workload, "cuda" if on_gpu else "cpu", graphs)
+    function, device = "library_gru" if who == "cudnn" else name, "cuda" if on_gpu else "cpu"
+    run = compile_peer(function, workload, device, who == "torch_compile", graphs=on_gpu and who != "torch_eager")
     return Contender(run, lambda outputs: [x.cpu().numpy() for x in outputs])
+
+
+def _handwritten(workload, on_gpu):
+    _require_gpu(on_gpu)
+    return Contender(cupy_peer.compile_peer(workload), lambda outputs: [x.get() for x in outputs])
 
 
 def _onnxruntime(workload, on_gpu):

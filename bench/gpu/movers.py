@@ -6,8 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 import cudaep
+from bench.gpu.measurement import Measurement
 
 NAMES = ("helper", "cupy", "device_copy")
+
+_REPEATS = 10
+"""Back to back, so that the host queues one while the GPU runs another."""
 
 
 class Case(NamedTuple):
@@ -28,16 +32,16 @@ CASES = {
 }
 
 
-def prepare(device, name, who):
-    """A function that queues the move, which has been checked, and the bytes that it moves. The device is active."""
-    case, on_gpu = CASES[name], device.name != "sim"
-    shape = case.shape if on_gpu else tuple(min(length, 5 + axis) for axis, length in enumerate(case.shape))
+def prepare(device, name, who, is_tiny):
+    case = CASES[name]
+    shape = tuple(min(length, 5 + axis) for axis, length in enumerate(case.shape)) if is_tiny else case.shape
     host = np.arange(1, math.prod(shape) + 1, dtype=np.int32).reshape(shape)
     expected = host if who == "device_copy" else host.transpose(case.permutation)
-    source, output = device.upload(host), device.upload(np.zeros(expected.shape, host.dtype))
+    with device.activate():
+        source, output = device.upload(host), device.upload(np.zeros(expected.shape, host.dtype))
+        parts, slots = ([x[k : k + 1] for k in range(len(host))] for x in (source, output))
+        turned = device.xp.transpose(source, case.permutation)
     helper, library = device.helper, device.runtime.library
-    parts, slots = ([x[k : k + 1] for k in range(len(host))] for x in (source, output))
-    turned = device.xp.transpose(source, case.permutation)
     # CuPy's moves take their outputs from its pool. The others fill `output`, and return None.
     moves = {
         ("concat", "helper"): lambda: helper.concat_output(parts, output),
@@ -49,10 +53,19 @@ def prepare(device, name, who):
     }
 
     def device_copy():
-        return output.data.copy_from_device_async(source.data, source.nbytes) if on_gpu else library.copy(source)
+        if device.name == "sim":
+            return library.copy(source)
+        return output.data.copy_from_device_async(source.data, source.nbytes)
 
     move = device_copy if who == "device_copy" else moves[case.kernel, who]
-    moved = move()
-    if not np.array_equal(np.reshape(cudaep.asnumpy(output if moved is None else moved), expected.shape), expected):
-        raise AssertionError("the output differs from NumPy's")
-    return move, host.nbytes
+
+    def run():
+        for _ in range(_REPEATS):
+            move()
+
+    def check():
+        moved = move()
+        if not np.array_equal(np.reshape(cudaep.asnumpy(output if moved is None else moved), expected.shape), expected):
+            raise AssertionError("the output differs from NumPy's")
+
+    return Measurement(run, check, lambda: {"bytes": host.nbytes}, _REPEATS, device.activate)

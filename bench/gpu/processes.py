@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.01
 
 _RECORDS = "CUDAEP_CHECK_RECORDS"
 
@@ -22,9 +22,9 @@ def send(**record):
 
 
 class Child:
-    """`python ARGUMENTS` in the checkout."""
+    """`python ARGUMENTS` in the checkout. One that `takes_orders` reads them from its standard input."""
 
-    def __init__(self, arguments, scratch, **environment):
+    def __init__(self, arguments, scratch, takes_orders=False, **environment):
         folder = Path(tempfile.mkdtemp(dir=scratch))
         self._records, self._log, self._taken = folder / "records", folder / "log", 0
         self._records.touch()
@@ -38,11 +38,16 @@ class Child:
                 [sys.executable, *arguments],
                 cwd=ROOT,
                 env=os.environ | environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if takes_orders else subprocess.DEVNULL,
+                bufsize=0,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
+
+    def tell(self, order):
+        with contextlib.suppress(BrokenPipeError):  # It has ended, which `status` will say.
+            self._process.stdin.write(f"{json.dumps(order)}\n".encode())
 
     def status(self):
         """None while it runs. Ask before `receive`, or its last records may be missed."""
@@ -66,3 +71,5 @@ class Child:
                 self._process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):  # One that is stuck in the driver may never go.
                 self._process.wait(1)
+        if self._process.stdin:
+            self._process.stdin.close()

@@ -136,10 +136,10 @@ def convolution(trips=8, size=128):
     return build(text, feeds, filters=filters, bias=0.1 * rng.standard_normal(size))
 
 
-def half_product(trips=8, size=4096):
+def half_product(trips=8, size=4096, dtype=np.float16):
     """A dense layer in float16 on `size / 4` rows, again and again: work for tensor cores."""
     rng = np.random.default_rng(11)
-    rows = f"float16[{size // 4}, {size}]"
+    rows = f"{'float16' if dtype == np.float16 else 'float'}[{size // 4}, {size}]"
     text = f"""dense (int64 trips, {rows} start) => ({rows} last) {{
       last = Loop(trips, , start) <body = step (int64 i, bool c, {rows} x) => (bool c1, {rows} x1) {{
           c1 = Identity(c)
@@ -147,5 +147,5 @@ def half_product(trips=8, size=4096):
           x1 = Tanh(product)
         }}>
     }}"""
-    feeds = {"trips": trips, "start": rng.standard_normal((size // 4, size)).astype(np.float16)}
-    return build(text, feeds, w=weights(rng, size, size).astype(np.float16))
+    feeds = {"trips": trips, "start": rng.standard_normal((size // 4, size)).astype(dtype)}
+    return build(text, feeds, w=weights(rng, size, size).astype(dtype))
