@@ -15,10 +15,10 @@ from cudaep._compiler.emit.cuda.prices import Chosen, Pricer
 from cudaep._compiler.emit.cuda.staged import host_variables
 from cudaep._compiler.emit.dialect import Dialect, ThreadMapping
 from cudaep._compiler.emit.stretches import Kernel, Stretch, copied, divide
-from cudaep._compiler.lower import costs, libraries, memory, partial_sums, residency, shared_memory
+from cudaep._compiler.lower import costs, libraries, memory, partial_sums, replication, residency, shared_memory
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
-from cudaep._compiler.lower.expressions import Variable
+from cudaep._compiler.lower.expressions import ALIGNMENT, Variable
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.shared_memory import SharedMemory
@@ -91,12 +91,12 @@ class _Plan:
     def _liveness(self) -> Liveness:
         return Liveness(self._program)
 
-    def shared(self, position: int, room: int) -> SharedMemory:
-        """What the loop at `position` keeps in the shared memory of one block."""
+    def live_around(self, position: int) -> tuple[set[s.Resource], set[s.Resource]]:
+        """What is live before the loop at `position`, and after it."""
         (loop,), liveness = self.parts[position], self._liveness
         step = self._program.index(loop)
-        before, after = liveness.after[self._program[step - 1]] if step else 0, liveness.after[loop]
-        return shared_memory.place([loop], self.memory, room, *(set(liveness.members(x)) for x in (before, after)))
+        before = liveness.after[self._program[step - 1]] if step else 0
+        return set(liveness.members(before)), set(liveness.members(liveness.after[loop]))
 
     @property
     def is_current(self) -> bool:
@@ -269,13 +269,23 @@ class _Chooser:
         pricer = self._pricer(Stretch(calls, dialect, plan.memory, SharedMemory()), shape._replace(blocks=MOST_BLOCKS))
         made = {x for x in calls if isinstance(x, s.Call) and pricer.library_pays(x)}
         s.edit(block, lambda x: x if x in made else s.stage_of(x) or x)
-        if is_loop and strategy == "block":
-            return Stretch(block, dialect, plan.memory, plan.shared(position, self._room))
-        # Every stop would cost the filling again.
-        room = self._room if is_loop and not made and shape.threads == BLOCK_THREADS else 0
-        resident = residency.keep_on_chip(block, room, multiprocessors)
-        shared = SharedMemory(resident.whole, size=resident.size, weights=tuple(resident.whole))
-        return Stretch(block, dialect, plan.memory, shared, resident.fills)
+        # Every stop would cost the filling of shared memory again.
+        if not is_loop or made:
+            return Stretch(block, dialect, plan.memory, SharedMemory())
+        live = plan.live_around(position)
+        if strategy == "block":
+            return Stretch(block, dialect, plan.memory, shared_memory.place(block, plan.memory, self._room, *live))
+
+        def on_grid(loop: s.Block, replicated_bytes: int) -> Stretch:
+            room = self._room - replicated_bytes - ALIGNMENT if shape.threads == BLOCK_THREADS else 0
+            resident = residency.keep_on_chip(loop, room, multiprocessors)
+            state = replication.replicate(loop, plan.memory, replicated_bytes) if replicated_bytes else []
+            shared = SharedMemory(resident.whole, size=resident.size, weights=tuple(resident.whole))
+            return Stretch(loop, dialect, plan.memory, shared.with_state(state, plan.memory, *live), resident.fills)
+
+        wanted = [] if _has_rows(block) else replication.replicate(copied(block), plan.memory, self._room - ALIGNMENT)
+        ways = [on_grid(copied(block), size) for size in sorted({0, memory.pack(wanted, plan.memory.ranges)[1]})]
+        return min(ways, key=lambda x: self._pricer(x, shape._replace(blocks=MOST_BLOCKS)).total())
 
     def _finished(self, shapes: Sequence[_Shape], choices: Sequence[Choice]) -> Schedule:
         plan = self._plan([shape.strategy for shape in shapes])

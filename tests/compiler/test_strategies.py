@@ -142,3 +142,28 @@ def test_a_large_product_before_a_persistent_loop_goes_to_cublas(has_blas, monke
     np.testing.assert_allclose(found[0], by_onnxruntime(model, feeds)[0], atol=1e-5)
     assert log.launches.count("cublas.gemm") == has_blas
     assert not any(name.startswith("kernel_") for name in log.launches)
+
+
+def _normalised(size):
+    """Two wide products, with a LayerNorm, a Softmax and a swap of small values between them."""
+    text = f"""(int64 n, float[{size}] x, float[{size}] y) => (p, q, tops) {{
+      p, q, tops = Loop(n, , x, y) <body = g (int64 i, bool c, u, v) => (c, w, u, top) {{
+        normal = LayerNormalization(u, scale)  wide = MatMul(normal, up)  likely = Softmax(wide)
+        narrow = MatMul(likely, down)  w = Add(narrow, v)  top = ReduceMax(w)
+      }}>
+    }}"""
+    model = parse(text, scale=noise(size), up=noise(size, 3 * size) / 9, down=noise(3 * size, size))
+    return model, {"n": 3, "x": noise(size), "y": noise(size)[::-1].copy()}
+
+
+def test_every_block_normalises_for_itself(monkeypatch):
+    (loop,) = _on_h100(*_normalised(384), "grid").loops.values()
+    assert (loop.trip.grid_barriers, loop.trip.blocks) == (2, 132)
+    model, feeds = _normalised(80)
+    straight = cudaep.InferenceSession(model, "sim", "compiled", launch="grid")
+    assert_agrees(straight, model, feeds)
+    assert "2 grid barriers" in straight.explain()
+    monkeypatch.setenv("CUDAEP_SIM_ORDER", "descending")
+    halting = cudaep.InferenceSession(model, "sim", "compiled", launch="grid")
+    halting._executor.programs.limits = STOP_EVERYWHERE
+    assert_same(run(halting, **feeds), run(straight, **feeds))

@@ -16,6 +16,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, Buffer
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.replication import Replicated
 from cudaep._compiler.lower.sections import divide
 from cudaep._compiler.program import Entry, HostCall, Section, Slot, Stop
 from cudaep._devices import PROGRAM_ENTRY, BlockShape, cancellation
@@ -196,7 +197,7 @@ class _Emitter:
             "stop:",
             *(["BARRIER;", "stop_timer(&timer);"] if timed else []),
             "if (IS_LEADER) frame[BUDGET] = budget, frame[CYCLES] = cycles;",
-            *(["BARRIER;", *function.stow] if function.stow else []),
+            *(["FULL_BARRIER;", *function.stow] if function.stow else []),
         ]
 
     def _stretch_lines(self, stretch: Stretch) -> Lines:
@@ -208,22 +209,23 @@ class _Emitter:
         self._shared_slots = {x: self._layout.take(2) for x in self._memory.swapped if x in shared.offsets}
         self._layout.presets |= {slot: shared.offsets[x] for x, slot in self._shared_slots.items()}
 
-        def copy(buffer: Buffer, is_inward: bool) -> str:
-            ends = [f"(char *){x}" for x in (self._pointer(buffer), self._home(buffer))]
-            return f"copy_bytes({', '.join(ends if is_inward else reversed(ends))}, {buffer.size});"
+        def load(buffer: Buffer) -> str:
+            return f"copy_in_block((char *){self._pointer(buffer)}, (char *){self._home(buffer)}, {buffer.size});"
 
-        weights = (f"(char *){self._pointer(x)}, (char *){self._home(x)}, {x.size}" for x in shared.weights)
-        fill = [*(f"copy_in_block({x});" for x in weights), *map(self._stage, stretch.fills)]
-        loads = [*fill, *(copy(x, is_inward=True) for x in shared.loaded)]
-        stores = [copy(x, is_inward=False) for x in shared.stored]
+        # The blocks of a grid have the same state, and each copies out a part of it.
+        def store(buffer: Buffer) -> str:
+            return f"copy_bytes((char *){self._home(buffer)}, (char *){self._pointer(buffer)}, {buffer.size});"
+
+        fill = [*map(load, shared.weights), *map(self._stage, stretch.fills)]
+        start = [*fill, *map(load, shared.loaded), *_BARRIERS[Barrier.GRID if shared.loaded else Barrier(bool(fill))]]
         body = self._block(stretch.block)
         is_here = f"if (frame[POINT] >= {first} && frame[POINT] <= {self._points})"
         if size := shared.state_size:
-            end = f"arena + {self._memory.arena_size - size}"
-            fill.append(f"copy_bytes(shared, {end}, {size});")
-            self._function.stow.append(f"{is_here} copy_bytes({end}, shared, {size});")
+            state, end = f"shared + {shared.state_start}", f"arena + {self._memory.arena_size - size}"
+            fill.append(f"copy_in_block({state}, {end}, {size});")
+            self._function.stow.append(f"{is_here} copy_bytes({end}, {state}, {size});")
         self._function.fetch += braced(is_here, fill) if fill else []
-        return [*([*loads, "BARRIER;"] if loads else []), *body, *(["BARRIER;", *stores] if stores else [])]
+        return [*start, *body, *(["FULL_BARRIER;", *map(store, shared.stored)] if shared.stored else [])]
 
     def _address(self, buffer: Buffer) -> str:
         if buffer.kind != "constant":
@@ -377,7 +379,8 @@ class _Emitter:
         text = f"{call.name}({', '.join(arguments + (['frame'] if code.parallel_if else []))});"
         if call.result is not None:
             return f"{self._variables[call.result]} = {text}"
-        return f"if (IS_FIRST_BLOCK) {text}" if code.mapping and code.mapping.single_block else text
+        is_first_blocks = code.mapping and code.mapping.single_block and not isinstance(stage, Replicated)
+        return f"if (IS_FIRST_BLOCK) {text}" if is_first_blocks else text
 
     def _size(self, buffer: Buffer, shape: Shape) -> str:
         write, size = self._writer().dim, dims.product(shape) * buffer.dtype.itemsize

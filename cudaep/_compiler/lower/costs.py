@@ -16,6 +16,8 @@ class GpuCosts(NamedTuple):
 
     step: int = 20
     """One iteration of a thread's loop, which waits for the one before."""
+    load: int = 250
+    """A stage's first load on a grid, whose barriers empty L1."""
     block_barrier: int = 50
     grid_barrier: int = 2_500
     grid_barrier_per_block: int = 4

@@ -1,10 +1,11 @@
-"""What a loop on one block keeps in shared memory. Each such buffer has its home too, for before and after."""
+"""What a loop keeps in a block's shared memory. Each such buffer has its home too, for before and after."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.lower import costs
@@ -17,7 +18,7 @@ _SPARSE = 4
 
 
 class SharedMemory(NamedTuple):
-    """A block's dynamic shared memory during one loop: `state_size` bytes that the loop writes, then the `weights`.
+    """A block's dynamic shared memory during one loop: the `weights`, and `state_size` bytes that the loop writes.
 
     The `loaded` state is copied in before the loop, and the `stored` state out after it. Weights are copied in on every
     launch.
@@ -29,6 +30,20 @@ class SharedMemory(NamedTuple):
     weights: tuple[Buffer, ...] = ()
     loaded: tuple[Buffer, ...] = ()
     stored: tuple[Buffer, ...] = ()
+    state_start: int = 0
+
+    def with_state(
+        self,
+        state: Sequence[Buffer],
+        memory: Memory,
+        live_before: Collection[s.Resource],
+        live_after: Collection[s.Resource],
+    ) -> SharedMemory:
+        """This, which has no state yet, with some behind what it has."""
+        (offsets, size), start = pack(list(state), memory.ranges), aligned(self.size)
+        offsets = self.offsets | {buffer: start + offset for buffer, offset in offsets.items()}
+        loaded, stored = (tuple(x for x in state if x in live) for live in (live_before, live_after))
+        return SharedMemory(offsets, size, start + size, self.weights, loaded, stored, start)
 
 
 def place(
@@ -66,12 +81,9 @@ def place(
             total = pack(state + group, memory.ranges)[1] if is_short else state_size + more
             if total + weights_size <= room:
                 state, state_size = state + group, total
-    offsets, state_size = pack(state, memory.ranges)
-    size = state_size
-    for buffer in weights:
-        offsets[buffer], size = size, size + aligned(buffer.size or 0)
-    loaded, stored = (tuple(x for x in state if x in live) for live in (live_before, live_after))
-    return SharedMemory(offsets, state_size, size, tuple(weights), loaded, stored)
+    ends = list(itertools.accumulate((aligned(x.size or 0) for x in weights), initial=0))
+    placed = SharedMemory(dict(zip(weights, ends, strict=False)), size=ends[-1], weights=tuple(weights))
+    return placed.with_state(state, memory, live_before, live_after)
 
 
 def _reads(block: s.Block, times: int) -> Iterator[tuple[Buffer, int]]:

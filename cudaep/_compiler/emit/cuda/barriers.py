@@ -13,6 +13,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, Buffer, Variable, variables_of
 from cudaep._compiler.lower.liveness import BitVectors
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.replication import Replicated
 from cudaep._devices import cancellation
 
 
@@ -28,7 +29,7 @@ class _Touch(NamedTuple):
     """A read or a write of a span that no barrier has yet made visible to all threads.
 
     Touches with one `owner` have each element in one thread. That holds while the `variables` keep their values.
-    A `single_block` touch is the first block's, and is `fenced` once that block has passed a barrier of its own.
+    A `single_block` touch is the first block's, or one of shared memory. A block barrier makes it `fenced`.
     """
 
     span: _Span
@@ -161,17 +162,18 @@ class _Placer:
         mapping = self._mappings.get(statement)
         if (stage := s.stage_of(statement)) is not None and mapping is not None:
             accesses = [*((x, False) for x in stage.loads), *((x, True) for x in stage.targets)]
-            touches = [self._touch(x, is_write, mapping) for x, is_write in accesses if x.buffer.is_writable]
+            touches = [self._touch(x, is_write, mapping, stage) for x, is_write in accesses if x.buffer.is_writable]
             return [*touches, _Touch(_PARTS, True, False)] if mapping.ends_with == Barrier.GRID else touches
         written = set() if isinstance(statement, s.Reserve) else statement.writes
         buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and x.is_writable)
         single_block = self._one_block or (mapping is not None and mapping.single_block)
-        return [_Touch(self._span(x), x in written, single_block) for x in buffers]
+        return [_Touch(self._span(x), x in written, single_block or x in self._memory.shared) for x in buffers]
 
-    def _touch(self, access: Access, is_write: bool, mapping: ThreadMapping) -> _Touch:
-        span = self._span(access.buffer)
-        if mapping.owners is None or access.indirect:
-            return _Touch(span, is_write, mapping.single_block)
+    def _touch(self, access: Access, is_write: bool, mapping: ThreadMapping, stage: s.Stage) -> _Touch:
+        span, is_shared = self._span(access.buffer), access.buffer in self._memory.shared
+        single_block = is_shared or (mapping.single_block and not isinstance(stage, Replicated))
+        if mapping.owners is None or access.indirect or single_block != mapping.single_block:
+            return _Touch(span, is_write, single_block)
         axes, width = mapping.owners
         steps = tuple((axis.extent, access.stride(axis.number)) for axis in axes)
         variables = frozenset(variables_of([access.offset, *(axis.extent for axis in axes)]))

@@ -13,6 +13,7 @@ from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.replication import Replicated
 from cudaep._compiler.lower.residency import Fill
 from cudaep._compiler.lower.statements import Block, Sort, Statement
 from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY, STATIC_SHARED_BYTES
@@ -51,13 +52,14 @@ class CudaDialect(Dialect):
         stage = nest.stage
         if isinstance(stage, Fill):
             return products.fill(nest)
-        small = self._strategy == "block" or costs.suits_one_block(stage)
+        is_alone = self._strategy == "block" or isinstance(stage, Replicated)
+        small = is_alone or costs.suits_one_block(stage)
         group = ONE_BLOCK if small else WHOLE_GRID
         if stage.reduction is None:
             return (scatters.serial if stage.serial else maps.elementwise)(nest, group, small)
         if isinstance(stage.reduction.target, Access):
             return products.to_tensor(nest, group, small, self.threads, self.multiprocessors)
-        if self._strategy != "grid":
+        if is_alone or self._strategy == "staged":
             return reductions.to_scalar(nest, group, small, self.threads, is_kernel=self._strategy == "staged")
         # Every block needs the result. Each computes a small one for itself, unless it would then store twice.
         return reductions.to_scalar(nest, WHOLE_GRID if stage.stores else group, False, self.threads)

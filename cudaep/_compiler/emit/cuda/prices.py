@@ -94,7 +94,11 @@ class Pricer:
     def total(self) -> int:
         """The cycles of the whole stretch, with its rare branches taken once."""
         rare = (x.arms[0] for x in s.every(self._stretch.block) if isinstance(x, s.If) and x.is_rare)
-        return sum(self.counts(block).cycles for block in (self._stretch.block, *rare))
+        # A grid meets at a stretch's end, and around the copies of state into and out of shared memory.
+        shared = self._stretch.shared
+        meetings = bool(self._stretch.stages) + bool(shared.loaded) + bool(shared.stored)
+        around = meetings * self._grid_barrier if self._strategy == "grid" else 0
+        return around + sum(self.counts(block).cycles for block in (self._stretch.block, *rare))
 
     def library_pays(self, call: s.Call) -> bool:
         """Whether a persistent kernel gains by stopping for the host to make a call."""
@@ -171,10 +175,12 @@ class Pricer:
             block_barriers *= rounds
         if self._strategy != "grid":
             grid_barriers = 0
-        operations = _OPERATIONS_PER_STEP if stage is None else costs.operations(stage)
+        operations, loads = (_OPERATIONS_PER_STEP, []) if stage is None else (costs.operations(stage), stage.loads)
         points = threads * each if stage is None else size(dims.product(stage.extents))
         throughput = points * operations // (GPU.operations_per_cycle * min(blocks, self._multiprocessors))
         cycles = rounds * each * (GPU.step + operations) + throughput + self._waiting(block_barriers, grid_barriers)
+        if self._strategy == "grid" and any(x.buffer not in self._stretch.shared.offsets for x in loads):
+            cycles += GPU.load
         # A step of a matrix-vector product is many terms, whose loads are in flight together.
         if stage is not None and dims.is_static(map(size, stage.extents)):
             blocks = 1 if mapping.single_block else self._multiprocessors
