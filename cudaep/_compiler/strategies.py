@@ -82,9 +82,9 @@ def on_cpu(lowered: s.Lowered, machine: Machine, dialect: Dialect) -> Schedule:
 class _Plan:
     """The stretches of a program after memory planning."""
 
-    def __init__(self, parts: Sequence[s.Block], memory_limit: int) -> None:
+    def __init__(self, parts: Sequence[s.Block], machine: Machine) -> None:
         self._program = copied([statement for part in parts for statement in part])
-        self.memory = memory.plan(self._program, memory_limit)
+        self.memory = memory.plan(self._program, machine.memory_limit, "grid" in machine.strategies)
         self.parts = divide(self._program)
 
     @cached_property
@@ -239,7 +239,7 @@ class _Chooser:
         parts = [self._variant(k, strategy) for k, strategy in enumerate(strategies)]
         key = tuple(None if new is old else x for x, new, old in zip(strategies, parts, self._parts, strict=True))
         if key not in self._plans or not self._plans[key].is_current:
-            self._plans[key] = _Plan(parts, self._machine.memory_limit)
+            self._plans[key] = _Plan(parts, self._machine)
         return self._plans[key]
 
     def _variant(self, position: int, strategy: str) -> s.Block:

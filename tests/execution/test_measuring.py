@@ -16,14 +16,14 @@ from tests.compiler.support import noise
 from tests.session.support import FOREVER, assert_fails, assert_same, parse, run
 
 _MODEL = parse(
-    """(int64 n, float[1200] x, int64[1200] at) => (float[1200] y) {
+    """(int64 n, float[4400] x, int64[4400] at) => (float[4400] y) {
       [walk] y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w) {
         r = RandomUniformLike<seed = 1.0>(one)  [pick] u = Gather(v, at)  t = Add(u, r)  w = Neg(t)
       }>
     }""",
     one=np.float32(1),
 )
-_FEEDS = {"n": 6, "x": noise(1200), "at": np.roll(np.arange(1200), 1)}
+_FEEDS = {"n": 6, "x": noise(4400), "at": np.roll(np.arange(4400), 1)}
 
 
 class _Gpu:
@@ -79,7 +79,7 @@ def test_the_quicker_strategy_wins_and_nothing_else_changes(gpu):
         assert session.last_run == pinned.last_run
     assert _verdict(session) == "'grid' was measured against 'block'."
     assert _verdict(pinned) == "'grid' was asked for."
-    assert "In a trip: 1 stage, up to 2 blocks at work, 2 block barriers and 1 grid barrier." in session.explain()
+    assert "In a trip: 1 stage, up to 3 blocks at work, 2 block barriers and 1 grid barrier." in session.explain()
 
 
 def test_a_verdict_is_kept_for_its_kind_of_gpu(gpu):

@@ -5,6 +5,7 @@ As in register allocation, copies are coalesced, and then live ranges decide whi
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from cudaep._compiler.program import Shareable
 
 _MOST_SET_ASIDE, _LEAST_DEFERRED = 1 << 28, 1 << 16
 """The most bytes that a run takes ahead for branches that it may not reach, and the least that are worth a pause."""
+_MOST_APART = 1 << 20
 
 
 @dataclass
@@ -46,8 +48,8 @@ class Memory:
         return buffer
 
 
-def plan(program: s.Block, memory_limit: int) -> Memory:
-    """Coalesce the program's copies, and place its temporaries."""
+def plan(program: s.Block, memory_limit: int, has_grid: bool = False) -> Memory:
+    """Coalesce the program's copies, and place its temporaries, for strategies that may include a grid."""
     memory = Memory()
     _coalesce(program, memory, lambda a, b: a.kind == b.kind == "temporary")
     swapped = _swap(program)
@@ -66,8 +68,21 @@ def plan(program: s.Block, memory_limit: int) -> Memory:
         buffer.size = None  # Like one that grows, it then gets its memory when it is reserved.
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
     memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
-    memory.offsets, memory.arena_size = pack([buffer for buffer in buffers if buffer.size is not None], ranges)
+    fixed = [buffer for buffer in buffers if buffer.size is not None]
+    apart = _kept_apart(program, fixed, min(_MOST_APART, memory_limit // 64)) if has_grid else {}
+    memory.offsets, memory.arena_size = pack([x for x in fixed if x not in apart], ranges)
+    for buffer, size in apart.items():
+        memory.offsets[buffer], memory.arena_size = memory.arena_size, memory.arena_size + size
     return memory
+
+
+def _kept_apart(program: s.Block, fixed: list[Buffer], room: int) -> dict[Buffer, int]:
+    """The smallest buffers that loops write, with their room. To reuse another's memory may cost a grid barrier."""
+    loops = (x for x in s.every(program) if isinstance(x, s.While))
+    written = {buffer for loop in loops for x in s.every(loop.body) for buffer in x.writes}
+    sizes = {x: aligned(x.size or 0) for x in sorted(fixed, key=lambda x: x.size or 0) if x in written}
+    totals = itertools.accumulate(sizes.values())
+    return {x: size for (x, size), total in zip(sizes.items(), totals, strict=True) if total <= room}
 
 
 def _deferred(program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, LiveRange], limit: int) -> set[Buffer]:

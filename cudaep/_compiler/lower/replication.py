@@ -32,14 +32,15 @@ def replicate(loop: s.Block, memory: Memory, room: int) -> list[Buffer]:
         x for statement in statements if isinstance(statement, s.Deliver) for x in statement.buffers
     }
     swaps = [x for x in statements if isinstance(x, s.Swap)]
+    pairs = [(x.buffer, x.source) for x in swaps]
     while True:
         stages = [x for x in small if all(y.buffer.size and y.buffer not in common for y in x.targets)]
         others = set(statements).difference(stages, swaps)
-        buffers = list(dict.fromkeys(target.buffer for stage in stages for target in stage.targets))
+        targets = [*(x.buffer for stage in stages for x in stage.targets), *(x for pair in pairs for x in pair)]
+        buffers = [x for x in dict.fromkeys(targets) if x.size and x not in common]
         # A buffer can have only one kind of writer, and two that swap lie in one kind of memory.
         lost = {x for statement in others for x in statement.writes if x in buffers}
-        pairs = ({swap.buffer, swap.source} for swap in swaps)
-        lost |= {x for pair in pairs if not pair <= set(buffers) for x in pair if x in buffers}
+        lost |= {x for pair in pairs if not set(pair) <= set(buffers) for x in pair if x in buffers}
         if not lost and pack(buffers, memory.ranges)[1] <= min(room, _MOST_BYTES):
             break
         if not buffers:
