@@ -59,7 +59,7 @@ def append(values: Values, op: Op) -> Place | None:
     """Emit a concatenation whose first part is a buffer that can simply go on. None if it is no such one."""
     head, axis = op.args[0], op.detail
     old = values.peek(head)
-    if old is None or old.buffer.size is not None:
+    if old is None or old.buffer.size is not None or op in values.schedule.selected:
         return None
     order = leading([axis], order_of(old.strides))
     if not old.is_dense(head.shape, order):
