@@ -20,6 +20,7 @@ from cudaep._compiler.lower import costs, libraries, memory, splitting
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
+from cudaep._compiler.lower.rows.parallelise import parallelise
 from cudaep._compiler.lower.statements import Lowered
 from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._compiler.trace import forms, views
@@ -132,6 +133,7 @@ def planned(graph: Graph, request: Request) -> Planned:
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
+    parallelise(lowered, machine)
     if machine.is_gpu:
         splitting.split(lowered.block)
         libraries.round_in_calls(lowered.block)

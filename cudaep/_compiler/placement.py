@@ -10,6 +10,7 @@ from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Variable, variables_of
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.program import LoopPlacement, Placement
 
 
@@ -21,8 +22,10 @@ def loops_of(code: PersistentCode | StagedCode, stretches: Sequence[Chosen]) -> 
     def variable(scalar: Variable) -> str:
         return "registers" if on_host is None else "host memory" if scalar in on_host else "device memory"
 
-    def place(loop: s.While, chosen: Chosen) -> LoopPlacement:
+    def place(loop: s.While, chosen: Chosen, around: s.While | None = None) -> LoopPlacement:
         strategy, memory = chosen.strategy, chosen.stretch.memory
+        sliced = around or loop
+        rows = next((x for x in sliced.body if isinstance(x, Rows)), None) if sliced.by_rows else None
         moves: dict[Buffer, set[type]] = {}
         for copy in (x for x in s.every(loop.body) if isinstance(x, s.Copy)):
             moves.setdefault(copy.buffer, set()).add(type(copy))
@@ -32,29 +35,43 @@ def loops_of(code: PersistentCode | StagedCode, stretches: Sequence[Chosen]) -> 
             how = "copied into" if s.Copy in kinds else "swapped with a second one" if kinds else "updated in place"
             return f"{_memory_of(x, memory, 'buffer' if strategy == 'c' else 'device buffer')}, {how}"
 
+        def home(x: s.Resource) -> str:
+            if isinstance(x, Variable):
+                return variable(x) if rows is None else "registers"
+            return (rows and rows.places.get(x)) or buffer(memory.final(x))
+
         def value(held: s.LoopValue) -> Placement:
             if held.step is not None:
                 counts = f"computed from the trip number, in steps of {held.step}"
                 return Placement(held.spec, counts if held.step else "never changes")
-            places = (buffer(memory.final(x)) if isinstance(x, Buffer) else variable(x) for x in held.homes)
+            places = map(home, held.homes)
             return Placement(held.spec, "; ".join(dict.fromkeys(places)) or "nowhere, since nothing needs its elements")
 
         going = loop.reads - {loop.trip, *variables_of([] if loop.limit is None else [loop.limit])}
         is_read_back = on_host is not None and not going <= on_host
+        trip = None
+        if chosen.pricer is not None:
+            trip = chosen.pricer.trip(loop) if rows is None else chosen.pricer.trip_of_row(rows, loop.path)
         return LoopPlacement(
-            variable(loop.trip),
-            "device memory, read through pinned host memory" if is_read_back else variable(loop.trip),
+            home(loop.trip),
+            "device memory, read through pinned host memory" if is_read_back and not rows else home(loop.trip),
             tuple(map(value, loop.state)),
             tuple(map(value, loop.rows)),
-            sum(isinstance(x, Launch | LibraryCall) for x in s.every(staged[loop.trip].body)) if staged else None,
+            sum(isinstance(x, Launch | LibraryCall) for x in s.every(staged[sliced.trip].body)) if staged else None,
             strategy,
-            None if chosen.pricer is None else chosen.pricer.trip(loop),
+            trip,
             chosen.choice,
-            loop.by_rows,
+            sliced.by_rows,
         )
 
-    loops = ((x, chosen) for chosen in stretches for x in s.every(chosen.stretch.block) if isinstance(x, s.While))
-    return {x.path: place(x, chosen) for x, chosen in loops if x.path is not None}
+    found: dict[str, LoopPlacement] = {}
+    for loop, chosen in (
+        (x, part) for part in stretches for x in s.every(part.stretch.block) if isinstance(x, s.While)
+    ):
+        inside = (x for rows in loop.body if isinstance(rows, Rows) for x in s.every(rows.body))
+        found |= {x.path: place(x, chosen, loop) for x in inside if isinstance(x, s.While) and x.path is not None}
+        found |= {} if loop.path is None else {loop.path: place(loop, chosen)}
+    return found
 
 
 def _memory_of(buffer: Buffer, memory: Memory, kind: str) -> str:

@@ -172,7 +172,7 @@ class LoopPlacement(NamedTuple):
     kernels: int | None
     strategy: str
     trip: Counts | None
-    """None on a CPU. For a loop that goes `by_rows`, one pass, in which each row makes many trips."""
+    """None on a CPU. For a loop that goes `by_rows`, the steps and the barriers are those of one group."""
     choice: Choice
     by_rows: str | None
     """What each independent row is given to, in words."""

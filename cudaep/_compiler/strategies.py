@@ -10,17 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cudaep._compiler.emit.cuda.dialect import MOST_BLOCKS, ROWS_BYTES, STATIC_BYTES, CudaDialect
+from cudaep._compiler.emit.cuda.dialect import MOST_BLOCKS, STATIC_BYTES, CudaDialect
 from cudaep._compiler.emit.cuda.prices import Chosen, Pricer
 from cudaep._compiler.emit.cuda.staged import host_variables
 from cudaep._compiler.emit.dialect import Dialect, ThreadMapping
-from cudaep._compiler.emit.stretches import Kernel, Stretch, copied, divide
+from cudaep._compiler.emit.stretches import Kernel, Stretch, divide
 from cudaep._compiler.lower import costs, libraries, memory, partial_sums, replication, residency, shared_memory
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
 from cudaep._compiler.lower.expressions import ALIGNMENT, Variable
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.shared_memory import SharedMemory
 from cudaep._compiler.program import Choice
 from cudaep._devices import BLOCK_THREADS
@@ -52,6 +53,8 @@ class Schedule(NamedTuple):
 
     def price(self, stretch: Stretch, statement: s.Statement) -> Dim:
         """The cycles of one statement at its true sizes, without the blocks in it. A launch has so many to spend."""
+        if isinstance(statement, Rows):
+            return statement.cycles
         pricer = next(x.pricer for x in self.chosen if x.stretch is stretch)
         return costs.on_cpu(statement) if pricer is None else pricer.price(statement)
 
@@ -83,7 +86,7 @@ class _Plan:
     """The stretches of a program after memory planning."""
 
     def __init__(self, parts: Sequence[s.Block], machine: Machine) -> None:
-        self._program = copied([statement for part in parts for statement in part])
+        self._program = s.copied([statement for part in parts for statement in part])
         self.memory = memory.plan(self._program, machine.memory_limit, "grid" in machine.strategies)
         self.parts = divide(self._program)
 
@@ -197,6 +200,10 @@ class _Chooser:
         stretch = self._candidate(position, shape)
         if asked := {x.block for x in stretch.mappings.values() if x.block not in (None, BLOCK_THREADS)}:
             stretch = self._candidate(position, shape := shape._replace(threads=min(x for x in asked if x)))
+        elif strategy == "grid":
+            liked = max((x.preferred for x in stretch.mappings.values() if x.preferred), default=BLOCK_THREADS)
+            if self._price(position, shape._replace(threads=liked)) < math.inf:
+                stretch = self._candidate(position, shape := shape._replace(threads=liked))
         if strategy == "grid":
             wanted = (dims.bounds(x.threads)[1] for x in stretch.mappings.values() if not x.single_block)
             blocks = max(min(-(-max(wanted, default=1) // shape.threads), MOST_BLOCKS), 1)
@@ -245,7 +252,7 @@ class _Chooser:
     def _variant(self, position: int, strategy: str) -> s.Block:
         if (position, strategy) not in self._variants:
             part = self._parts[position]
-            changed = copied(part)
+            changed = s.copied(part)
             partial_sums.split_products(changed, strategy, self._machine.multiprocessors)
             self._variants[position, strategy] = part if _leaves(changed) == _leaves(part) else changed
         return self._variants[position, strategy]
@@ -258,7 +265,7 @@ class _Chooser:
 
     def _emitted(self, plan: _Plan, position: int, shape: _Shape) -> Stretch:
         multiprocessors, strategy = self._machine.multiprocessors, shape.strategy
-        block, dialect = copied(plan.parts[position]), CudaDialect(strategy, shape.threads, multiprocessors)
+        block, dialect = s.copied(plan.parts[position]), CudaDialect(strategy, shape.threads, multiprocessors)
         if strategy == "staged":
             return Stretch(block, dialect, plan.memory, SharedMemory())
         is_loop = bool(position % 2)
@@ -351,4 +358,4 @@ def _static_bytes(lowered: s.Lowered, inputs: int) -> int:
     # Each may yet bring two buffers with slots of their own: a pair that swaps in shared memory, or partial sums.
     stages = (x for x in map(s.stage_of, statements) if x and x.reduction and not dims.is_static(x.extents))
     slots += 4 * (sum(isinstance(x, s.Copy) for x in statements) + len(list(stages)))
-    return STATIC_BYTES + 8 * slots + ROWS_BYTES * _has_rows(lowered.block)
+    return STATIC_BYTES + 8 * slots + sum(x.local_bytes for x in statements if isinstance(x, Rows))

@@ -242,13 +242,12 @@ class _Outline:
     def _launch(self, facts: LoopPlacement) -> Iterator[str]:
         """How a loop uses the device, and why."""
         if facts.by_rows is not None:
-            yield f"Its rows are independent, and each is given to {facts.by_rows}"
+            yield f"Its rows are independent, with {facts.by_rows}"
         if (trip := facts.trip) is None:
             return
         at_work = f"up to {plural(trip.blocks, 'block')} at work" if trip.blocks > 1 else "1 block at work"
         barriers = f"{plural(trip.block_barriers, 'block barrier')} and {plural(trip.grid_barriers, 'grid barrier')}"
-        unit = "a trip" if facts.by_rows is None else "a slice of many trips"
-        yield f"In {unit}: {plural(trip.stages, 'stage')}, {at_work}, {barriers}"
+        yield f"In a trip: {plural(trip.stages, 'stage')}, {at_work}, {barriers}"
         rivals = " and ".join(map(repr, facts.choice.rivals))
         if not self._executor.programs.chooses:
             how = "asked for"

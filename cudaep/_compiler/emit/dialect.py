@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from importlib import resources
 from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Lines, Nest
-from cudaep._compiler.emit.scalars import ExpressionWriter
+from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name
+from cudaep._compiler.lower.expressions import Buffer, Variable
 from cudaep._compiler.lower.memory import Memory
-from cudaep._compiler.lower.statements import Block, Call, Sort, Statement
-from cudaep._compiler.program import Slot
+from cudaep._compiler.lower.rows.statement import Rows
+from cudaep._compiler.lower.statements import Block, Call, Parallel, Sort, Statement
+from cudaep._compiler.program import Counts, Slot
 from cudaep._devices import BLOCK_THREADS
 from cudaep._primitives import Dim
 
@@ -43,6 +45,10 @@ class ThreadMapping(NamedTuple):
     """The loop iterations of the busiest of the `threads`, if all run at once. By default they share the points."""
     barriers: tuple[Dim, Dim] | None = None
     """The block barriers and the grid barriers that such a thread passes. By default, the one that it `ends_with`."""
+    preferred: int | None = None
+    """A block size that would suit it better, if all the kernel's stages allow that."""
+    trips: Mapping[str | None, Counts] | None = None
+    """For independent rows, what a trip of each loop inside costs a row, by path. None stands for their whole body."""
 
 
 class StageCode(NamedTuple):
@@ -53,6 +59,31 @@ class StageCode(NamedTuple):
     mapping: ThreadMapping | None = None
     headers: tuple[str, ...] = ()
     """The files in include/ that it needs, beyond the dialect's own."""
+
+
+class Parameters:
+    """Names for what a function's body uses, in the order of first use, so that like bodies read alike."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.buffers: dict[Buffer, str] = {}
+        self.scalars: dict[Variable, str] = {}
+        self._restrict = dialect.restrict
+        self.own_functions = dialect.own_functions
+        self.writer = ExpressionWriter(self.variable, self.pointer, self.own_functions)
+
+    def variable(self, scalar: Variable) -> str:
+        return self.scalars.setdefault(scalar, f"s{len(self.scalars)}")
+
+    def pointer(self, buffer: Buffer) -> str:
+        return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
+
+    @property
+    def pointers(self) -> list[str]:
+        return [f"{stored_name(x.dtype)} *{self._restrict}{name}" for x, name in self.buffers.items()]
+
+
+Define = Callable[[Parallel], tuple[str, Parameters]]
+"""Makes the function in which one of the host's threads does a statement alone, and gives its name and parameters."""
 
 
 class Dialect(ABC):
@@ -70,6 +101,9 @@ class Dialect(ABC):
 
     @abstractmethod
     def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode: ...
+
+    @abstractmethod
+    def rows(self, statement: Rows, used: Parameters, define: Define) -> StageCode: ...
 
     @abstractmethod
     def entry(self, body: Lines) -> Lines:

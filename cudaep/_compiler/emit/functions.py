@@ -6,34 +6,15 @@ import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cudaep._compiler.emit.dialect import Dialect, StageCode, included
+from cudaep._compiler.emit.dialect import Dialect, Parameters, StageCode, included
 from cudaep._compiler.emit.nest import Lines, Nest, braced
-from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name, type_name
-from cudaep._compiler.lower.expressions import Buffer, Variable
+from cudaep._compiler.emit.scalars import type_name
+from cudaep._compiler.lower.expressions import Variable
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.statements import Parallel, Sort, Stage
 from cudaep._compiler.program import Slot
 
 _HASH_DIGITS = 16
-
-
-class Parameters:
-    """Names for what a function's body uses, in the order of first use, so that like bodies read alike."""
-
-    def __init__(self, dialect: Dialect) -> None:
-        self.buffers: dict[Buffer, str] = {}
-        self.scalars: dict[Variable, str] = {}
-        self._restrict = dialect.restrict
-        self.writer = ExpressionWriter(self.variable, self.pointer, dialect.own_functions)
-
-    def variable(self, scalar: Variable) -> str:
-        return self.scalars.setdefault(scalar, f"s{len(self.scalars)}")
-
-    def pointer(self, buffer: Buffer) -> str:
-        return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
-
-    @property
-    def pointers(self) -> list[str]:
-        return [f"{stored_name(x.dtype)} *{self._restrict}{name}" for x, name in self.buffers.items()]
 
 
 class StageFunction(NamedTuple):
@@ -69,16 +50,23 @@ class Functions:
         """The body of a statement's function or kernel. What it reads and writes is added to `used`."""
         if isinstance(work, Sort):
             code = self._dialect.sort(work, used.writer)
+        elif isinstance(work, Rows):
+            code = self._dialect.rows(work, used, lambda inner: self.stage(inner, is_shared=False)[:2])
         else:
             assert isinstance(work, Stage)
             code = self._dialect.stage(Nest(work, used.writer))
         self.headers |= {name: included(name) for name in code.headers}
         return code
 
-    def stage(self, stage: Parallel) -> StageFunction:
-        """A stage's function. It takes the buffers, the scalars and, if it runs on the host's threads, the frame."""
+    def stage(self, stage: Parallel, is_shared: bool = True) -> StageFunction:
+        """A stage's function. It takes the buffers, the scalars and, if it runs on the host's threads, the frame.
+
+        It may run on those only if it `is_shared`.
+        """
         used = Parameters(self._dialect)
         code = self.code(stage, used)
+        if code.parallel_if is not None and not is_shared:
+            code = code._replace(body=["const int part = 0, parts = 1;", *code.body], parallel_if=None)
         parameters = [*used.pointers, *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items())]
         body, result = code.body, next((x for x in stage.kills if isinstance(x, Variable)), None)
         if code.parallel_if is not None:

@@ -309,7 +309,7 @@ class _Emitter:
             case s.Call():
                 return self._call(statement, writer)
             case s.Spend():
-                spent = f"budget -= {writer.dim(statement.trips)}, cycles -= {writer.dim(statement.cycles)};"
+                spent = f"budget -= {writer.dim(statement.trips)};"
                 return [spent, *self._pause("budget < 0", Stop.BUDGET_EXCEEDED, self._liveness.after[statement])]
             case s.Assign():
                 return [writer.assignment(statement.targets, statement.values)]

@@ -25,19 +25,6 @@ def divide(program: s.Block) -> list[s.Block]:
     return parts
 
 
-def copied(block: s.Block) -> s.Block:
-    """A block that can be edited at every depth without changing this one."""
-
-    def copy(statement: s.Statement) -> s.Statement:
-        if isinstance(statement, s.While):
-            return replace(statement, body=copied(statement.body))
-        if isinstance(statement, s.If):
-            return replace(statement, arms=list(map(copied, statement.arms)))
-        return statement
-
-    return list(map(copy, block))
-
-
 class Stretch:
     """Top-level statements as one dialect has them: the functions of their stages, and the barriers between.
 

@@ -35,6 +35,9 @@ class GpuCosts(NamedTuple):
 
 GPU = GpuCosts()
 
+CYCLES_WORTH_THREADS = 300_000
+"""On a CPU. Below this, moving the data between the cores' caches costs more than the help gives."""
+
 _CPU_OPERATIONS, _CYCLES_PER_KEY = 16, 8
 _MOST_SINGLE_BLOCK_OPERATIONS = 1 << 12
 _MOST_KNOWN_TRIPS = 1 << 20

@@ -47,6 +47,8 @@ class Liveness(BitVectors[s.Resource]):
         self.after: dict[s.Statement, int] = {}
         self.at_top: dict[s.While, int] = {}
         """What is live at the start of a pass through the body."""
+        self._entering: dict[s.Statement, int] = {}
+        """What is live before each loop and each branch."""
         self._exposed: dict[s.While, int] = {}
         self._block(program, 0)
 
@@ -54,6 +56,8 @@ class Liveness(BitVectors[s.Resource]):
         return super().mask(x for x in items if not isinstance(x, Buffer) or x.is_writable)
 
     def before(self, statement: s.Statement) -> int:
+        if statement.blocks:
+            return self._entering[statement]
         return self.after[statement] & ~self.mask(statement.kills) | self.mask(statement.reads)
 
     def _block(self, block: s.Block, live: int) -> int:
@@ -64,10 +68,10 @@ class Liveness(BitVectors[s.Resource]):
                 if statement not in self._exposed:
                     self._exposed[statement] = self._block(statement.body, 0)
                 live |= self._exposed[statement] | self.mask(statement.reads)
-                self.at_top[statement] = self._block(statement.body, live)
+                self._entering[statement], self.at_top[statement] = live, self._block(statement.body, live)
             elif isinstance(statement, s.If):
                 then, otherwise = (self._block(arm, live) for arm in statement.arms)
-                live = self.mask(statement.reads) | then | otherwise
+                live = self._entering[statement] = self.mask(statement.reads) | then | otherwise
             else:
                 live = self.before(statement)
         return live

@@ -15,11 +15,13 @@ from cudaep._compiler.lower.places import Order, Place, dense, domain, row_major
 from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.values import Values, natural_order
 from cudaep._compiler.program import Spec, Watched
-from cudaep._compiler.trace import forms
-from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region
+from cudaep._compiler.trace import forms, freezing
+from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region, flatten
 from cudaep._devices import cancellation
 from cudaep._dtypes import BOOL, INT64
+from cudaep._graph import MAP
 from cudaep._primitives import Datum, dims
+from cudaep._primitives.randomness import INSTANCE_DISTANCE, LAST_START
 
 _TYPICAL_TRIPS = 100
 
@@ -27,6 +29,8 @@ _TYPICAL_TRIPS = 100
 def lower(root: Region, parameters: Sequence[Op], results: Sequence[Datum]) -> s.Lowered:
     """The statements of a traced program, which is used up: its symbols come to stand for the new variables."""
     outputs = forms.all_leaves(results)
+    for loop in (op.detail for op in flatten(root) if op.kind == "loop"):
+        loop.activity = freezing.activity(loop)
     return _Lowering(Schedule(root, outputs)).program(root, parameters, outputs, tuple(map(spec_of, results)))
 
 
@@ -213,7 +217,7 @@ class _Lowering:
         with self._values.nested() as body:
             for carry, home, order in tensors:
                 self._values.places[carry.inner] = dense(home, carry.inner.shape, order)
-            self._region(loop.body)
+            self._instance(loop) if loop.path == MAP else self._region(loop.body)
             self._hand_over([(home, carry.next, order) for carry, home, order in tensors])
             control: list[tuple[Op | Variable, e.Expr]] = [
                 (loop.trip, _plus_one(trip)),
@@ -228,10 +232,28 @@ class _Lowering:
         homes: dict[Op, s.Resource] = {carry.inner: self._variable(carry.inner) for carry in scalars}
         homes |= {carry.inner: home for carry, home, _ in tensors}
         state, rows = ([_loop_value(x, homes) for x in values] for values in (loop.state, loop.collected))
-        self._emit(s.While(condition, body, loop.path, self._variable(loop.trip), loop.limit, passes, state, rows))
+        lowered = s.While(condition, body, loop.path, self._variable(loop.trip), loop.limit, passes, state, rows)
+        lowered.activity = None if loop.activity is None else self._variable(loop.activity)
+        if not loop.proceed.value:
+            lowered.going = going
+        elif loop.enter.value and loop.limit is not None:
+            lowered.trips = dims.maximum(loop.limit, 0)
+        self._emit(lowered)
         self._assign([(loop.trips, trip), *((carry.result, self._read(carry.inner)) for carry in scalars)])
         for carry, home, order in tensors:
             self._values.places[carry.result] = dense(home, carry.result.shape, order)
+
+    def _instance(self, loop: Loop) -> None:
+        """The body of a `Map`, in which each random node starts a series of the instance's own."""
+        outer, self._draws = self._draws, {}
+        self._region(loop.body)
+        own, self._draws = self._draws, outer
+        distance = e.expr("multiply", INT64, [e.variable(self._variable(loop.trip)), e.index(INSTANCE_DISTANCE)])
+        for node, counter in own.items():
+            start = e.expr("add", INT64, [e.variable(outer.setdefault(node, Variable(INT64))), distance])
+            self._values.block.insert(
+                0, s.Assign([counter], [e.apply("bitwise_and", INT64, start, e.index(LAST_START))])
+            )
 
     def _branch(self, condition: Op, branch: Branch, origin: str | None) -> None:
         live = [merge for merge in branch.merges if merge.result in self._schedule.live]

@@ -85,6 +85,19 @@ def _kept_apart(program: s.Block, fixed: list[Buffer], room: int) -> dict[Buffer
     return {x: size for (x, size), total in zip(sizes.items(), totals, strict=True) if total <= room}
 
 
+def coalesced(program: s.Block) -> s.Block:
+    """A copy of a program in which the temporaries that can be one are."""
+    memory, program = Memory(), s.copied(program)
+    _coalesce(program, memory, lambda a, b: a.kind == b.kind == "temporary")
+
+    def moved(value: s.LoopValue) -> s.LoopValue:
+        return value._replace(homes=[memory.final(x) if isinstance(x, Buffer) else x for x in value.homes])
+
+    for loop in (x for x in s.every(program) if isinstance(x, s.While)):
+        loop.state, loop.rows = list(map(moved, loop.state)), list(map(moved, loop.rows))
+    return program
+
+
 def _deferred(program: s.Block, fixed: list[Buffer], ranges: Mapping[Buffer, LiveRange], limit: int) -> set[Buffer]:
     """The large buffers that only branches write, if they had better stay out of the arena.
 

@@ -24,6 +24,7 @@ import numpy as np
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer, Expr, Variable, walk
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._devices import cancellation
 from cudaep._errors import printable
 from cudaep._primitives import Dim, dims
@@ -35,7 +36,8 @@ def format_lowered(lowered: s.Lowered, memory: Memory) -> str:
     """The buffers with their places, the variables, and then the statements."""
     printer = _Printer(lowered.variable_names())
     printer.block(lowered.block, "")
-    buffers = [f"{name}: {x.dtype}, {_size(x)}, {_place(x, memory)}" for x, name in printer.buffers.items()]
+    places = {x: "each group's own" if x in printer.private else _place(x, memory) for x in printer.buffers}
+    buffers = [f"{name}: {x.dtype}, {_size(x)}, {places[x]}" for x, name in printer.buffers.items()]
     given = set(lowered.parameters)
     variables = [f"{name}: {x.dtype}{', parameter' * (x in given)}" for x, name in printer.variables.items()]
     return "\n".join([*buffers, *variables, *printer.lines, ""])
@@ -64,6 +66,7 @@ class _Printer:
     def __init__(self, variables: dict[Variable, str]) -> None:
         self.variables = variables
         self.buffers: dict[Buffer, str] = {}
+        self.private: set[Buffer] = set()
         self.lines: list[str] = []
 
     def block(self, block: s.Block, indent: str) -> None:
@@ -85,6 +88,8 @@ class _Printer:
                 valid = "" if statement.is_valid == 1 else f" if {self._dim(statement.is_valid)}"
                 self.lines.append(f"{indent}call {call}{valid}, or else:{_comment(statement.origins)}")
                 self._stage(statement.fallback, inner, ())
+            case Rows():
+                self._rows(statement, indent)
             case s.While():
                 (condition,) = self._values([statement.condition], indent)
                 self.lines.append(f"{indent}while {condition}:{_comment([statement.path] if statement.path else [])}")
@@ -98,6 +103,19 @@ class _Printer:
             case _:
                 line = self._simple(statement, indent)
                 self.lines.append(indent + line)
+
+    def _rows(self, rows: Rows, indent: str) -> None:
+        for scalar in rows.own_variables:
+            self.variables.setdefault(scalar, f"v{len(self.variables)}")
+        pairs = zip(rows.positions, rows.extents, strict=True)
+        head = ", ".join(f"{self.variables[x]} < {self._dim(extent)}" for x, extent in pairs)
+        head += "" if rows.start == 0 else f" from {self._dim(rows.start)}"
+        head += f", {rows.tile} at a time" * (rows.tile > 1)
+        head += f", for {self._dim(rows.suspension.cycles)} cycles" if rows.suspension else ""
+        head += f", recording in {self._buffer(rows.records.buffer)}" if rows.records else ""
+        self.lines.append(f"{indent}on a {rows.worker} each, for the rows {head}:")
+        self.private.update(rows.private)
+        self.block(rows.body, indent + "  ")
 
     def _simple(self, statement: s.Statement, indent: str) -> str:
         match statement:
@@ -116,7 +134,7 @@ class _Printer:
                 keys = f"{self._buffer(statement.source)} as [{self._dims([statement.rows, statement.length])}]"
                 return f"{self._buffer(statement.buffer)} = positions of the top {self._dim(statement.count)} of {keys}"
             case s.Spend():
-                return f"spend {self._dim(statement.trips)} trips and {self._dim(statement.cycles)} cycles"
+                return f"spend {self._dim(statement.trips)} trips"
             case s.Guard(check):
                 problem, condition = check.description.problem, self._dim(check.condition)
                 if problem is None:

@@ -23,6 +23,7 @@ from cudaep._compiler.program import Shareable, Spec, Watched
 from cudaep._devices import cancellation
 from cudaep._devices.forking import cached_property
 from cudaep._dtypes import DType
+from cudaep._graph import MAP
 from cudaep._primitives import Dim, Shape
 
 Resource: TypeAlias = Buffer | Variable
@@ -139,6 +140,14 @@ class Assign(Statement):
     def renamed(self, find: Callable[[Buffer], Buffer]) -> Assign:
         new = rewrite(self.values, _loading_from(find))
         return replace(self, values=[new[value] for value in self.values])
+
+
+def assigned(block: Block) -> Iterator[Variable]:
+    """The variables that a block assigns at any depth, in its order."""
+    for x in every(block):
+        yield from (
+            target for target in (x.targets if isinstance(x, Assign) else x.kills) if isinstance(target, Variable)
+        )
 
 
 class Store(NamedTuple):
@@ -391,13 +400,19 @@ class While(Statement):
     passes: int
     state: Sequence[LoopValue]
     rows: Sequence[LoopValue]
+    going: Variable | None = None
+    """The model's own condition, unless the body always says to go on."""
+    trips: Dim | None = None
+    """How many passes it makes, if that is known before the first."""
+    activity: Variable | None = None
+    """A reduction that asks whether any row is active, in a loop whose other rows stay as they are."""
     by_rows: str | None = None
     """If each pass takes independent rows many trips on, what a row is given to, in words."""
 
     @property
     def makes_trips(self) -> bool:
         """Whether each pass is one trip."""
-        return self.path is not None and self.by_rows is None
+        return self.path not in (None, MAP) and self.by_rows is None
 
     @property
     def expressions(self) -> Sequence[Expr]:
@@ -425,16 +440,28 @@ class If(Statement):
         return self.arms
 
 
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """A loop or a branch with other blocks in it."""
+    if isinstance(statement, While):
+        return replace(statement, body=change(statement.body))
+    assert isinstance(statement, If)
+    return replace(statement, arms=list(map(change, statement.arms)))
+
+
+def copied(block: Block) -> Block:
+    """A block that can be edited at every depth without changing this one."""
+    return [with_blocks(x, copied) if x.blocks else x for x in block]
+
+
 @dataclass(eq=False)
 class Spend(Statement):
-    """A charge to the run, for the trips that independent rows have made and the cycles that they have taken."""
+    """A charge to the run's budget, for the trips that independent rows have made."""
 
     trips: Dim
-    cycles: Dim
 
     @property
     def expressions(self) -> Sequence[Expr]:
-        return [index(self.trips), index(self.cycles)]
+        return [index(self.trips)]
 
 
 @dataclass(eq=False)
@@ -496,10 +523,7 @@ class Lowered:
 
     def variables(self) -> list[Variable]:
         """The variables, in an order that depends on the program alone, as generated source must."""
-        assigned = (x.targets if isinstance(x, Assign) else x.kills for x in every(self.block))
-        return list(
-            dict.fromkeys([*self.parameters, *(x for group in assigned for x in group if isinstance(x, Variable))])
-        )
+        return list(dict.fromkeys([*self.parameters, *assigned(self.block)]))
 
     def variable_names(self) -> dict[Variable, str]:
         """The names that a listing and a persistent program's source give the variables."""

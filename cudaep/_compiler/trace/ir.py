@@ -239,6 +239,8 @@ class Loop:
     trips: Op = field(init=False)
     proceed: Op = field(init=False)
     carries: list[Carry] = field(default_factory=list)
+    activity: Op | None = None
+    """A reduction that asks whether any row is active, if the other rows stay as they are."""
     state: list[Held] = field(default_factory=list)
     collected: list[Held] = field(default_factory=list)
     """The scan outputs, each as its row. This and `state` are kept only to be explained."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.c import libraries, maths, products, reductions, sorting, stencils
+from cudaep._compiler.emit.c import libraries, maths, products, reductions, rows, sorting, stencils
 from cudaep._compiler.emit.c.target import Target, WorkSharing
-from cudaep._compiler.emit.dialect import Dialect, StageCode, headers
+from cudaep._compiler.emit.dialect import Define, Dialect, Parameters, StageCode, headers
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.statements import Call, Sort
 from cudaep._compiler.program import Slot
 from cudaep._devices import PROGRAM_ENTRY
@@ -36,6 +37,9 @@ class CDialect(Dialect):
 
     def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
         return sorting.sort(sort, writer)
+
+    def rows(self, statement: Rows, used: Parameters, define: Define) -> StageCode:
+        return rows.rows(statement, used, define)
 
     def entry(self, body: Lines) -> Lines:
         return braced(f"void {PROGRAM_ENTRY}(long long *frame)", body)
@@ -94,4 +98,14 @@ def _cycles(nest: Nest, axis: Axis, lanes: int, work: int) -> float:
         scattered = [x for x in scattered if x != nest.stage.reduction.target]
         alone = all(other == axis for other in nest.reduced)
         overhead = 6 if axis in nest.reduced and alone else 2
-    return (passes * max(work / 2, 1) + overhead) / size + len(scattered)
+    moving = sum(_scattered_cycles(x, scattered, axis) for x in scattered)
+    return (passes * max(work / 2, 1) + overhead) / size + moving
+
+
+def _scattered_cycles(access: Access, scattered: list[Access], axis: Axis) -> float:
+    """What a scattered access costs. Those that fill each other's gaps become whole vectors and a few shuffles."""
+    stride = access.stride(axis.number)
+    if access.indirect or not isinstance(stride, int) or not 0 < stride <= len(scattered):
+        return 1
+    gaps = {other.offset - access.offset for other in scattered if other.buffer is access.buffer}
+    return 1 / 4 if sum(gap in gaps for gap in range(1 - stride, stride)) >= stride else 1

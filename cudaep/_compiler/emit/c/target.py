@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
+from cudaep._compiler.lower.costs import CYCLES_WORTH_THREADS
 from cudaep._dtypes import DType
-
-_CYCLES_WORTH_THREADS = 300_000
-"""Below this, moving the data between the cores' caches costs more than the help gives."""
 
 
 class Target(NamedTuple):
@@ -39,7 +37,7 @@ class WorkSharing:
 
     def __init__(self, nest: Nest, cycles_per_point: float, in_long_runs: bool = False) -> None:
         self._nest, self._share = nest, "long_share" if in_long_runs else "share"
-        self._points = math.ceil(_CYCLES_WORTH_THREADS / cycles_per_point)
+        self._points = math.ceil(CYCLES_WORTH_THREADS / cycles_per_point)
         self._axis: Axis | None = None
 
     def choose(self, axes: Sequence[Axis]) -> None:

@@ -14,6 +14,7 @@ from cudaep._compiler.lower.expressions import Access, Buffer, Variable, variabl
 from cudaep._compiler.lower.liveness import BitVectors
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.replication import Replicated
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._devices import cancellation
 
 
@@ -167,7 +168,9 @@ class _Placer:
         written = set() if isinstance(statement, s.Reserve) else statement.writes
         buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and x.is_writable)
         single_block = self._one_block or (mapping is not None and mapping.single_block)
-        return [_Touch(self._span(x), x in written, single_block or x in self._memory.shared) for x in buffers]
+        # A group of rows has the same threads in every slice.
+        owner = statement if isinstance(statement, Rows) else None
+        return [_Touch(self._span(x), x in written, single_block or x in self._memory.shared, owner) for x in buffers]
 
     def _touch(self, access: Access, is_write: bool, mapping: ThreadMapping, stage: s.Stage) -> _Touch:
         span, is_shared = self._span(access.buffer), access.buffer in self._memory.shared

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from cudaep._compiler.emit.cuda import barriers, maps, products, reductions, scatters, sorting, tiles
+from cudaep._compiler.emit.cuda import barriers, maps, products, reductions, rows, scatters, sorting, tiles
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WHOLE_GRID
-from cudaep._compiler.emit.dialect import Barrier, Dialect, StageCode, ThreadMapping, headers
+from cudaep._compiler.emit.dialect import Barrier, Define, Dialect, Parameters, StageCode, ThreadMapping, headers
 from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
@@ -15,14 +15,13 @@ from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.replication import Replicated
 from cudaep._compiler.lower.residency import Fill
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.statements import Block, Sort, Statement
 from cudaep._devices import BLOCK_THREADS, PROGRAM_ENTRY, STATIC_SHARED_BYTES
 from cudaep._errors import UncompilableError
 
 STATIC_BYTES = tiles.STAGING_BYTES + 256
 """The static shared memory of a kernel, besides its frame."""
-ROWS_BYTES = 24 * 1024
-"""What independent rows may declare on top of that."""
 
 MOST_BLOCKS = 2048
 WORKSPACE_SLOTS = 1 + MOST_BLOCKS
@@ -66,6 +65,9 @@ class CudaDialect(Dialect):
 
     def sort(self, sort: Sort, writer: ExpressionWriter) -> StageCode:
         return sorting.sort(sort, writer, self._strategy)
+
+    def rows(self, statement: Rows, used: Parameters, define: Define) -> StageCode:
+        return rows.rows(statement, used, CudaDialect("block", self.threads), self.threads, self._strategy == "block")
 
     def entry(self, body: Lines, name: str = PROGRAM_ENTRY) -> Lines:
         return braced(f"{self.kernel} {name}(long long *pinned)", ["enter(pinned);", *body, "leave(pinned);"])

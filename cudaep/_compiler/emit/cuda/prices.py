@@ -12,6 +12,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, typical
 from cudaep._compiler.lower.expressions import Variable
 from cudaep._compiler.lower.residency import Resident
+from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.program import Choice, Counts
 from cudaep._devices import BLOCK_THREADS
 from cudaep._dtypes import HALVES
@@ -90,6 +91,11 @@ class Pricer:
 
     def trip(self, loop: s.While) -> Counts:
         return _total([self.counts(loop.body), self._wait(loop)])
+
+    def trip_of_row(self, rows: Rows, path: str | None) -> Counts:
+        """What a trip of a loop costs each of some independent rows."""
+        trips, whole = self._mapping(rows).trips or {}, self.counts([rows])
+        return trips.get(path, trips[None])._replace(blocks=whole.blocks, threads=whole.threads)
 
     def total(self) -> int:
         """The cycles of the whole stretch, with its rare branches taken once."""

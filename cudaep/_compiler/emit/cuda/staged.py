@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cudaep._compiler.emit.cuda.dialect import CudaDialect
-from cudaep._compiler.emit.dialect import Barrier
-from cudaep._compiler.emit.functions import Functions, Parameters
+from cudaep._compiler.emit.dialect import Barrier, Parameters
+from cudaep._compiler.emit.functions import Functions
 from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import type_name
 from cudaep._compiler.lower import statements as s

@@ -1,0 +1,169 @@
+"""The choice among the ways to give a loop's rows to workers, and the loop as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from cudaep._compiler.lower import costs
+from cudaep._compiler.lower import statements as s
+from cudaep._compiler.lower.costs import GPU, Machine
+from cudaep._compiler.lower.expressions import Buffer, magnitude
+from cudaep._compiler.lower.rows import scalarising, tiling
+from cudaep._compiler.lower.rows.dependence import Body, RowAxis
+from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, points_of, total
+from cudaep._devices import BLOCK_THREADS
+from cudaep._primitives import Dim
+
+_WARP = 32
+_FEWEST_ROWS = 32
+"""A narrower loop is as quick in one block, or in a vector or two."""
+_MOST_LANES, _MOST_STREAMED_LANES = 64, 256
+"""Several vectors hide each other's latency, but wait for their slowest row. Scanned values want long runs."""
+_ROWS_SHARING_WEIGHTS, _CACHED_BYTES = 16, 1 << 18
+_MOST_SHARED_WEIGHTS = 1 << 20
+"""In bytes. On a CPU each group reads all the weights, which must then stay in the second-level cache."""
+
+
+def _typical(block: s.Block, price: Callable[[s.Statement], Dim]) -> int:
+    return costs.typical(total(block, lambda x: costs.typical(price(x))))
+
+
+def _undivided(body: Body, machine: Machine) -> float:
+    """Roughly what a trip costs as it is."""
+    if not machine.is_gpu:
+        return _typical(body.block, Plan("core", 1).price)
+    one_block = Plan("block", 1, BLOCK_THREADS)
+
+    def on_grid(statement: s.Statement) -> Dim:
+        spread = GPU.grid_barrier + costs.typical(one_block.price(statement)) // machine.multiprocessors
+        return min(costs.typical(one_block.price(statement)), spread)
+
+    return _typical(body.block, one_block.price if machine.strategies == ("block",) else on_grid)
+
+
+def _row(plan: Plan, block: s.Block, counts: Mapping[Buffer, Dim]) -> int:
+    """What a body costs a group. A scalar worker saves the loads and stores of what becomes variables."""
+    if not plan.is_scalar:
+        return _typical(block, plan.price)
+    slow = set(scalarising.in_memory(block, counts))
+
+    def price(x: s.Statement) -> Dim:
+        is_slow = not slow.isdisjoint(x.reads | x.writes)
+        return plan.price(x) * 2 if is_slow else plan.price(x) // 2 if isinstance(x, s.Stage) else plan.price(x)
+
+    return _typical(block, price)
+
+
+def _rounds(plan: Plan, groups: int, machine: Machine) -> float:
+    return max(groups / plan.at_once(machine), 1)
+
+
+def _power_of_two(least: int, wanted: int, most: int) -> int:
+    return min(max(1 << max(wanted - 1, 0).bit_length(), least), most)
+
+
+def _scalar_plan(rows: int, last: Dim, is_streamed: bool, machine: Machine) -> Plan:
+    if machine.is_gpu:
+        return Plan("thread", 1, _power_of_two(_WARP, rows // machine.multiprocessors // 2, BLOCK_THREADS))
+    most = min(_MOST_STREAMED_LANES if is_streamed else _MOST_LANES, math.ceil(magnitude(last) / LANES) * LANES)
+    most = min(most, math.ceil(rows / 4 / LANES) * LANES) if isinstance(last, int) else _MOST_LANES
+    whole = (x for x in range(most, most // 2, -LANES) if isinstance(last, int) and last % x == 0)
+    return Plan("lane", next(whole, most))
+
+
+def _widest(block: s.Block) -> int:
+    return max((magnitude(points_of(x)) for x in s.every(block)), default=1)
+
+
+def _weights(body: Body, axis: RowAxis | None) -> int:
+    """The bytes that products read for every row alike."""
+    products = (x for x in body.stages if x.reduction and x.reduction.is_product)
+    found = {
+        load.buffer: load.buffer.size or _MOST_SHARED_WEIGHTS + 1
+        for x in products
+        for load in x.loads
+        if load.buffer not in body.written and body.is_invariant([load.offset])
+        if axis is None or x not in axis.axes or load.stride(axis.axes[x]) == 0
+    }
+    return sum(found.values())
+
+
+def _tiled_plan(body: Body, axes: Sequence[RowAxis], row: tiling.Tile, rows: int, machine: Machine) -> Plan | None:
+    last, checks = magnitude(axes[-1].extent), any(isinstance(x, s.Guard) for x in body.statements)
+    if machine.is_gpu:
+        width = _widest(row.block)
+        # A fault names its row, so a body with checks has a group for each.
+        tile = 1 if checks else min(max(BLOCK_THREADS // width, 1), math.ceil(rows / machine.multiprocessors), last)
+        return None if machine.strategies == ("block",) else Plan("block", tile, _block_size(width * tile))
+    weights = _weights(body, axes[-1])
+    if weights > _MOST_SHARED_WEIGHTS or (weights and (checks or rows < 2 * _ROWS_SHARING_WEIGHTS)):
+        return None
+    size = sum(magnitude(count) * x.dtype.itemsize for x, count in row.counts.items())
+    tile = max(min(_CACHED_BYTES // max(size, 1), math.ceil(rows / 4)), _ROWS_SHARING_WEIGHTS if weights else 1)
+    return Plan("core", 1 if checks else min(tile, last))
+
+
+def _block_size(points: int) -> int:
+    return _power_of_two(_WARP, points, BLOCK_THREADS)
+
+
+def _has_only_stages(body: Body) -> bool:
+    return all(isinstance(x, s.Stage) for x in body.statements if isinstance(x, s.Parallel))
+
+
+def for_rows(body: Body, found: Sequence[RowAxis], machine: Machine) -> tuple[Plan, Sequence[RowAxis]] | None:
+    """The best plan for a wide loop and the row axes that it uses, unless the loop is better as it is."""
+    last = max((k for k, axis in enumerate(found) if magnitude(axis.extent) >= LANES), default=0)
+    axes = found[: last + 1]
+    if not tiling.can_tile(body, axes):
+        return None
+    row, rows = tiling.Tile(body, axes, 1), math.prod(magnitude(axis.extent) for axis in axes)
+    trips, plain = costs.passes(body.loop), _undivided(body, machine)
+    if rows < 2 or (rows < _FEWEST_ROWS and _widest(row.block) < BLOCK_THREADS):
+        return None
+
+    def options() -> Iterator[tuple[float, Plan]]:
+        if rows >= _FEWEST_ROWS and scalarising.can_scalarise(row.block):
+            is_streamed = not body.is_invariant(x.offset for stage in body.stages for x in stage.loads + stage.targets)
+            plan = _scalar_plan(rows, axes[-1].extent, is_streamed, machine)
+            groups = rows // magnitude(axes[-1].extent) * math.ceil(magnitude(axes[-1].extent) / plan.tile)
+            yield _row(plan, row.block, row.counts) * _rounds(plan, groups, machine), plan
+        if (tiled := _tiled_plan(body, axes, row, rows, machine)) is not None:
+            tile = tiling.Tile(body, axes, tiled.tile)
+            yield _row(tiled, tile.block, tile.counts) * _rounds(tiled, math.ceil(rows / tiled.tile), machine), tiled
+
+    # A row that stops by itself saves its later trips, and a reduction on each.
+    plain *= 2 if body.loop.activity is not None else 1
+    best = _cheapest([(price * trips, plan) for price, plan in options()], plain * trips, machine)
+    return None if best is None else (best, axes)
+
+
+def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Plan | None:
+    """The best plan for a loop whose trips are independent, unless it is better as it is."""
+    loop = body.loop
+    assert loop.limit is not None
+    rows, options = max(costs.passes(loop), 1), []
+    if rows >= LANES and scalarising.can_scalarise(body.block):
+        plan = _scalar_plan(rows, loop.limit, False, machine)
+        options.append((_row(plan, body.block, counts) * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
+    if not machine.is_gpu:
+        tiled = Plan("core", 1) if _weights(body, None) <= _MOST_SHARED_WEIGHTS else None
+    else:
+        is_possible = machine.strategies != ("block",) and _has_only_stages(body)
+        tiled = Plan("block", 1, _block_size(_widest(body.block))) if is_possible else None
+    if tiled is not None and rows > 1:
+        options.append((_row(tiled, body.block, counts) * _rounds(tiled, rows, machine), tiled))
+    return _cheapest(options, _undivided(body, machine) * rows, machine)
+
+
+def _cheapest(options: Sequence[tuple[float, Plan]], plain: float, machine: Machine) -> Plan | None:
+    def time(option: tuple[float, Plan]) -> float:
+        cycles = option[0]
+        if machine.is_gpu:
+            return cycles + 2 * GPU.grid_barrier
+        # There are at least two cores, or else little is lost.
+        return (cycles / 2 if cycles >= 2 * costs.CYCLES_WORTH_THREADS else cycles) + 20 * CYCLES_PER_CALL
+
+    best = min(options, key=time, default=None)
+    return None if best is None or time(best) >= plain else best[1]
