@@ -9,6 +9,7 @@ from cudaep._compiler import Spec
 from cudaep._devices import Array, Device, OutOfMemoryError
 from cudaep._dtypes import describe
 from cudaep._errors import DeviceError, FeedError, UncompilableError
+from cudaep._execution import instances
 from cudaep._execution.compiled import BrokenAssumption
 from cudaep._execution.eager.interpreter import EagerModel, Interpreter
 from cudaep._execution.orchestrator import Orchestrator
@@ -16,7 +17,7 @@ from cudaep._execution.program_cache import LAUNCHES, ProgramCache, Unit
 from cudaep._execution.run import LoopRecord, Run, RunLock
 from cudaep._execution.values import Raw, Trips, Work, finish
 from cudaep._execution.weights import Weights
-from cudaep._graph import Graph, Model, Node, Value
+from cudaep._graph import Graph, Map, Model, Node, Value
 from cudaep._primitives import Datum
 from cudaep._primitives.randomness import Draws
 
@@ -80,10 +81,28 @@ class Executor:
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
     ) -> Work[list[Raw]]:
         """A run of a graph that may have watches. It must be advanced only while it holds the `lock`."""
-        self._runs += 1
-        run.first_draws, run.number = self._draws, self._runs
+        self._start(run)
         if graph is self.graph:
             self.records = run.records
+        return self._whole(run, graph, inputs, bound)
+
+    def map(self, run: Run, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        """The model's outputs for all the instances of a graph that is one `Map`: from one program, or one by one."""
+        (node,), run.instances = graph.nodes, self._instances
+        assert isinstance(node, Map)
+        self._start(run)
+        is_compilable = not any(type(x) is list for x in inputs)
+        if is_compilable and (results := finish(self._compiled(run, graph, inputs, (), may_be_eager=False))):
+            return instances.from_program(results, self.device)
+        return finish(instances.one_by_one(run, node, inputs, self.device, lambda x: self._whole(run, self.graph, x)))
+
+    def _start(self, run: Run) -> None:
+        self._runs += 1
+        run.first_draws, run.number = self._draws, self._runs
+
+    def _whole(
+        self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
+    ) -> Work[list[Raw]]:
         return (
             self._compiled(run, graph, inputs, (), bound) if self.compiles_graph else self._eagerly(run, graph, inputs)
         )
@@ -112,9 +131,15 @@ class Executor:
         return (yield from Orchestrator(interpreter, node, values, around).run())
 
     def _compiled(
-        self, run: Run, unit: Unit, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None = None
+        self,
+        run: Run,
+        unit: Unit,
+        inputs: Sequence[Raw],
+        around: Trips,
+        bound: Mapping[int, Array] | None = None,
+        may_be_eager: bool = True,
     ) -> Work[Any]:
-        """A unit's outputs from a compiled program. Failing that, a graph runs eagerly and a loop gives None."""
+        """A unit's outputs from a compiled program. Failing that: None, or for a graph perhaps the eager tier's."""
         programs, trips, snapshots = self.programs, run.counters.trips, run.snapshots
         # A run changes none of its inputs, so it can start again with another program.
         while programs.disabled is None:
@@ -138,7 +163,7 @@ class Executor:
                 programs.disprove(unit, broken.path)
             except OutOfMemoryError as error:
                 at = None if around else run.position
-                raise OutOfMemoryError(f"trip {at.trips} of '{at.path}': {error}" if at else str(error)) from None
+                raise OutOfMemoryError(f"{at}: {error}" if at else str(error)) from None
             except DeviceError as error:
                 may_retry = programs.give_up(unit, found.program.strategy, error)
                 if not may_retry or (instance is not None and instance.writes_to_input):
@@ -148,7 +173,7 @@ class Executor:
                 return outputs
             run.instances.clear()
             run.counters.trips, run.snapshots = trips, snapshots
-        return (yield from self._eagerly(run, unit, inputs)) if isinstance(unit, Graph) else None
+        return (yield from self._eagerly(run, unit, inputs)) if may_be_eager and isinstance(unit, Graph) else None
 
     def _timed(self, run: Run, unit: Unit, inputs: Sequence[Raw]) -> Any:
         assert run.profiler is not None

@@ -16,6 +16,7 @@ from cudaep._devices.meter import default_limit
 from cudaep._dtypes import DType
 from cudaep._errors import Error, StoppedError
 from cudaep._execution.profiler import Profiler
+from cudaep._graph import MAP
 from cudaep._primitives.randomness import Draws
 
 Result = TypeVar("Result")
@@ -29,6 +30,9 @@ class Position(NamedTuple):
     path: str
     trips: int
     limit: float
+
+    def __str__(self) -> str:
+        return f"instance {self.trips}" if self.path == MAP else f"trip {self.trips} of '{self.path}'"
 
 
 class ValueInfo(NamedTuple):
@@ -76,6 +80,8 @@ class Run:
     """False for a turn on the device that does not run the model, and so is nobody's `last_run`."""
     snapshots = 0
     """How many trips its watches have shown. A program that starts again takes its own back."""
+    is_in_instance = False
+    """Whether it is in one instance of a map, whose loops are then not the outermost."""
     _position: tuple[str, int, float] | None = None
     _interrupts: _DeferredInterrupts | None = None
 
@@ -96,6 +102,8 @@ class Run:
 
     def reach(self, path: str, trips: int, limit: float) -> None:
         """Note how far an outermost loop has come."""
+        if self.is_in_instance:
+            return
         self._position = path, trips, limit
         if self.on_progress is not None:
             self.on_progress(Position(path, trips, limit))
@@ -120,7 +128,7 @@ class Run:
             why = "it was cancelled"
         else:
             return
-        where = "" if (at := self.position) is None else f" at trip {at.trips} of '{at.path}'"
+        where = "" if self.position is None else f" at {self.position}"
         raise StoppedError(f"the run was stopped{' while compiling' * is_compiling}{where}, because {why}")
 
     def refuse_excess(self) -> None:

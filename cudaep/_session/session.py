@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import math
@@ -17,6 +18,7 @@ from cudaep._graph import Graph, ModelLike, NodeArg, load, node_arg
 from cudaep._session import pickling
 from cudaep._session.binding import bind_outputs
 from cudaep._session.feeds import Feeds, quoted
+from cudaep._session.mapping import MappedModel
 from cudaep._watch import instruments
 from cudaep._watch.explain import Explanation, explain, is_settled
 from cudaep._watch.plot import plot
@@ -24,8 +26,8 @@ from cudaep._watch.profile import Profile, profile
 from cudaep._watch.progress import progress_bar
 from cudaep._watch.steps import Steps
 
-_MOST_WATCHED_GRAPHS = 4
-"""So many ways to watch keep their programs in memory. The others' are read from the code cache again."""
+_MOST_DERIVED_GRAPHS = 4
+"""So many ways to watch, or to map, keep their programs in memory. The others' are read from the code cache again."""
 
 
 class InferenceSession:
@@ -70,7 +72,9 @@ class InferenceSession:
         self._feeds = Feeds(self._model.graph.inputs, self._executor.defaults, self._device)
         self._positions = {value.name: k for k, value in enumerate(self._model.graph.outputs)}
         with_watches = functools.partial(instruments.with_watches, self._model.graph)
-        self._watched_graph = functools.lru_cache(_MOST_WATCHED_GRAPHS)(with_watches)
+        self._watched_graph = functools.lru_cache(_MOST_DERIVED_GRAPHS)(with_watches)
+        mapped = functools.partial(MappedModel, self._model.graph, self._executor.defaults, self._device)
+        self._mapped = functools.lru_cache(_MOST_DERIVED_GRAPHS)(mapped)
 
     @property
     def device(self) -> str:
@@ -137,6 +141,36 @@ class InferenceSession:
         bound = None if out is None else bind_outputs(out, graph.outputs, self._device)
         return self._executor.outputs(run, graph, inputs, bound)
 
+    def map(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        over: str | Iterable[str],
+        *,
+        timeout: float | None = None,
+        max_trips: int | None = None,
+        progress: bool = False,
+    ) -> list[Any]:
+        """Run the model for many instances in one program, such as the parameters of a sweep.
+
+        The feeds named in `over` have the instances on one more leading axis, and all instances share the others. Each
+        output has that axis too, or is a list if its shape differs between instances. An instance gives what `run`
+        would, and draws its own random numbers. `timeout` and `max_trips` are for all the instances together.
+        """
+        chosen = None if output_names is None else self._choose(output_names)
+        if not (names := frozenset(_names("over", over))):
+            raise FeedError("expected over to name at least one input")
+        executor, mapped = self._executor, self._mapped(names)
+        run = Run(
+            executor.lock,
+            None if max_trips is None else _whole_number("max_trips", max_trips, 0),
+            None if timeout is None else _seconds(timeout),
+        )
+        with progress_bar(run) if progress else contextlib.nullcontext():
+            outputs = executor.lock.hold(run, lambda: executor.map(run, mapped.graph, mapped.bind(input_feed)))
+        outputs = self._device.hand_out(outputs)
+        return [outputs[k] for k in chosen] if chosen else outputs
+
     @cached_property
     def _checked_graph(self) -> Graph:
         return instruments.with_finite_checks(self._model.graph)
@@ -153,7 +187,7 @@ class InferenceSession:
         body's inputs, and the body's values that are named in `watch`. At the end the iterator has `outputs`.
         The feeds are copied now, so the caller may change them.
         """
-        names, every, executor = _names(watch), _whole_number("every", every, 1), self._executor
+        names, every, executor = _names("watch", watch), _whole_number("every", every, 1), self._executor
         graph, run = self._watched_graph(every, names), Run(executor.lock)
         return executor.lock.hold(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
 
@@ -205,7 +239,7 @@ class InferenceSession:
 
         `ax` is one Axes for all the values, or one for each. It gives the Axes, or a list of them for a list of names.
         """
-        names = _names(watch)
+        names = _names("watch", watch)
         axes = plot(self.steps(input_feed, every, names), names, ax)
         return axes[0] if isinstance(watch, str) else axes
 
@@ -236,11 +270,11 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     return min(int(value), 2**62)
 
 
-def _names(watch: Any) -> tuple[str, ...]:
-    is_listed = isinstance(watch, Iterable) and not isinstance(watch, str)
-    names = () if watch is None else tuple(watch) if is_listed else (watch,)
+def _names(argument: str, given: Any) -> tuple[str, ...]:
+    is_listed = isinstance(given, Iterable) and not isinstance(given, str)
+    names = () if given is None else tuple(given) if is_listed else (given,)
     if not all(isinstance(name, str) for name in names):
-        raise FeedError(f"expected watch as a list of names, found {watch!r}")
+        raise FeedError(f"expected {argument} as a list of names, found {given!r}")
     return names
 
 

@@ -13,7 +13,7 @@ from cudaep._compiler.trace.tracer import Tracer
 from cudaep._devices import cancellation
 from cudaep._dtypes import BOOL
 from cudaep._errors import OperandError, UncompilableError, UnsupportedError
-from cudaep._graph import Graph, Node, Value, Watch
+from cudaep._graph import MAP, Graph, Map, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._primitives import Datum, Dim, Sym, Tensor, dims
 
@@ -29,6 +29,8 @@ class GraphTracer:
         self._tracer = tracer
         self._expansions = _ops.Expansions()
         self.values: dict[Value, Datum] = {}
+        self._is_mapped = False
+        """Whether this is an instance of a `Map`. Those can run side by side only if nothing in them grows."""
 
     def graph(self, graph: Graph, inputs: Sequence[Datum]) -> list[Datum] | None:
         """Trace a whole program, and give its outputs.
@@ -62,6 +64,8 @@ class GraphTracer:
                 return self._loop(bodies.iteration(node, inputs))
             if bodies.is_branch(node):
                 return self._branch(node, inputs[0])
+            if isinstance(node, Map):
+                return self._map(node, inputs)
             if isinstance(node, Watch):
                 return self._watch(node, inputs)
             if (operator := _ops.resolve(node)) is not None:
@@ -139,6 +143,22 @@ class GraphTracer:
         arms = (lambda: self._graph(then)), (lambda: self._graph(otherwise))
         return branches.trace_branch(self._tracer.builder, condition, arms)
 
+    def _map(self, node: Map, inputs: list[Datum]) -> list[Datum] | None:
+        def instance(number: Dim, _: list[Datum]) -> loops.Trip:
+            own = [p.pick(traced(x), 0, number) if k in node.over else x for k, x in enumerate(inputs)]
+            if (results := self._graph(node.attributes["body"], own)) is None:
+                return loops.Trip(None, [], None)
+            if not all(isinstance(x, Tensor) for x in results):
+                raise UncompilableError("an output is no tensor")
+            pairs = ((x, self._tracer.from_dims(x.shape)) for x in map(traced, results))
+            return loops.Trip(None, [], [x for pair in pairs for x in pair])
+
+        self._is_mapped = True
+        loop = Loop(MAP, traced(inputs[node.over[0]]).shape[0], traced(p.constant(True)))
+        results = list(map(traced, loops.trace_loop(self._tracer.builder, loop, [], instance, is_exact=True)))
+        pairs = zip(results[::2], results[1::2], strict=True)
+        return [y for x, shapes in pairs for y in (x, None if x.rank == shapes.shape[1] + 1 else shapes)] or None
+
     def trip(self, model: bodies.Iteration, number: Dim, state: list[Datum]) -> loops.Trip:
         """Trace one trip of a loop's body."""
         try:
@@ -158,7 +178,7 @@ class GraphTracer:
             loop,
             model.state,
             lambda number, state: self.trip(model, number, state),
-            is_exact=model.is_scan,
+            is_exact=model.is_scan or (self._is_mapped and isinstance(limit, Sym)),
             model=model,
             invariant=model.passed_through,
         )

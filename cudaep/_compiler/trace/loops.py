@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from cudaep import _primitives as p
 from cudaep._compiler.trace import forms, views
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.ir import PACK_LIMIT, Carry, Held, Loop, Op, Region, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Carry, Held, Loop, Op, Region, sources, traced
 from cudaep._dtypes import BOOL, INT32, INT64, DType
 from cudaep._errors import UncompilableError
+from cudaep._graph import MAP
 from cudaep._ops.bodies import Iteration
 from cudaep._primitives import Datum, Dim, Shape, Tensor, dims
 
@@ -230,6 +231,8 @@ class _Pass:
         for index, row in enumerate(map(traced, trip.rows or ())):
             if model is not None and not all(map(self._is_from_outside, row.shape)):
                 self._collect_checked(row, model, index, first_rows)
+            elif loop.path == MAP and not all(map(self._is_invariant, row.shape)):
+                self._outputs.append(_deferred(self._collect_flat(row)))
             else:
                 self._collect(row, counted, is_exact)
             loop.collected.append(Held(row, None, loop.carries[-1:]))
@@ -242,6 +245,10 @@ class _Pass:
     def _is_from_outside(self, dim: Dim) -> bool:
         """Whether `dim` is known after no trips as well. What the body computes is not, even if it is hoisted."""
         return dims.newest(dim) < self._start and self._builder.is_visible(dim, self._outer)
+
+    def _is_invariant(self, dim: Dim) -> bool:
+        is_outer = all(x.region.depth < self._loop.body.depth for x in sources([dim]))
+        return is_outer and self._builder.is_visible(dim, self._outer)
 
     def _collect(self, row: Op, counted: bool, is_exact: bool) -> None:
         loop, trip = self._loop, self._loop.trip.as_dim()
@@ -270,12 +277,16 @@ class _Pass:
         for size, dim in zip(sizes, row.shape, strict=True):
             _require_extent(dim, dims.MAX_EXTENT)
             size.next = self._builder.scalar(dim, INT64)
+        flat, shape = self._collect_flat(row), [size.result.as_dim() for size in sizes]
+        self._outputs.append(lambda: p.reshape(flat, (self._trips, *shape)))
+
+    def _collect_flat(self, row: Op) -> Op:
+        """The elements of all the trips' rows, one after another."""
         total = self._carry_dim(0, _MOST_TRIPS)
         carry = self._carry(self._outer_empty(row.dtype, (0,)), (total.inner.as_dim(),), (total.result.as_dim(),))
         carry.next = traced(p.concat([carry.inner, p.reshape(row, (row.size,))], 0))
         total.next = self._builder.scalar(carry.next.shape[0], INT64)
-        shape = [size.result.as_dim() for size in sizes]
-        self._outputs.append(lambda: p.reshape(carry.result, (self._trips, *shape)))
+        return carry.result
 
     def _outer_empty(self, dtype: DType, shape: Shape) -> Op:
         with self._builder.inside(self._outer):
