@@ -111,6 +111,8 @@ def _find(op: Op, given: list[Range]) -> Range | None:
             return _positions(op.args[0].shape[-1])
         case _ if not given:
             return None if op.symbol is None else Range(*dims.bounds(op.symbol))
+        case "map" if op.detail == "remainder" and given[1].low >= 0 and _is_size(divisor := op.args[1].base):
+            return _positions(divisor.as_dim())
         case "map":
             return _elementwise(op.detail, given)
         case "reduce" | "cumulative":
@@ -118,6 +120,10 @@ def _find(op: Op, given: list[Range]) -> Range | None:
             terms = dims.product(op.args[0].shape[axis] for axis in (axes if op.kind == "reduce" else [axes]))
             return _combined(how, given[0], *dims.bounds(terms))
     return _union(given)
+
+
+def _is_size(op: Op) -> bool:
+    return op.kind == "dim" or op.symbol is not None
 
 
 def _union(given: Sequence[Range]) -> Range:
