@@ -290,8 +290,8 @@ class _Chooser:
             shared = SharedMemory(resident.whole, size=resident.size, weights=tuple(resident.whole))
             return Stretch(loop, dialect, plan.memory, shared.with_state(state, plan.memory, *live), resident.fills)
 
-        wanted = [] if _has_rows(block) else replication.replicate(copied(block), plan.memory, self._room - ALIGNMENT)
-        ways = [on_grid(copied(block), size) for size in sorted({0, memory.pack(wanted, plan.memory.ranges)[1]})]
+        wanted = [] if _has_rows(block) else replication.replicate(s.copied(block), plan.memory, self._room - ALIGNMENT)
+        ways = [on_grid(s.copied(block), size) for size in sorted({0, memory.pack(wanted, plan.memory.ranges)[1]})]
         return min(ways, key=lambda x: self._pricer(x, shape._replace(blocks=MOST_BLOCKS)).total())
 
     def _finished(self, shapes: Sequence[_Shape], choices: Sequence[Choice]) -> Schedule:
