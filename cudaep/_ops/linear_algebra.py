@@ -12,7 +12,7 @@ from cudaep._primitives import Dim, Tensor, Term, dims
 _MOST_BYTES_IN_REGISTERS = 200
 """A matrix of up to this size is eliminated by straight-line code."""
 
-_SHORT_ROW = 16
+_SHORT_ROW, _ROW_BITS = 16, 2**24 - 1
 
 
 @operator("MatMul")
@@ -142,21 +142,30 @@ def _inverse_by_loop(x: Tensor) -> Tensor:
     batch, size, _ = x.shape
     # Vectors and neighbouring threads run along the batch, if the rows are too short for them.
     batch_axis = -1 if isinstance(size, int) and size < _SHORT_ROW and dims.bounds(batch)[1] > size else 0
-    matrix, row, column, index = p.iota(batch), p.positions(x.shape, 1), p.positions(x.shape, 2), p.iota(size)
+    # The compiler would carry a short vector as scalars, and put it together again for each stage.
+    length = _SHORT_ROW + 1 if dims.bounds(batch * size)[1] <= _SHORT_ROW else size
+    matrix, index, slot = p.iota(batch), p.iota(size), p.iota(length)
+
+    def used(notes: Tensor) -> Tensor:
+        return p.narrow(notes, 1, 0, size)
 
     def stored(*parts: Tensor) -> list[Tensor]:
         return [p.move_axis(part, 0, batch_axis) for part in parts]
 
     def step(k: Dim, state: list[Tensor]) -> list[Tensor]:
         a, steps, pivots = (p.move_axis(part, batch_axis, 0) for part in state)
-        best = p.argreduce("maximum", p.where(steps < k, -1, p.apply("absolute", p.pick(a, 2, k))), 1)
-        pivot_row, best = p.unsqueeze(p.gather(a, [matrix, best]), [1]), p.unsqueeze(best, [1])
-        scaled = p.where(p.equal(column, k), 1, pivot_row) * (1 / p.narrow(pivot_row, 2, k, 1))
-        reduced = p.where(p.equal(column, k), 0, a) - p.narrow(a, 2, k, 1) * scaled
-        a = p.where(p.equal(row, p.unsqueeze(best, [2])), scaled, reduced)
-        return stored(a, p.where(p.equal(index, best), k, steps), p.where(p.equal(index, k), best, pivots))
+        # With its row in place of its last digits, one maximum finds a pivot that is as good as the largest.
+        sizes = p.bit_cast(p.apply("absolute", p.cast(p.pick(a, 2, k), FLOAT64)), INT64)
+        best = p.reduce("maximum", p.where(used(steps) < k, -1, sizes & ~_ROW_BITS | index), [1]) & _ROW_BITS
+        pivot_row = p.gather(a, [matrix, best])
+        scale = p.unsqueeze(1 / p.gather(p.pick(a, 2, k), [matrix, best]), [1])
+        scaled, best = p.unsqueeze(p.where(p.equal(index, k), 1, pivot_row) * scale, [1]), p.unsqueeze(best, [1])
+        steps, pivots = p.where(p.equal(slot, best), k, steps), p.where(p.equal(slot, k), p.cast(best, x.dtype), pivots)
+        reduced = p.where(p.equal(index, k), 0, a) - p.narrow(a, 2, k, 1) * scaled
+        return stored(p.where(p.unsqueeze(p.equal(used(steps), k), [2]), scaled, reduced), steps, pivots)
 
-    # For each row the step whose pivot it was, and for each step that row.
-    unset = p.full([batch, size], size, INT64)
+    # For each row the step whose pivot it was, and for each step that row. As floats they fill the same vectors.
+    unset = p.full([batch, length], size, x.dtype)
     a, steps, pivots = (p.move_axis(part, batch_axis, 0) for part in p.repeat(size, step, stored(x, unset, unset)))
-    return p.gather(a, [p.unsqueeze(matrix, [1, 2]), p.unsqueeze(pivots, [2]), p.unsqueeze(steps, [1])])
+    rows, columns = p.unsqueeze(p.cast(used(pivots), INT64), [2]), p.unsqueeze(p.cast(used(steps), INT64), [1])
+    return p.gather(a, [p.unsqueeze(matrix, [1, 2]), rows, columns])
