@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from cudaep._compiler.lower.expressions import Access, Buffer, estimate
@@ -37,6 +38,7 @@ def fuse(program: Block) -> None:
     """Merge the stages of each block where that is safe, and drop the stores that nothing then reads."""
     for block in [program, *(inner for statement in every(program) for inner in statement.blocks)]:
         merge_stages(block)
+    _forward_results(program)
     _drop_dead_stores(program)
     for loop in every(program):
         if isinstance(loop, While):
@@ -68,14 +70,64 @@ def _merge_upwards(block: Block, position: int) -> int | None:
         # A call that is merged becomes a stage. To be rid of a mere copy is no reason to give up the library.
         if isinstance(block[position], Call) and all(store.value.op == "load" for store in early.stores):
             continue
-        free: Block = []
-        bound = _Group()
-        for statement in block[start + 1 : position]:
-            (bound if _depends(statement, early) or _depends(statement, bound) else free).append(statement)
-        if not _depends(late, bound):
-            block[start : position + 1] = [*free, _merged(early, late), *bound.statements]
-            return start + len(free)
+        if (found := _join(block, start, position, _merged)) is not None:
+            return found
     return None
+
+
+def _join(block: Block, start: int, position: int, make: Callable[[Stage, Stage], Stage]) -> int | None:
+    """Replace two stages by the one that `make` gives, if those between them can make way, and say where it stands."""
+    early, late = stage_of(block[start]), stage_of(block[position])
+    assert early is not None and late is not None
+    free: Block = []
+    bound = _Group()
+    for statement in block[start + 1 : position]:
+        (bound if _depends(statement, early) or _depends(statement, bound) else free).append(statement)
+    if _depends(late, bound):
+        return None
+    block[start : position + 1] = [*free, make(early, late), *bound.statements]
+    return start + len(free)
+
+
+def _forward_results(program: Block) -> None:
+    """Have a reduction deliver straight to where its result would only be copied, such as a scan output's row."""
+    readers = Counter(resource for statement in every(program) for resource in statement.reads)
+    for block in [program, *(inner for statement in every(program) for inner in statement.blocks)]:
+        for position in reversed(range(len(block))):
+            late = block[position]
+            if not (type(late) is Stage and _is_copy(late) and readers[late.loads[0].buffer] == 1):
+                continue
+            for start in reversed(range(max(position - _FARTHEST, 0), position)):
+                if (early := block[start]).blocks or late.loads[0].buffer in early.writes:
+                    if type(early) is Stage and _can_forward(early, late):
+                        _join(block, start, position, _forwarded)
+                    break
+
+
+def _is_copy(stage: Stage) -> bool:
+    """Whether a stage only moves the elements of one buffer, and keeps their layout."""
+    if stage.reduction or not _is_plain(stage) or len(stage.stores) != 1 or stage.stores[0].value.op != "load":
+        return False
+    source, target = stage.stores[0].value.access, stage.stores[0].access
+    return not source.indirect and source.start == 0 and target.offset - target.start == source.offset
+
+
+def _can_forward(early: Stage, copy: Stage) -> bool:
+    if early.reduction is None or not isinstance(target := early.reduction.target, Access):
+        return False
+    kept = [k for k in range(len(early.extents)) if k not in early.reduction.axes]
+    is_whole = [(early.extents[k], target.stride(k)) for k in kept] == [
+        (extent, copy.loads[0].stride(k)) for k, extent in enumerate(copy.extents)
+    ]
+    is_own = target.buffer is copy.loads[0].buffer and target.start == 0
+    return is_own and is_whole and copy.writes.isdisjoint(early.reads | early.writes)
+
+
+def _forwarded(early: Stage, copy: Stage) -> Stage:
+    assert early.reduction is not None and isinstance(early.reduction.target, Access)
+    home = copy.targets[0]
+    target = Access(home.buffer, home.start + early.reduction.target.offset)
+    return replace(early, reduction=early.reduction._replace(target=target), origins=early.origins | copy.origins)
 
 
 @dataclass

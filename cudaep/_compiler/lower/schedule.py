@@ -14,6 +14,9 @@ from cudaep._devices import cancellation
 from cudaep._primitives import Dim, Shape, Sym, dims
 
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "cast", "invert", "less", "equal"})
+_PER_ROW = _CHEAP | {"divide", "sqrt", "where", "minimum", "maximum"}
+"""What is better done again along a row than in a stage of its own."""
+_SHORTEST_ROW = 16
 _MOST_COPIES = 4
 _DEEPEST = 40
 
@@ -39,6 +42,8 @@ class _Demand:
     """Whether all the readers are stages that keep a select on the index out of their interior."""
     only_copied: bool = True
     """Whether all the readers are `dense` copies, which can afford any select."""
+    is_per_row: bool = False
+    """Whether a reader repeats each element along a row. A C compiler takes its work out of the row's loop."""
     selects: int = 0
     """How many selects the expressions lie under."""
     regions: set[tuple[Region, Region | None]] = field(default_factory=set)
@@ -52,6 +57,7 @@ class _Demand:
         self.only_stored &= other.only_stored
         self.may_select &= other.may_select
         self.only_copied &= other.only_copied
+        self.is_per_row |= other.is_per_row
         self.selects = max(self.selects, other.selects)
         self.regions |= other.regions
 
@@ -91,7 +97,8 @@ class Schedule:
 
     def _handed_on(self, op: Op, order: Order, region: Region, position: int) -> None:
         self.orders.setdefault(op, order)
-        self._demands[op].add(_Demand(1, 1, 0, position, op.kind != "view", False, True, False, 0, {(region, None)}))
+        demand = _Demand(1, 1, 0, position, op.kind != "view", False, only_copied=False, regions={(region, None)})
+        self._demands[op].add(demand)
 
     def _visit(self, op: Op, position: int) -> None:
         if op.kind == "loop":
@@ -148,6 +155,8 @@ class Schedule:
         if op.kind == "pack" and len(op.args) == 1:
             return not demand.needs_memory
         if not _is_local(op, demand):
+            return False
+        if demand.is_per_row and not (op.kind == "map" and op.detail in _PER_ROW):
             return False
         if op.kind in ("concat", "pack") and demand.only_stored and demand.copies == 1:
             return True
@@ -206,6 +215,15 @@ def _can_select(demand: _Demand) -> bool:
     return demand.may_select and few and demand.selects < _MOST_NESTED_SELECTS
 
 
+def _repeats_along_rows(view: Op) -> bool:
+    """Whether a view only makes each element of a short tensor into a long row."""
+    kept = [k for k, axis in enumerate(view.detail.axes) if axis]
+    rows, row = (
+        dims.product(part) for part in (view.shape[: max(kept, default=0) + 1], view.shape[max(kept, default=0) + 1 :])
+    )
+    return bool(kept) and rows == view.args[0].size and _when_large(row) >= _SHORTEST_ROW
+
+
 def _keeps_cuts_simple(view: Op) -> bool:
     """Whether a select under a view changes sides at a position of one axis, which no run-time division finds."""
     moved = [axis for axis in view.detail.axes if axis]
@@ -227,7 +245,9 @@ def _through(op: Op, arg: Op, demand: _Demand, is_selected: bool) -> _Demand:
     """What `op`, so read, demands of an operand."""
     result = replace(demand, depth=demand.depth + 1, needs_memory=False, only_stored=False)
     result.only_copied = op.kind == "dense" or (op.kind == "view" and demand.only_copied)
-    if op.kind == "view":
+    if op.kind == "view" and arg.kind == "map" and _repeats_along_rows(op):
+        result.needs_memory, result.is_per_row = demand.needs_memory, True
+    elif op.kind == "view":
         repeats = any(dim != 1 and axis is None for dim, axis in zip(op.shape, op.detail.axes, strict=True))
         result.passes *= op.count / arg.count if not (op.dims or arg.dims) else 1
         is_border = arg.kind == "concat" and demand.selects > 0
