@@ -24,6 +24,8 @@ Axes = Sequence[tuple[int, Dim] | None]
 
 _Run = tuple[Dim, Dim, int]
 """Indices with equal steps: the first, how many there are, and the step."""
+_MOST_STORES_SEARCHED = 48
+"""What is found stays in a register until it is read."""
 
 _LEAST_GATHERED, _MOST_RUNS = 16, 3
 
@@ -70,7 +72,25 @@ def _simplify(builder: Builder, x: Op, shape: Any, mapping: View, is_fixed: bool
         if chosen.size <= PACK_LIMIT and (len(x.args) > 1 or chosen.size == 1 or x.dtype.kind in "ib"):
             return pack(builder, [x.args[k] for k in chosen.flat], shape)
         return view(builder, x.args[0], shape, [None] * len(shape)) if len(x.args) == 1 else None
+    if (
+        x.kind == "scatter"
+        and not any(mapping.axes)
+        and (stored := _stored_at(builder, x, mapping.offsets)) is not None
+    ):
+        return broadcast(builder, stored, shape)
     return _view_of_part(builder, x, shape, mapping) if x.kind == "concat" else None
+
+
+def _stored_at(builder: Builder, x: Op, index: Shape) -> Op | None:
+    """The scalar that a recent scatter of one element has put at `index`. Exporters unroll Cholesky into such."""
+    for _ in range(_MOST_STORES_SEARCHED):
+        if x.kind != "scatter" or x.detail or x.args[1].count != 1 or any(i.value is None for i in x.args[2:]):
+            break
+        x, update, *indices = x.args
+        place = tuple(i.detail.item() for i in indices)
+        if place + (0,) * (x.rank - len(place)) == index:
+            return elements(builder, update)[0]
+    return None
 
 
 def _view_of_part(builder: Builder, x: Op, shape: Any, mapping: Any) -> Op | None:
