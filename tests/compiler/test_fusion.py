@@ -33,4 +33,5 @@ def test_a_reduction_delivers_to_its_scan_output(device):
 
 
 def test_a_result_that_is_read_again_is_not_forwarded(device):
-    _check(device, 3, *_loop("row = ReduceSum<keepdims = 0>(x, down)  y = Sub(x, row)", "float[40]"))
+    body = "row = ReduceSum<keepdims = 0>(x, down)  less = Sub(x, row)  y = MatMul(less, w)"
+    _check(device, 4, *_loop(body, "float[40]"))

@@ -24,6 +24,7 @@ Axes = Sequence[tuple[int, Dim] | None]
 
 _Run = tuple[Dim, Dim, int]
 """Indices with equal steps: the first, how many there are, and the step."""
+
 _MOST_STORES_SEARCHED = 48
 """What is found stays in a register until it is read."""
 
