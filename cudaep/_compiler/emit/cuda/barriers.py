@@ -175,7 +175,11 @@ class _Placer:
     def _touch(self, access: Access, is_write: bool, mapping: ThreadMapping, stage: s.Stage) -> _Touch:
         span, is_shared = self._span(access.buffer), access.buffer in self._memory.shared
         single_block = is_shared or (mapping.single_block and not isinstance(stage, Replicated))
-        if mapping.owners is None or access.indirect or single_block != mapping.single_block:
+        if mapping.owners is None or single_block != mapping.single_block:
+            return _Touch(span, is_write, single_block)
+        if not mapping.owners[0] and mapping.threads == 1:
+            return _Touch(span, is_write, single_block, "the first thread")
+        if access.indirect:
             return _Touch(span, is_write, single_block)
         axes, width = mapping.owners
         steps = tuple((axis.extent, access.stride(axis.number)) for axis in axes)
