@@ -309,7 +309,11 @@ class StagedInstance(Instance):
 
     def _copy(self, step: p.Copy) -> None:
         if (size := self._read(step.size)) and self._values[step.source] != self._values[step.buffer]:
-            self._device.helper.copy([self._bytes(step.source, 0, size)], [self._bytes(step.buffer, 0, size)])
+            source, destination = self._arrays[step.source], self._bytes(step.buffer, 0, size)
+            if isinstance(source, np.ndarray):  # A feed of one element, in pinned memory.
+                self._device.runtime.copy_to_device(source, destination)
+            else:
+                self._device.helper.copy([self._bytes(step.source, 0, size)], [destination])
 
     def _swap(self, step: p.Swap) -> None:
         (a, b), values = step, self._values
