@@ -1,4 +1,4 @@
-"""A parameter sweep over Dask workers, each with one session on a GPU of its own.
+"""A parameter sweep over Dask workers, each of which runs its share in one program, on a GPU of its own.
 
     python examples/dask_sweep.py --gpus 0 1     # a worker for each of these GPUs
     python examples/dask_sweep.py --workers 2    # two workers on the CPU
@@ -51,17 +51,23 @@ class SessionPlugin(WorkerPlugin):
         self.session = pickle.loads(self.pickled)
 
 
-def run_on_worker(feeds):
+def map_on_worker(feeds, over):
     worker = get_worker()
     session = worker.plugins[SessionPlugin.name].session
-    return cudaep.asnumpy(session.run(None, feeds)), f"{worker.name} ({session.device})"
+    return cudaep.asnumpy(session.map(None, feeds, over=[over])), f"{worker.name} ({session.device})"
 
 
-def sweep(client, session, all_feeds):
-    """For each dict of feeds, the outputs and the worker that computed them."""
+def sweep(client, session, feeds, over):
+    """Share the values of the feed `over` among the workers. For each share: its values, outputs and worker."""
     client.register_plugin(SessionPlugin(session))
+    workers = list(client.nthreads())
+    shares = np.array_split(feeds[over], min(len(workers), len(feeds[over])))
     # Not pure: Dask would take these feeds for another session's, and give its results.
-    return client.gather(client.map(run_on_worker, all_feeds, pure=False))
+    futures = [
+        client.submit(map_on_worker, feeds | {over: share}, over, workers=worker, allow_other_workers=True, pure=False)
+        for worker, share in zip(workers, shares, strict=False)
+    ]
+    return [(share, *result) for share, result in zip(shares, client.gather(futures), strict=True)]
 
 
 def local_cluster(gpus):
@@ -91,9 +97,10 @@ def main():
     start = np.random.default_rng(0).uniform(0.1, 0.9, 256)
     with local_cluster(arguments.gpus or [""] * arguments.workers) as cluster, Client(cluster) as client:
         client.wait_for_workers(len(cluster.workers))
-        results = sweep(client, session, [{"r": r, "start": start, "trips": 20_000} for r in rates])
-    for r, ((exponent,), worker) in zip(rates, results, strict=True):
-        print(f"r = {r:.1f}  exponent = {exponent:+.4f}  on {worker}")
+        results = sweep(client, session, {"r": rates, "start": start, "trips": 20_000}, over="r")
+    for share, (exponents,), worker in results:
+        for r, exponent in zip(share, exponents, strict=True):
+            print(f"r = {r:.1f}  exponent = {exponent:+.4f}  on {worker}")
 
 
 if __name__ == "__main__":

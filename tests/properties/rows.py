@@ -104,9 +104,9 @@ class Writer:
 
 def wide_loop(rng):
     """A model, and feeds of two sizes."""
-    rows = [(37,), (48,), (3, 20), (70,)][rng.integers(4)]
+    rows = [(37,), (80,), (3, 24), (70,)][rng.integers(4)]
     writer = Writer(rng, rows, [1, 2, 3, 8, 20, 70][rng.integers(6)])
-    shape, kind = (*rows, writer.width), writer.pick(["counted", "counted", "frozen", "timed"])
+    shape, kind = (*rows, writer.width), writer.pick(["counted", "frozen", "timed", "joint"])
     node, ints = writer.node, writer.ints
     lines = ["u = Gather(inputs, i)"]
     body, values = writer.block(["x", "y", "u"], "i", 0, rng.integers(2, 7))
@@ -120,6 +120,8 @@ def wide_loop(rng):
     left, again = "left", node(lines, "Identity", "going")
     if kind == "timed":
         again = node(lines, "Less", clock, writer.constant(1.6))
+    if kind == "joint":
+        again = node(lines, "Less", node(lines, "Add", clock, writer.whole(lines, new[0])), writer.constant(1.6))
     if kind == "frozen":
         active = node(lines, "Greater", "left", ints(0))
         new = [node(lines, "Where", active, following, old) for following, old in zip(new, "xy", strict=True)]

@@ -119,7 +119,8 @@ def _lies_within(offset: Dim, extents: Shape, size: Dim) -> bool:
     return dims.bounds(least)[0] >= 0 and dims.less(most, size) is True
 
 
-def _keeps_to_row(offset: Dim, extents: Shape, row: Sym, stride: Dim, rows: Dim) -> bool:
+def keeps_to_row(offset: Dim, extents: Shape, row: Sym, stride: Dim, rows: Dim) -> bool:
+    """Whether at every point of a stage an offset lies in that point's `row`, of so many at this `stride`."""
     rest = offset - row * stride
     return dims.symbols(rest).isdisjoint(row.symbols) and _lies_within(split(rest, stride * rows)[1], extents, stride)
 
@@ -203,7 +204,7 @@ class _Search:
             if not isinstance(stage, s.Stage) or access.indirect or not is_steady:
                 return None
             axes = (k for k, extent in enumerate(stage.extents) if extent == rows and access.stride(k) == stride)
-            axis = next((k for k in axes if _keeps_to_row(access.offset, stage.extents, AXES[k], stride, rows)), None)
+            axis = next((k for k in axes if keeps_to_row(access.offset, stage.extents, AXES[k], stride, rows)), None)
             if axis is None:
                 return None
             users.append((stage, axis))
@@ -268,6 +269,6 @@ def is_map(body: Body) -> bool:
         if access.indirect or not is_steady or stride == 0 or strides.setdefault(access.buffer, stride) != stride:
             return False
         extents = statement.extents if isinstance(statement, s.Stage) else ()
-        if not _keeps_to_row(access.offset, extents, trip, stride, loop.limit):
+        if not keeps_to_row(access.offset, extents, trip, stride, loop.limit):
             return False
     return True

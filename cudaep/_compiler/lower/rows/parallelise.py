@@ -8,10 +8,11 @@ from cudaep._compiler.lower.costs import Machine
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.rows import dependence, plans, slices
 from cudaep._compiler.lower.rows.statement import Rows
+from cudaep._compiler.lower.rows.unrolling import unroll_and_jam
 
 
 def parallelise(lowered: s.Lowered, machine: Machine) -> None:
-    """Run by rows each outermost loop that allows it and gains by it."""
+    """Run by rows each outermost loop that allows it and gains by it, and in the others what stretches allow it."""
     if not any(isinstance(x, s.While) for x in s.every(lowered.block)):
         return
     # Only then is it plain which buffers are updated in place.
@@ -35,6 +36,7 @@ def parallelise(lowered: s.Lowered, machine: Machine) -> None:
     visit(program)
     if any(isinstance(x, Rows) for x in s.every(program)):
         lowered.block = program
+    unroll_and_jam(lowered.block)
 
 
 def _by_rows(body: dependence.Body, machine: Machine, local_bytes: int) -> s.Block | None:

@@ -129,12 +129,17 @@ class Scalariser:
             target = self._target(access, point)
             writes.append((target, e.apply(combine, value.dtype, _read(target), value) if combine else value))
         if total is not None and (reduction := stage.reduction) is not None:
-            (term,), now = self._values([reduction.value], point), e.variable(total)
-            if reduction.is_product and term.op == "multiply" and term.dtype == total.dtype and term.dtype in FLOATS:
-                writes.append((total, e.apply("fma", total.dtype, *term.args, now)))
-            else:
-                writes.append((total, e.apply(reduction.op, total.dtype, now, e.apply("cast", total.dtype, term))))
+            (term,) = self._values([reduction.value], point)
+            writes.append((total, accumulated(reduction._replace(value=term), e.variable(total))))
         return _written(writes, stage)
+
+
+def accumulated(reduction: s.Reduction, total: Expr) -> Expr:
+    """A total with one more of a reduction's terms."""
+    term = reduction.value
+    if reduction.is_product and term.op == "multiply" and term.dtype == total.dtype and term.dtype in FLOATS:
+        return e.apply("fma", total.dtype, *term.args, total)
+    return e.apply(reduction.op, total.dtype, total, e.apply("cast", total.dtype, term))
 
 
 def _nest(stage: s.Stage, axes: Sequence[int], outer: Point, inside: Callable[[Point], s.Block]) -> s.Block:
