@@ -220,11 +220,8 @@ def test_the_probes_keep_their_loops_and_four_blocks_fit_a_multiprocessor():
     assert set(used) == {probe.kernel for probe in probes.KERNELS.values()}
     assert all(x.registers <= 64 and x.shared_bytes < 48 * 1024 and not x.spill_bytes for x in used.values())
     ptx = nvrtc.compile_image(source, "compute_90").decode()
-    for name, instruction in {
-        "cycles": "%clock64",
-        "steps": "ld.volatile.shared",
-        "block_barriers": "bar.sync",
-    }.items():
+    loops = {"cycles": "%clock64", "steps": "ld.volatile.shared", "loads": "ld.volatile", "block_barriers": "bar.sync"}
+    for name, instruction in loops.items():
         kernel = ptx.partition(f".entry probe_{name}(")[2].partition(".entry")[0]
         assert re.search(rf"(\$L\w+):.*{instruction}.*bra(.uni)?\s+\1;", kernel, re.DOTALL), kernel
 
@@ -309,6 +306,7 @@ def test_every_constant_of_the_cost_model_is_recovered_from_its_times(tmp_path):
         "a cycle": cycles(1),
         "a cycle of queued kernels": cycles(1.04),
         "a step": cycles(30),
+        "a load": cycles(270),
         "an operation": cycles(1 / 128, multiprocessors=132),
         "a block barrier": cycles(25),
         **{x: cycles(1500 + 3 * blocks, blocks=blocks) for x, blocks in zip(grids, (1, 132, 264, 528), strict=True)},
@@ -319,7 +317,7 @@ def test_every_constant_of_the_cost_model_is_recovered_from_its_times(tmp_path):
     _, data, text = report_of(tmp_path, invented)
     measured = {name: x["measured"] for name, x in data["constants"].items()}
     expected = {"step": 30, "operations_per_cycle": 128, "block_barrier": 25, "launch": 9000, "wait": 20_000}
-    expected |= {"grid_barrier": 1500, "grid_barrier_per_block": 3, "blas_gain": 3, "kernel_gap": 2400}
+    expected |= {"grid_barrier": 1500, "grid_barrier_per_block": 3, "blas_gain": 3, "kernel_gap": 2400, "load": 270}
     assert measured == pytest.approx(expected)
     assert f"| `launch` | {costs.GPU.launch:,} | 9,000.0 |" in text
 

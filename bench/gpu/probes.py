@@ -35,6 +35,15 @@ _SOURCE = f"""
   atomicAdd(total, (unsigned long long)sum);
 }}
 
+// A volatile load goes to the L2 cache, as any load does after a grid barrier. Each waits for the one before.
+{_KERNEL} probe_loads({_PARAMETERS}) {{
+  if (!IS_LEADER) return;
+  long long at = 0;
+#pragma unroll 1
+  for (int trip = 0; trip < trips; trip++) at = ((volatile long long *)workspace)[at];
+  atomicAdd(total, (unsigned long long)(trips + at));
+}}
+
 {_KERNEL} probe_operations({_PARAMETERS}) {{
   float sums[{_CHAINS}], sum = 0;
 #pragma unroll
@@ -87,6 +96,7 @@ KERNELS = {
     # Each outlasts the host's work for the next, so what they take beyond their cycles is the device's own gap.
     _QUEUED: Probe("probe_cycles", 60_000, launches=200),
     "a step": Probe("probe_steps", 300_000),
+    "a load": Probe("probe_loads", 40_000),
     "an operation": Probe("probe_operations", 500_000, _CHAINS * BLOCK_THREADS),
     "a block barrier": Probe("probe_block_barriers", 300_000),
     **dict.fromkeys(_GRIDS, Probe("probe_grid_barriers", 4_000)),
@@ -153,7 +163,7 @@ def constants(measurements):
         def cycles(result):
             return result["seconds"] / cycle["seconds"]
 
-        for name, subject in (("step", "a step"), ("block_barrier", "a block barrier")):
+        for name, subject in (("step", "a step"), ("load", "a load"), ("block_barrier", "a block barrier")):
             if result := timed(subject):
                 found[name] = cycles(result)
         if result := timed(_QUEUED):
