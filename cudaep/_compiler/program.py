@@ -242,8 +242,13 @@ class Entry(NamedTuple):
     strategy: str
     blocks: int
     """The most that it can use."""
-    shape: BlockShape
+    threads: int
+    shared_bytes: int
     first_point: int
+
+    @property
+    def shape(self) -> BlockShape:
+        return BlockShape(self.threads, self.shared_bytes)
 
 
 class HostCall(NamedTuple):

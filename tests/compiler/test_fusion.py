@@ -10,7 +10,8 @@ from tests.session.support import parse
 
 def _loop(body, rows="float[12,40]"):
     text = f"""(int64 n, float[12,40] first) => (float[12,40] last, all) {{
-      last, all = Loop(n, , first) <body = g (int64 i, bool c, float[12,40] x) => (bool more, float[12,40] y, {rows} row) {{
+      last, all = Loop(n, , first) <body = g (int64 i, bool c, float[12,40] x)
+          => (bool more, float[12,40] y, {rows} row) {{
         more = Identity(c)  {body}
       }}>
     }}"""

@@ -167,3 +167,16 @@ def test_every_block_normalises_for_itself(monkeypatch):
     halting = cudaep.InferenceSession(model, "sim", "compiled", launch="grid")
     halting._executor.programs.limits = STOP_EVERYWHERE
     assert_same(run(halting, **feeds), run(straight, **feeds))
+
+
+def test_a_block_has_as_many_threads_as_its_loop_can_use():
+    text = """(int64 n, float[128,128] k, float[128] x) => (y) {
+      y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w) {
+        d = Sub(k, v)  e = Exp(d)  t = ReduceSum<keepdims = 0>(e, across)  w = Log(t)
+      }>
+    }"""
+    model, feeds = parse(text, across=[1]), {"n": 2, "k": noise(128, 128), "x": noise(128)}
+    session = cudaep.InferenceSession(model, "sim", "compiled", launch="block")
+    assert_agrees(session, model, feeds)
+    (program,) = session._executor.programs.decisions().values()
+    assert [(x.threads, x.shared_bytes > feeds["k"].nbytes) for x in program.code.entries] == [(1024, True)]

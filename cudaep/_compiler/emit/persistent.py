@@ -19,7 +19,7 @@ from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.replication import Replicated
 from cudaep._compiler.lower.sections import divide
 from cudaep._compiler.program import Entry, HostCall, Section, Slot, Stop
-from cudaep._devices import PROGRAM_ENTRY, BlockShape, cancellation
+from cudaep._devices import PROGRAM_ENTRY, cancellation
 from cudaep._primitives import Dim, Shape, Sym, dims
 
 _BARRIERS = {Barrier.NONE: [], Barrier.BLOCK: ["BARRIER;"], Barrier.GRID: ["FULL_BARRIER;"]}
@@ -147,8 +147,10 @@ class _Emitter:
             else:
                 sources[name] = "\n".join([*called, *dialect.entry(lines), ""])
             self._services.update(*(x.services for x in made))
-            shape = BlockShape(kernel.threads, max(x.shared.size for x in kernel.stretches))
-            entries.append(Entry(name, kernel.strategy, kernel.blocks, shape, function.first_point))
+            shared_bytes = max(x.shared.size for x in kernel.stretches)
+            entries.append(
+                Entry(name, kernel.strategy, kernel.blocks, kernel.threads, shared_bytes, function.first_point)
+            )
         return PersistentCode(
             preludes[0],
             sources,

@@ -37,9 +37,10 @@ class Stretch:
         self.block, self.dialect, self.shared, self.fills = block, dialect, shared, fills
         self.memory = replace(memory, offsets=memory.offsets | shared.offsets, shared=set(shared.offsets))
         self.functions = Functions(dialect)
-        work = {x: s.stage_of(x) or x for x in (*s.every(block), *fills)}
         self.stages: dict[s.Statement, StageFunction] = {
-            x: self.functions.stage(parallel) for x, parallel in work.items() if isinstance(parallel, s.Parallel)
+            x: self.functions.stage(work)
+            for x in s.every([*block, *fills])
+            if isinstance(work := s.stage_of(x) or x, s.Parallel)
         }
         """A call has the function of its fallback."""
         self.mappings = {x: made.code.mapping for x, made in self.stages.items() if made.code.mapping}
