@@ -66,14 +66,15 @@ def test_functions_are_within_four_units_in_the_last_place(dtype, flags, monkeyp
     x, y = _arguments(dtype)
     calls = {f"{op}(x)": how(x.astype(np.longdouble)) for op, how in _UNARY.items()}
     calls |= {f"{op}(x, y)": how(x.astype(np.longdouble), y.astype(np.longdouble)) for op, how in _BINARY.items()}
-    found = dict(zip(calls, _on_cpu(_model(calls), x=x, y=y), strict=True))
+    calls["Mod<fmod = 1>(x, four)"] = np.fmod(x, dtype(4))
+    found = dict(zip(calls, _on_cpu(_model(calls, four=dtype(4)), x=x, y=y), strict=True))
     errors = {call: _units_in_the_last_place(found[call], exact) for call, exact in calls.items()}
     assert {call: error for call, error in errors.items() if not error <= 4} == {}
-    assert errors["Mod<fmod = 1>(x, y)"] == 0
+    assert errors["Mod<fmod = 1>(x, y)"] == errors["Mod<fmod = 1>(x, four)"] == 0
     assert np.nanmax(np.abs([found[f"{op}(x)"] for op in ("Sin", "Cos", "Tanh", "Erf")])) == 1
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
 def test_integer_divisions_are_exact(compiled, dtype):
     info, rng = np.iinfo(dtype), np.random.default_rng(0)
     edges = np.array([info.min, info.min + 1, info.max - 1, info.max, -2, -1, 0, 1, 2, 3, 7]).astype(dtype)

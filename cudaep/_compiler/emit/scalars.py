@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -88,8 +89,16 @@ def _on_floats(op: str, dtype: DType, args: list[str], own_functions: frozenset[
     if op in ("order_key", "fma"):
         return f"{op}_{type_name(dtype)}({', '.join(args)})"
     wide = "" if dtype == FLOAT32 else "wide_"
+    if op == "fmod" and wide + op in own_functions and b in _powers_of_two(dtype):
+        return f"vector_{wide}fraction({a}, {b})"
     name = f"vector_{wide}{op.replace('arc', 'a')}" if wide + op in own_functions else _LIBRARY[op] + suffix
     return f"{name}({', '.join(args)})"
+
+
+@functools.cache
+def _powers_of_two(dtype: DType) -> frozenset[str]:
+    """The literals from 1 up by which a division is exact."""
+    return frozenset(literal(2.0**k, dtype) for k in range(65))
 
 
 def _on_integers(op: str, dtype: DType, a: str, b: str) -> str:

@@ -134,6 +134,12 @@ INLINE REAL OWN(acos)(REAL x) {
   return ABS(x) > 0.5f ? large : HALF_PI - (angle - HALF_PI_LOW);
 }
 
+/* fmod(x, y) where y is a power of two and at least 1. No step rounds, whatever x is. */
+INLINE REAL OWN(fraction)(REAL x, REAL y) {
+  const REAL a = ABS(x);
+  return COPY_SIGN(a - LIBRARY(floor)(a * (1 / y)) * y, x);
+}
+
 #if IS_WIDE
 INLINE double vector_wide_exp(double x) { return PART(exp)(x, -0.0, -0.0); }
 
