@@ -43,7 +43,8 @@ def _asks_for_any(loop: Loop, reduction: Op, finished: bool) -> bool:
         if op is reduction:
             return result
         if reduction not in _ancestors(op, loop):
-            return 0 if _is_all(op, 0) else op.as_dim() if op.dtype == BOOL or op.dtype in INTEGERS else None
+            is_whole = op.dtype == BOOL or op.dtype in INTEGERS
+            return op.as_dim() if is_whole else next((x for x in (0, 1) if _is_all(op, x)), None)
         if op.kind == "dim":
             found = {atom: given(atom.source, result) for atom in dims.symbols(op.detail)}
             known = {atom: value for atom, value in found.items() if value is not None}

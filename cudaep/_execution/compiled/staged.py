@@ -165,6 +165,7 @@ class StagedInstance(Instance):
         """The device's variables that have changed since the host last saw them."""
         self._is_unchecked = self._reads_pinned = False
         self._around: Trips = ()
+        self._outermost: p.While | None = None
 
     def _put(self, position: int, array: Array) -> None:
         self._arrays[position], self._values[position] = array, np.uintp(self._device.address(array))
@@ -219,6 +220,7 @@ class StagedInstance(Instance):
                 yield from self._loop(step, run, arguments, step.path or loop)
             elif isinstance(step, p.Spend):
                 run.counters.trips += self._read(step.trips)
+                self._reach(run)
                 run.refuse_excess()
             elif isinstance(step, p.If):
                 yield from self._follow(step.arms[not self._read(step.condition)], run, arguments, loop)
@@ -238,9 +240,9 @@ class StagedInstance(Instance):
         launches, host_syncs = counters.launches, counters.host_syncs
         while True:
             goes_on = self._read(step.condition)
-            if step.path is not None and step.position is not None and not self._around:
-                # The condition reads both, so the host has them whenever it has tested that.
-                run.reach(step.path, *(self._formulas[k](self._values) for k in step.position))
+            if step.position is not None:
+                self._outermost = step
+                self._reach(run)
             if not goes_on:
                 break
             run.start_trip() if step.makes_trips else run.poll()
@@ -250,6 +252,11 @@ class StagedInstance(Instance):
             trips += 1
         if step.makes_trips and step.path is not None:
             run.record(step.path, trips, launches, host_syncs)
+
+    def _reach(self, run: Run) -> None:
+        """Tell the run how far the outermost loop has come. The host has its position whenever it tests for a trip."""
+        if (loop := self._outermost) and loop.path is not None and loop.position is not None and not self._around:
+            run.reach(loop.path, *map(self._read, loop.position))
 
     def _timed(self, action: Callable[..., None], step: Any, run: Run, loop: str | None) -> None:
         """Do a step under a profiler, for which each launch and each copy is a section."""
