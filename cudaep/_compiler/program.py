@@ -206,6 +206,8 @@ class Slot(IntEnum):
     """This and the next two: which outermost loop was last entered, counted from 1, its trips made, and its limit."""
     TRIPS = 13
     LIMIT = 14
+    PARTS = 15
+    """The offset in the workspace of the set of partial reductions that was used last."""
 
 
 class Stop(IntEnum):

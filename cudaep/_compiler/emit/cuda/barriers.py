@@ -41,9 +41,6 @@ class _Touch(NamedTuple):
     fenced: bool = False
 
 
-_PARTS = _Span("parts of a reduction")
-
-
 class _Touches(BitVectors[_Touch]):
     """Sets of touches, with the masks by which a statement finds the few that concern it."""
 
@@ -127,8 +124,6 @@ class _Placer:
         pending = self._wait(statement, pending, touches) | touches
         if (mapping := self._mappings.get(statement)) is not None:
             pending = self._passed(pending, mapping.ends_with)
-            if mapping.ends_with == Barrier.GRID:
-                pending = sets.mask([_Touch(_PARTS, False, False)])
         for variable in statement.kills:
             pending = sets.changed(pending, sets.of_variable[variable], _disowned)
         return pending
@@ -163,8 +158,7 @@ class _Placer:
         mapping = self._mappings.get(statement)
         if (stage := s.stage_of(statement)) is not None and mapping is not None:
             accesses = [*((x, False) for x in stage.loads), *((x, True) for x in stage.targets)]
-            touches = [self._touch(x, is_write, mapping, stage) for x, is_write in accesses if x.buffer.is_writable]
-            return [*touches, _Touch(_PARTS, True, False)] if mapping.ends_with == Barrier.GRID else touches
+            return [self._touch(x, is_write, mapping, stage) for x, is_write in accesses if x.buffer.is_writable]
         written = set() if isinstance(statement, s.Reserve) else statement.writes
         buffers = (x for x in statement.reads | written if isinstance(x, Buffer) and x.is_writable)
         single_block = self._one_block or (mapping is not None and mapping.single_block)

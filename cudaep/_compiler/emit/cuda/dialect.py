@@ -24,8 +24,8 @@ STATIC_BYTES = tiles.STAGING_BYTES + 256
 """The static shared memory of a kernel, besides its frame."""
 
 MOST_BLOCKS = 2048
-WORKSPACE_SLOTS = 1 + MOST_BLOCKS
-"""The workspace in device memory: the grid barrier's counter, and a partial reduction from each block."""
+WORKSPACE_SLOTS = 1 + 2 * MOST_BLOCKS
+"""The workspace in device memory: the grid barrier's counter, and two partial reductions from each block."""
 
 
 class CudaDialect(Dialect):

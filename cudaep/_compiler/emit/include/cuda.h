@@ -142,11 +142,12 @@ OUTLINE void grid_barrier() {
 }
 #define FULL_BARRIER grid_barrier()
 
+/* Reductions take turns with two sets of parts, so a block may leave its next while others still read the last. */
 template <typename T, typename Join> INLINE T grid_total(T total, T identity, Join join) {
   long long *const workspace = (long long *)frame[WORKSPACE];
-  if (IS_LEADER) *(T *)&workspace[1 + blockIdx.x] = total;
+  if (IS_LEADER) frame[PARTS] = frame[PARTS] ? 0 : gridDim.x, *(T *)&workspace[frame[PARTS] + 1 + blockIdx.x] = total;
   grid_barrier();
-  return parts_total(workspace, identity, join);
+  return parts_total(workspace + frame[PARTS], identity, join);
 }
 #else
 #define FULL_BARRIER BARRIER
