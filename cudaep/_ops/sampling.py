@@ -34,10 +34,10 @@ def _key(node: Node) -> Tensor:
 def _uniform(key: Tensor, shape: Sequence[Dim], dtype: DType) -> Tensor:
     """Numbers in [0, 1) of the widened type, with so few bits that rounding them to `dtype` cannot give 1."""
     bits = _SIGNIFICANT_BITS[dtype]
-    hashed = _mix(key + p.cast(p.iota(dims.product(shape)), UINT64) * _GOLDEN_GAMMA)
+    hashed = _mix(key + p.cast(p.reshape(p.iota(dims.product(shape)), shape), UINT64) * _GOLDEN_GAMMA)
     # Processors convert signed integers faster.
     whole = p.cast(p.apply("right_shift", hashed, 64 - bits), INT32 if bits < 32 else INT64)
-    return p.reshape(p.cast(whole, widened(dtype)) * 2.0**-bits, shape)
+    return p.cast(whole, widened(dtype)) * 2.0**-bits
 
 
 def _requested(node: Node, like: Tensor | None) -> tuple[Sequence[Dim], DType]:

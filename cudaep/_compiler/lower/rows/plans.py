@@ -29,6 +29,10 @@ def _typical(block: s.Block, price: Callable[[s.Statement], Dim]) -> int:
     return costs.typical(total(block, lambda x: costs.typical(price(x))))
 
 
+def _is_product(statement: s.Statement) -> bool:
+    return isinstance(statement, s.Stage) and statement.reduction is not None and statement.reduction.is_product
+
+
 def _undivided(body: Body, machine: Machine) -> float:
     """Roughly what a trip costs as it is."""
     if not machine.is_gpu:
@@ -36,8 +40,10 @@ def _undivided(body: Body, machine: Machine) -> float:
     one_block = Plan("block", 1, BLOCK_THREADS)
 
     def on_grid(statement: s.Statement) -> Dim:
-        spread = GPU.grid_barrier + costs.typical(one_block.price(statement)) // machine.multiprocessors
-        return min(costs.typical(one_block.price(statement)), spread)
+        alone = costs.typical(one_block.price(statement))
+        # Tiles and cuBLAS load a weight once for many rows, whereas each row's block loads all of them.
+        gain = GPU.blas_gain if _is_product(statement) else 1
+        return min(alone, GPU.grid_barrier + alone // (machine.multiprocessors * gain))
 
     return _typical(body.block, one_block.price if machine.strategies == ("block",) else on_grid)
 
@@ -78,10 +84,9 @@ def _widest(block: s.Block) -> int:
 
 def _weights(body: Body, axis: RowAxis | None) -> int:
     """The bytes that products read for every row alike."""
-    products = (x for x in body.stages if x.reduction and x.reduction.is_product)
     found = {
         load.buffer: load.buffer.size or _MOST_SHARED_WEIGHTS + 1
-        for x in products
+        for x in filter(_is_product, body.stages)
         for load in x.loads
         if load.buffer not in body.written and body.is_invariant([load.offset])
         if axis is None or x not in axis.axes or load.stride(axis.axes[x]) == 0

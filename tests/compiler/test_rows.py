@@ -1,0 +1,193 @@
+"""Independent rows: which loops run by them, what they cost on a GPU, and stopping and watching them."""
+
+import re
+import threading
+
+import numpy as np
+import pytest
+
+import cudaep
+from bench import workloads
+from cudaep._compiler import translate
+from cudaep._compiler.lower.rows import slices
+from cudaep._devices.cuda import nvrtc
+from cudaep._execution import LAUNCHES
+from tests.compiler.support import _request, assert_agrees, assert_close, noise, translated
+from tests.session.support import FOREVER, parse
+
+ROWS = 600
+
+
+def on_h100(model, feeds):
+    return translate(*_request(model, feeds, LAUNCHES, 132))
+
+
+def loop_of(body, width=2, condition="again = Identity(going)", **constants):
+    """A loop that makes `y` from `x`, and some feeds."""
+    kind = f"float[{ROWS}, {width}]"
+    model = parse(
+        f"""(int64 n, {kind} start) => ({kind} end) {{
+          [walk] end = Loop(n, yes, start) <body = g (int64 i, bool going, {kind} x) => (again, y) {{
+            {body}  {condition}
+          }}>
+        }}""",
+        yes=True,
+        last=[1],
+        first=[0],
+        **{name: np.float32(x) if isinstance(x, float) else x for name, x in constants.items()},
+    )
+    return model, {"n": 6, "start": noise(ROWS, width)}
+
+
+ROTATION = """q, p = Split<axis = 1, num_outputs = 2>(x)  f = Sin(q)  p1 = Sub(p, f)  q1 = Add(q, p1)
+    turned = Concat<axis = 1>(q1, p1)  y = Mul(turned, half)"""
+
+
+@pytest.mark.parametrize(
+    ("make", "threads"),
+    [
+        (workloads.ode_vmap, 10_000),
+        (workloads.ode_map, 10_000),
+        (lambda: workloads.selective_scan(size=1536), 1536 * 16),
+        (lambda: workloads.gru_cell(50, batch=256), 256 * 64),
+    ],
+)
+def test_a_trip_of_independent_rows_has_no_grid_barrier(make, threads):
+    workload = make()
+    program = on_h100(workload.model, workload.feeds)
+    for loop in program.loops.values():
+        assert loop.by_rows is not None
+        assert (loop.trip.stages, loop.trip.grid_barriers) == (1, 0)
+        assert loop.trip.threads >= threads
+        assert loop.trip.blocks >= 128
+
+
+def test_a_thread_keeps_its_row_in_registers():
+    model, feeds = loop_of(f"{ROTATION.replace('half', 'rates')}", rates=noise(ROWS, 1))
+    (rows,) = re.findall(r"^OUTLINE [^\n]*\n  for \(long long group.*?^}", on_h100(model, feeds).source, re.M | re.S)
+    (loop,) = re.findall(r"^    for \(;;\) {.*?^    }", rows, re.M | re.S)
+    assert "sinf" in loop
+    assert "[" not in loop
+    assert not any(x.spill_bytes for x in nvrtc.resources(on_h100(model, feeds).source, "sm_90").values())
+
+
+def test_a_condition_over_all_rows_keeps_one_stage_and_one_grid_barrier():
+    model = parse(
+        f"""(float[50000, 2] start) => (end) {{
+          [walk] end = Loop(, yes, start) <body = g (int64 i, bool going, x) => (again, y) {{
+            {ROTATION}  sizes = Abs(y)  largest = ReduceMax<keepdims = 0>(sizes)  again = Greater(largest, half)
+          }}>
+        }}""",
+        yes=True,
+        half=np.float32(0.5),
+    )
+    feeds = {"start": noise(50_000, 2)}
+    loop = translate(*_request(model, feeds, ("grid",), 132)).loops["walk"]
+    assert (loop.by_rows, loop.trip.stages, loop.trip.grid_barriers) == (None, 1, 1)
+    assert_agrees(cudaep.InferenceSession(model, "cpu", "compiled"), model, feeds)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "mean = ReduceMean(x, first)  y = Sub(x, mean)",
+        "other = Gather(x, order)  y = Mul(other, half)",
+        "sums = CumSum(x, down)  y = Mul(sums, small)",
+        "flat = Reshape(x, turned)  back = Transpose(flat)  y = Mul(back, half)",
+    ],
+)
+def test_loops_whose_rows_mix_are_right(body, device):
+    constants = {"order": np.roll(np.arange(ROWS), 1), "down": 0, "turned": [2, ROWS], "half": 0.5, "small": 0.01}
+    model, feeds = loop_of(body, **constants)
+    session = cudaep.InferenceSession(model, device, "compiled")
+    assert_agrees(session, model, feeds)
+
+
+_ANY = "flags = Cast<to = 7>(on)  count = ReduceSum<keepdims = 0>(flags)  again = Greater(count, none)"
+_ALL = "off = Not(on)  flags = Cast<to = 1>(off)  least = ReduceMin<keepdims = 0>(flags)  again = Less(least, one)"
+_HALVED = "was = Greater(x, one)  less = Mul(x, half)  y = Where(was, less, x)"
+
+
+@pytest.mark.parametrize(
+    ("body", "condition", "stops_alone"),
+    [
+        (_HALVED, _ANY, True),
+        (_HALVED, _ALL, True),
+        (_HALVED, _ANY.replace("none", "few"), False),
+        (_HALVED.replace("less, x)", "less, less)"), _ANY, False),
+        (_HALVED.replace("Greater(x, one)", "Greater(x, half)"), _ANY, False),
+        (
+            "t = Cast<to = 1>(i)  bound = Div(one, t)  " + _HALVED.replace("x, one", "x, bound"),
+            _ANY,
+            False,
+        ),
+    ],
+    ids=["any", "not all", "more than a few", "not frozen", "frozen by another mask", "woken by the trip"],
+)
+def test_rows_stop_alone_only_if_the_finished_ones_are_frozen(body, condition, stops_alone, device):
+    model, feeds = loop_of(body, 1, f"on = Greater(y, one)  {condition}", one=1.0, half=0.5, none=0, few=40)
+    feeds = {"n": 100, "start": np.exp(3 * feeds["start"])}
+    session, eager = (cudaep.InferenceSession(model, device, tier) for tier in ("compiled", "eager"))
+    assert_close(session.run(None, feeds), cudaep.asnumpy(eager.run(None, feeds)))
+    assert session.last_run.trips == eager.last_run.trips
+    assert ("independent" in session.explain()) == stops_alone
+
+
+def test_a_fault_names_its_row_and_is_the_earliest(compiled):
+    body = "at = Add(offsets, i)  [fetch] rate = Gather(table, at)  z = Mul(x, rate)  " + ROTATION.replace("(x)", "(z)")
+    offsets = np.zeros((ROWS, 1), np.int64)
+    offsets[[20, 431, 555], 0] = 3, 6, 6
+    model, feeds = loop_of(body, offsets=offsets, table=noise(10), half=0.5)
+    session = compiled(model)
+    with pytest.raises(cudaep.Error, match=r"trip 4 of 'walk': index 10 is out of range.* \(in row 431\)$"):
+        session.run(None, feeds | {"n": 9})
+    with pytest.raises(cudaep.Error, match="at trip 3 of 'walk', because it needs more than max_trips=3 "):
+        session.run(None, feeds | {"n": 9}, max_trips=3)
+    assert_agrees(session, model, feeds | {"n": 4})
+
+
+def test_budgets_and_cancelling_stop_rows_that_never_end(compiled, monkeypatch):
+    monkeypatch.setattr(slices, "_slice", lambda _: 20_000)
+    model, feeds = loop_of(ROTATION, half=0.5)
+    session, forever = compiled(model), feeds | {"n": FOREVER}
+    session.run(None, feeds, max_trips=6)
+    assert "independent" in session.explain()
+    with pytest.raises(cudaep.Error, match="at trip 77 of 'walk', because it needs more than max_trips=77 "):
+        session.run(None, forever, max_trips=77)
+    assert session.last_run.trips == 77
+    with pytest.raises(cudaep.Error, match="timeout"):
+        session.run(None, forever, timeout=0.05)
+    threading.Timer(0.1, session.cancel).start()
+    with pytest.raises(cudaep.Error, match="cancelled"):
+        session.run(None, forever, timeout=60)
+    assert_agrees(session, model, feeds)
+
+
+def test_steps_show_all_rows_at_one_trip(device):
+    model, feeds = loop_of(ROTATION, half=0.5)
+    session = cudaep.InferenceSession(model, device, "compiled")
+    steps = list(session.steps(feeds, every=3))
+    assert [step.trip for step in steps] == [3, 6]
+    for step in steps:
+        assert_close([step.values["x"]], cudaep.asnumpy(session.run(None, feeds | {"n": step.trip})))
+
+
+def test_rows_draw_what_the_eager_tier_draws(compiled, monkeypatch):
+    monkeypatch.setattr(slices, "_slice", lambda _: 5_000)
+    model, feeds = loop_of("r = RandomUniformLike<seed = 2.0>(x)  y = Add(x, r)")
+    session, eager = compiled(model), cudaep.InferenceSession(model, "cpu", "eager")
+    assert_close(session.run(None, feeds), eager.run(None, feeds))
+    assert "independent" in session.explain()
+
+
+def test_an_output_may_be_bound_to_its_feed(device):
+    model, feeds = loop_of(ROTATION, half=0.5)
+    session = cudaep.InferenceSession(model, device, "compiled")
+    expected = cudaep.asnumpy(session.run(None, feeds))
+    (state,) = session.run(None, feeds | {"n": 0})
+    assert_close(session.run(None, feeds | {"start": state}, out={"end": state}), expected)
+
+
+def test_on_a_cpu_rows_go_to_lanes_or_to_cores():
+    for workload, words in [(workloads.ode_map(), "a vector lane"), (workloads.gru_cell(50, 128, 64), "a core")]:
+        assert all(x.by_rows.startswith(words) for x in translated(workload.model, workload.feeds).loops.values())
