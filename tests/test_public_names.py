@@ -92,6 +92,7 @@ def test_a_session(session):
         "get_outputs(self)",
         "get_overridable_initializers(self)",
         "last_run",
+        "map(self, output_names, input_feed, over, *, timeout=None, max_trips=None, progress=False)",
         "plot(self, input_feed, watch, every=1, ax=None)",
         "profile(self, input_feed)",
         "run(self, output_names, input_feed, *, out=None, timeout=None, max_trips=None, progress=False, "

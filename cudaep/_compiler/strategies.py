@@ -345,6 +345,7 @@ def _could_use_more(mapping: ThreadMapping) -> bool:
 def _registers(block: s.Block) -> int:
     """About the most that ptxas will want: for the variables that outlast a call, and for the largest stage."""
     statements = list(s.every(block))
+    statements += [x for rows in statements if isinstance(rows, Rows) for x in s.every(rows.body)]
     variables = {x for statement in statements for x in statement.reads if isinstance(x, Variable)}
     largest = max((sum(-(-node.dtype.itemsize // 4) for node in x.nodes) for x in statements), default=0)
     return 40 + 2 * len(variables) + largest // 2

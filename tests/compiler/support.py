@@ -1,5 +1,7 @@
 """Looking into compiled programs, and the answers that they must give."""
 
+from unittest import mock
+
 import numpy as np
 import onnxruntime
 
@@ -42,6 +44,11 @@ def translated(model, feeds, strategy="c"):
 def planned(model, feeds, *strategies, multiprocessors=100):
     """The lowered IR and its memory."""
     return pipeline.planned(*_request(model, feeds, strategies or ("c",), multiprocessors))
+
+
+def without_rows():
+    """A context in which loops keep their stages, though their rows be independent. Sessions would cache that."""
+    return mock.patch.object(pipeline, "parallelise", lambda *_: None)
 
 
 def in_loops(program, kind):

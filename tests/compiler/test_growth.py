@@ -30,7 +30,7 @@ def _carried(count):
 
 def _branches(count):
     line = """new{0} = If(flag) <then_branch = a () => (p) {{ p = Sin(old{0}) }},
-                                 else_branch = b () => (q) {{ q = Cos(old{0}) }}>"""
+                                 else_branch = b () => (q) {{ q = Softmax(old{0}) }}>"""
     return _loop(map(line.format, range(count)), count)
 
 
@@ -87,7 +87,7 @@ def test_buffers_get_the_lowest_offsets_that_are_free():
     buffers = [Buffer("temporary", np.dtype("uint8"), int(size)) for size in random.integers(0, 900, 150)]
     starts, lengths = random.integers(0, 200, 150).tolist(), random.integers(1, 40, 150).tolist()
     ranges = {x: LiveRange(1 << a, (1 << n) - 1 << a) for x, a, n in zip(buffers, starts, lengths, strict=True)}
-    offsets, size = memory._pack(buffers, ranges)
+    offsets, size = memory.pack(buffers, ranges)
     for k, buffer in enumerate(buffers):
         rivals = [(offsets[x], offsets[x] + x.size) for x in buffers[:k] if ranges[x].interferes(ranges[buffer])]
         free = (at for at in itertools.count(0, ALIGNMENT) if all(at + buffer.size <= a or b <= at for a, b in rivals))

@@ -8,7 +8,7 @@ import pytest
 import cudaep
 from cudaep._compiler.lower import statements
 from cudaep._compiler.lower.expressions import magnitude
-from tests.compiler.support import assert_agrees, count_translations, in_loops, noise, planned
+from tests.compiler.support import assert_agrees, count_translations, in_loops, noise, planned, without_rows
 from tests.session.support import parse
 
 _CASES = {
@@ -78,7 +78,8 @@ _CASES = {
 @pytest.mark.parametrize("name", _CASES)
 def test_a_trip_touches_only_its_own_row(name):
     text, feeds = _CASES[name]
-    program = planned(parse(text), {"n": 7, **feeds})
+    with without_rows():
+        program = planned(parse(text), {"n": 7, **feeds})
     assert in_loops(program, statements.Copy) == []
     stages = in_loops(program, statements.Stage)
     assert stages and all(isinstance(extent, int) for stage in stages for extent in stage.extents)

@@ -15,7 +15,7 @@ from cudaep._devices.cuda import nvrtc
 from cudaep._errors import DeviceError
 from cudaep._execution import LAUNCHES, program_cache
 from cudaep._execution.compiled import self_test, staged
-from tests.compiler.support import assert_agrees, assert_close, noise, planned, translated
+from tests.compiler.support import assert_agrees, assert_close, noise, planned, translated, without_rows
 from tests.devices.ptxas import assert_fits
 from tests.session.support import FOREVER, assert_fails, assert_same, parse, run
 
@@ -36,10 +36,10 @@ def _while_loop(size):
     )
 
 
-def _pointwise_loop(size):
+def _unary_loop(size, op="Sin"):
     return parse(
         f"""(int64 n, float[{size}] first) => (float[{size}] last) {{
-          last = Loop(n, , first) <body = g (int64 i, bool c, old) => (c, new) {{ new = Sin(old) }}>
+          last = Loop(n, , first) <body = g (int64 i, bool c, old) => (c, new) {{ new = {op}(old) }}>
         }}"""
     )
 
@@ -104,7 +104,7 @@ def _trip_of(source):
 
 def test_threads_that_keep_to_their_own_elements_never_wait():
     for launch in ("block", "grid"):
-        program = translated(_pointwise_loop(5000), {"n": 3, "first": noise(5000)}, launch)
+        program = translated(_unary_loop(5000), {"n": 3, "first": noise(5000)}, launch)
         assert "BARRIER" not in _trip_of(program.source)
     stencil = workloads.heat_stencil(3, 200)
     assert "FULL_BARRIER" in _trip_of(translated(stencil.model, stencil.feeds, "grid").source)
@@ -114,7 +114,7 @@ def test_threads_that_keep_to_their_own_elements_never_wait():
 def test_the_trial_notices_missing_barriers(launch, untried, monkeypatch):
     monkeypatch.setattr(barriers, "place", lambda *_, **__: {})
     with pytest.raises(cudaep.Error, match=f"launch strategy '{launch}'.*trial loop"):
-        run(_session(_pointwise_loop(9), launch), n=1, first=noise(9))
+        run(_session(_unary_loop(9), launch), n=1, first=noise(9))
 
 
 def test_one_block_keeps_small_state_and_weights_in_shared_memory():
@@ -137,14 +137,16 @@ def test_the_strategy_follows_the_sizes():
 
 
 def test_a_heavy_body_gets_fewer_trips_in_its_first_launch():
-    def trips_until_heard(size):
-        session = cudaep.InferenceSession(_pointwise_loop(size), device="cpu", tier="compiled")
+    def trips_until_heard(size, op):
+        session = cudaep.InferenceSession(_unary_loop(size, op), device="cpu", tier="compiled")
         run(session, n=0, first=np.zeros(size, np.float32))
         with pytest.raises(cudaep.Error, match="timeout"):
             session.run(None, {"n": FOREVER, "first": np.zeros(size, np.float32)}, timeout=0)
         return session.last_run.trips
 
-    assert trips_until_heard(1_000_000) < 100 < 4096 == trips_until_heard(100)
+    assert trips_until_heard(1_000_000, "Softmax") < 100 < 4096 == trips_until_heard(100, "Softmax")
+    # Independent rows finish their time slice.
+    assert trips_until_heard(1_000_000, "Sin") < 100 < trips_until_heard(100, "Sin") < 1_000_000
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
@@ -156,8 +158,9 @@ def test_benchmark_kernels_spill_nothing_and_bypass_no_cache(name, launch):
     assert b"ld.global.nc" not in nvrtc.compile_image(source, "compute_80")
 
 
+@without_rows()
 def test_a_long_elementwise_stage_moves_sixteen_bytes_at_a_time():
-    program = translated(_pointwise_loop(1 << 20), {"n": 3, "first": noise(1 << 20)}, "staged")
+    program = translated(_unary_loop(1 << 20), {"n": 3, "first": noise(1 << 20)}, "staged")
     ptx = nvrtc.compile_image(program.source, "compute_80")
     assert b"ld.global.v4" in ptx and b"st.global.v4" in ptx
 
@@ -175,7 +178,7 @@ def untried(monkeypatch):
 def test_a_verdict_outlives_the_process(untried, monkeypatch):
     def launches():
         with sim.record() as log:
-            run(session := _session(_pointwise_loop(9), "block"), n=1, first=noise(9))
+            run(session := _session(_unary_loop(9), "block"), n=1, first=noise(9))
         assert session.last_run.launches == 1
         return log.launches.count("cudaep_program")
 
@@ -199,7 +202,7 @@ def _refused_source(monkeypatch):
 
 
 def _failed_launch(monkeypatch):
-    run(_session(_pointwise_loop(9), "block"), n=1, first=noise(9))
+    run(_session(_unary_loop(9), "block"), n=1, first=noise(9))
     launch = Kernel.__call__
 
     def failing(kernel, blocks, arguments, cooperative=False):
@@ -213,19 +216,19 @@ def _failed_launch(monkeypatch):
 @pytest.mark.parametrize("break_block", [_wrong_answers, _refused_source, _failed_launch])
 def test_auto_warns_and_takes_the_next_strategy(untried, break_block, monkeypatch):
     break_block(monkeypatch)
-    session, first = _session(_pointwise_loop(9), "auto", "auto"), noise(9)
+    session, first = _session(_unary_loop(9), "auto", "auto"), noise(9)
     with pytest.warns(RuntimeWarning, match="will not use the launch strategy 'block'"):
         assert_close(run(session, n=2, first=first), [np.sin(np.sin(first))])
     assert "cooperative grid" in session.explain()
     assert session.last_run.trips == 2
     with pytest.raises(cudaep.Error, match="launch strategy 'block' cannot be used"):
-        run(_session(_pointwise_loop(9), "block", "auto"), n=2, first=first)
+        run(_session(_unary_loop(9), "block", "auto"), n=2, first=first)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_failed_launch_is_not_repeated_if_it_may_have_changed_a_feed(untried, monkeypatch, in_place):
     _failed_launch(monkeypatch)
-    session, first = _session(_pointwise_loop(9), "auto", "auto"), sim.asarray(noise(9))
+    session, first = _session(_unary_loop(9), "auto", "auto"), sim.asarray(noise(9))
     last = first if in_place else sim.asarray(noise(9))
     with pytest.warns(RuntimeWarning, match="will not use the launch strategy 'block'"):
         if in_place:
@@ -236,15 +239,15 @@ def test_a_failed_launch_is_not_repeated_if_it_may_have_changed_a_feed(untried, 
 
 def test_a_strategy_that_the_device_lacks_is_refused(monkeypatch):
     with pytest.raises(cudaep.Error, match=r"launch='grid'.*cpu"):
-        cudaep.InferenceSession(_pointwise_loop(9), device="cpu", launch="grid")
+        cudaep.InferenceSession(_unary_loop(9), device="cpu", launch="grid")
     with pytest.raises(cudaep.Error, match=r"launch.*'staged'.*'graph'"):
-        _session(_pointwise_loop(9), "graph")
+        _session(_unary_loop(9), "graph")
     describe = sim.SimRuntime.describe
     monkeypatch.setattr(
         sim.SimRuntime, "describe", lambda r: dataclasses.replace(describe(r), supports_cooperative=False)
     )
     with pytest.raises(cudaep.Error, match="cooperative"):
-        _session(_pointwise_loop(9), "grid")
+        _session(_unary_loop(9), "grid")
 
 
 @pytest.mark.parametrize(("launch", "tier"), [*((launch, "auto") for launch in LAUNCHES), ("auto", "eager")])

@@ -14,7 +14,7 @@ from cudaep._compiler.program import Slot
 from cudaep._compiler.trace.ir import Op
 from cudaep._devices import sim
 from cudaep._devices.cuda import nvrtc
-from tests.compiler.support import SMALL_WORKLOADS, assert_agrees, in_loops, noise, planned, translated
+from tests.compiler.support import SMALL_WORKLOADS, assert_agrees, in_loops, noise, planned, translated, without_rows
 from tests.session.support import lookup, parse, ramp
 
 LOOKUP = """\
@@ -108,6 +108,7 @@ def test_nothing_of_the_trace_outlives_lowering():
 
 
 @pytest.mark.parametrize(("strategy", "calls"), [("c", 1), ("staged", 1), ("block", 0), ("grid", 0)])
+@without_rows()
 def test_a_large_product_is_a_call_where_a_library_can_be_called(strategy, calls):
     plan = planned(*_loop("w = MatMul(v, m)", [2, 40, 128], m=noise(128, 128)), strategy)
     assert [(x.library, x.sizes) for x in in_loops(plan, statements.Call)] == [("gemm", (1, 80, 128, 128))] * calls
@@ -144,6 +145,7 @@ def _kernels_in_the_loop(program):
     return [step.kernel for step in loop.body if isinstance(step, linked.Launch)]
 
 
+@without_rows()
 def test_equal_stages_have_one_name_in_every_program():
     weights = {"a": noise(64, 32), "b": noise(32, 64), "m": noise(64, 64)}
     alone = _loop("u = MatMul(v, m)  w = Softmax(u)", [8, 64], **weights)

@@ -5,7 +5,7 @@ import pytest
 
 import cudaep
 from cudaep._compiler.lower import statements
-from tests.compiler.support import SMALL_WORKLOADS, assert_agrees, in_loops, noise, planned, translated
+from tests.compiler.support import SMALL_WORKLOADS, assert_agrees, in_loops, noise, planned, translated, without_rows
 from tests.session.support import assert_same, parse, python, run
 
 
@@ -21,7 +21,8 @@ def _loop(body, inputs="", **constants):
 def _stages(model, **feeds):
     feeds = {"n": 3, "first": noise(6, 40), **feeds}
     assert_agrees(cudaep.InferenceSession(model, device="cpu", tier="compiled"), model, feeds)
-    return in_loops(planned(model, feeds), statements.Stage)
+    with without_rows():
+        return in_loops(planned(model, feeds), statements.Stage)
 
 
 def _count(stages, op):

@@ -169,7 +169,7 @@ def test_resident_weights_are_filled_again_on_every_launch(monkeypatch):
         """(int64 n, float[3,72] x, float[72,72] given) => (y) {
           w = Sin(given)
           y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, u) {
-            a = Gemm(v, w, bias)  b = Tanh(a)  d = MatMul(b, w)  u = Tanh(d)
+            a = Gemm(v, w, bias)  b = Tanh(a)  d = MatMul(b, w)  u = Softmax<axis = 0>(d)
           }>
         }""",
         bias=noise(72),
@@ -198,11 +198,12 @@ def test_a_matrix_that_the_loop_changes_is_not_resident():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "body"), [(np.float16, "u = Gemm<transB = 1>(v, w, bias)"), (ml_dtypes.bfloat16, "u = MatMul(v, w)")]
+    ("dtype", "body"),
+    [(np.float16, "u = Gemm<transA = 1, transB = 1>(v, w, bias)"), (ml_dtypes.bfloat16, "u = Gemm<transA = 1>(v, w)")],
 )
 def test_cublas_takes_halves_as_they_lie(dtype, body):
-    x, w, bias = (_whole_numbers(*shape, dtype=dtype) for shape in ((64, 160), (160, 160), (160,)))
-    model, feeds = _layer(x, w, body, bias=bias)
+    x, w, bias = (_whole_numbers(*shape, dtype=dtype) for shape in ((112, 112), (112, 112), (112,)))
+    model, feeds = _layer(x, w, body, bias=bias)  # The state is transposed, so its rows are not independent.
     planned = pipeline.planned(*_request(model, feeds, ["staged"]))
     (call,) = in_loops(planned, s.Call)
     # Without a bias, cuBLAS rounds the result itself, and nothing else is left to do.
@@ -210,7 +211,7 @@ def test_cublas_takes_halves_as_they_lie(dtype, body):
     assert [x.buffer.dtype for x in call.operands] == [dtype, dtype, result_type]
     assert call.operands[1].buffer.kind == "constant"
     assert len(in_loops(planned, s.Stage)) == ("bias" in body)
-    wide = x.astype(np.float32) @ (w.T if "bias" in body else w).astype(np.float32)
+    wide = x.T.astype(np.float32) @ (w.T if "bias" in body else w).astype(np.float32)
     expected = (wide + bias.astype(np.float32) * ("bias" in body)).astype(dtype)
     for launch, calls in [("staged", 1), ("block", 0)]:
         session = cudaep.InferenceSession(model, "sim", "compiled", launch=launch)

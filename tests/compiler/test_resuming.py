@@ -17,7 +17,10 @@ def test_stopping_everywhere_changes_no_bit(compiled, name, monkeypatch):
     halting = compiled(workload.model)
     halting._executor.programs.limits = STOP_EVERYWHERE
     assert_same(run(halting, **workload.feeds), run(straight, **workload.feeds))
-    assert halting.last_run.launches >= halting.last_run.trips == straight.last_run.trips > 0
+    assert halting.last_run.trips == straight.last_run.trips > 0
+    # Independent rows stop after a time slice, which here has all the trips.
+    is_by_rows = "Its rows are independent" in halting.explain()
+    assert halting.last_run.launches >= (2 if is_by_rows else halting.last_run.trips)
 
 
 def test_a_score_is_updated_once_although_the_append_after_it_stops(compiled):

@@ -62,6 +62,12 @@ def test_a_trip_of_independent_rows_has_no_grid_barrier(make, threads):
         assert loop.trip.blocks >= 128
 
 
+@pytest.mark.parametrize("make", [workloads.half_product, lambda: workloads.gru_cell(50, 512, batch=256)])
+def test_rows_share_large_weights_in_a_product_instead(make):
+    workload = make()
+    assert [loop.by_rows for loop in on_h100(workload.model, workload.feeds).loops.values()] == [None]
+
+
 def test_a_thread_keeps_its_row_in_registers():
     model, feeds = loop_of(f"{ROTATION.replace('half', 'rates')}", rates=noise(ROWS, 1))
     (rows,) = re.findall(r"^OUTLINE [^\n]*\n  for \(long long group.*?^}", on_h100(model, feeds).source, re.M | re.S)

@@ -13,7 +13,8 @@ from cudaep._compiler.lower import fusion, statements
 from cudaep._graph import load
 from cudaep._primitives import dims
 from tests.compiler import stencils
-from tests.compiler.support import assert_agrees, assert_close, by_onnxruntime, in_loops, planned, translated
+from tests.compiler.support import assert_agrees, assert_close, by_onnxruntime, in_loops, noise, planned, translated
+from tests.session.support import assert_fails, parse
 
 STEPS = {
     "constant": stencils.padded("constant"),
@@ -121,6 +122,40 @@ def test_a_long_map_loads_a_batch_before_it_stores(device):
     assert "out0[turn] = " in translated(model, feeds, "block").source
     assert_agrees(
         cudaep.InferenceSession(model, device, "compiled", launch="auto" if device == "cpu" else "block"), model, feeds
+    )
+
+
+def _assigned_box(corner):
+    """`u[corner : corner + 300] = -u[:300, :300]`, with indices that are built as JAX's are, and too many to fold."""
+    text = """(int64 n, float[302,302] x) => (y) {
+      y = Loop(n, , x) <body = g (int64 i, bool c, u) => (c, w) {
+        down = Expand(column, box)  across = Expand(row, box)  a = Reshape(down, tall)  b = Reshape(across, tall)
+        offsets = Concat<axis = 1>(a, b)  points = Add(offsets, corner)
+        part = Slice(u, origin, box)  negated = Neg(part)  updates = Reshape(negated, flat)
+        w = ScatterND(u, points, updates)
+      }>
+    }"""
+    row = np.arange(300)
+    sizes = {"box": [300, 300], "tall": [-1, 1], "flat": [-1], "origin": [0, 0]}
+    return parse(text, row=row, column=row[:, None], corner=corner, **sizes), {"n": 2, "x": noise(302, 302)}
+
+
+@pytest.mark.parametrize("corner", [[1, 2], [-302, 1], [-1, 0]], ids=str)
+def test_a_large_assignment_to_a_slice_is_right(corner):
+    model, feeds = _assigned_box(corner)
+    assert_agrees(cudaep.InferenceSession(model, "cpu", "compiled"), model, feeds)
+
+
+def test_a_large_assignment_to_a_slice_needs_no_indices():
+    (stage,) = _passes(planned(*_assigned_box([1, 2])))
+    assert not any(access.indirect for access in [*stage.loads, *stage.targets])
+
+
+@pytest.mark.parametrize("corner", [[3, 0], [0, -303]], ids=str)
+def test_a_large_assignment_beyond_the_tensor_is_an_error(corner):
+    model, feeds = _assigned_box(corner)
+    assert_fails(
+        lambda: cudaep.InferenceSession(model, "cpu", "compiled").run(None, feeds), "out of range", "ScatterND"
     )
 
 

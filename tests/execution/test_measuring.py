@@ -79,7 +79,7 @@ def test_the_quicker_strategy_wins_and_nothing_else_changes(gpu):
         assert session.last_run == pinned.last_run
     assert _verdict(session) == "'grid' was measured against 'block'."
     assert _verdict(pinned) == "'grid' was asked for."
-    assert "In a trip: 1 stage, up to 3 blocks at work, 2 block barriers and 1 grid barrier." in session.explain()
+    assert "In a trip: 1 stage, up to 5 blocks at work, 2 block barriers and 1 grid barrier." in session.explain()
 
 
 def test_a_verdict_is_kept_for_its_kind_of_gpu(gpu):

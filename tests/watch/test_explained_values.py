@@ -30,7 +30,7 @@ READ_BACK, FRESH = "device memory, read through pinned host memory", "device mem
 PLACES = {
     "c": ["registers", "registers", "buffer" + IN_PLACE, "buffer" + SWAPPED, "growing buffer" + IN_PLACE],
     "block": ["registers", "registers", "shared memory" + IN_PLACE, "shared memory" + SWAPPED],
-    "grid": ["registers", "registers", "device buffer" + IN_PLACE, "device buffer" + SWAPPED],
+    "grid": ["registers", "registers", "shared memory" + IN_PLACE, "device buffer" + SWAPPED],
     "staged": [READ_BACK, "device memory", "device buffer" + IN_PLACE, "device buffer" + SWAPPED],
     "eager on sim": [READ_BACK, FRESH, FRESH, FRESH, FRESH],
 }

@@ -5,6 +5,7 @@ What they write lies in each block's shared memory. All copies stay alike, as th
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cudaep._compiler.lower import costs
@@ -37,20 +38,28 @@ def replicate(loop: s.Block, memory: Memory, room: int) -> list[Buffer]:
         stages = [x for x in small if all(y.buffer.size and y.buffer not in common for y in x.targets)]
         others = set(statements).difference(stages, swaps)
         targets = [*(x.buffer for stage in stages for x in stage.targets), *(x for pair in pairs for x in pair)]
-        buffers = [x for x in dict.fromkeys(targets) if x.size and x not in common]
+        buffers = dict.fromkeys(x for x in targets if x.size and x not in common)
         # A buffer can have only one kind of writer, and two that swap lie in one kind of memory.
         lost = {x for statement in others for x in statement.writes if x in buffers}
-        lost |= {x for pair in pairs if not set(pair) <= set(buffers) for x in pair if x in buffers}
-        if not lost and pack(buffers, memory.ranges)[1] <= min(room, _MOST_BYTES):
-            break
+        lost |= {x for pair in pairs if not set(pair) <= buffers.keys() for x in pair if x in buffers}
         if not buffers:
             return []
-        common.update(lost or [max(buffers, key=lambda x: x.size or 0)])
+        if not lost and (excess := pack(list(buffers), memory.ranges)[1] - min(room, _MOST_BYTES)) <= 0:
+            break
+        common.update(lost or _largest(buffers, excess))
     made: dict[s.Statement, s.Statement] = {
         x: Replicated(x.extents, x.stores, x.reduction, origins=x.origins) for x in stages
     }
     s.edit(loop, lambda statement: made.get(statement, statement))
-    return buffers
+    return list(buffers)
+
+
+def _largest(buffers: Iterable[Buffer], size: int) -> Iterator[Buffer]:
+    """The fewest buffers that have so many bytes together."""
+    for buffer in sorted(buffers, key=lambda x: -(x.size or 0)):
+        yield buffer
+        if (size := size - (buffer.size or 0)) <= 0:
+            return
 
 
 def _is_small(stage: s.Stage) -> bool:

@@ -34,7 +34,7 @@ _SMALL_BYTES, _MOST_WIDENING = 1 << 16, 1 << 19
 Such weights stay in a cache either way, and there a conversion would cost more than it saves.
 """
 
-_LONGEST_CONVERSION = 10
+_LONGEST_CONVERSION, _LONGEST_ARRANGEMENT = 10, 100
 
 
 def compact(value: HostArray) -> HostArray:
@@ -89,12 +89,42 @@ def evaluate(op: Op, views: Sequence[Op] = ()) -> HostArray:
         return functools.reduce(_viewed, views, op.value)
     if op.kind == "view":
         return evaluate(op.args[0], [op, *views])
-    xp, values = host_namespace(), [evaluate(arg, views) for arg in op.args]
-    shape, values = values[0].shape, list(map(compact, values))
+    return _mapped(op, [evaluate(arg, views) for arg in op.args])
+
+
+def _mapped(op: Op, operands: Sequence[HostArray]) -> HostArray:
+    xp, shape, values = host_namespace(), operands[0].shape, list(map(compact, operands))
     with np.errstate(all="ignore"):
         if op.detail == "cast":
             return np.broadcast_to(rules.cast(xp, values[0], op.dtype), shape)
         return np.broadcast_to(rules.apply(xp, op.detail, values, op.dtype), shape)
+
+
+def _is_arranging(op: Op) -> bool:
+    """Whether it is one of the operations from which exporters build a grid of indices."""
+    if op.kind == "map":
+        return op.detail in ("cast", "add", "subtract", "multiply", "less", "where")
+    return op.kind in ("iota", "view", "reshape", "concat")
+
+
+def _arranged(op: Op, done: dict[Op, HostArray]) -> HostArray:
+    """The elements of a tensor that such operations make of constants."""
+    if op.value is not None:
+        return op.value
+    if op not in done:
+        values, shape = [_arranged(arg, done) for arg in op.args], tuple(map(int, op.shape))
+        match op.kind:
+            case "iota":
+                done[op] = np.arange(shape[0], dtype=op.dtype)
+            case "view":
+                done[op] = _viewed(values[0], op)
+            case "reshape":
+                done[op] = values[0].reshape(shape)
+            case "concat":
+                done[op] = np.concatenate(values, op.detail)
+            case _:
+                done[op] = _mapped(op, values)
+    return done[op]
 
 
 def _viewed(value: HostArray, view: Op) -> HostArray:
@@ -142,6 +172,21 @@ class Folder:
                 result if result.shape == shape else np.broadcast_to(result, static)
             )
         return self._done[key]
+
+    def values(self, ops: Sequence[Op]) -> list[HostArray] | None:
+        """The elements of tensors that come from constants alone, even if they were too large to fold."""
+        found: dict[Op, None] = {}
+        pending = list(ops)
+        while pending:
+            if (op := pending.pop()) not in found and op.value is None:
+                if not _is_arranging(op) or op.dims or len(found) == _LONGEST_ARRANGEMENT:
+                    return None
+                found[op] = None
+                pending += op.args
+        if sum(op.count * op.dtype.itemsize for op in found if op.kind != "view") > self.room:
+            return None
+        done: dict[Op, HostArray] = {}
+        return [_arranged(op, done) for op in ops]
 
     def _keeps_narrow(self, how: str, args: Sequence[Op], dtype: DType) -> bool:
         # Two steps are left for the views that broadcast an operand, and that the reader takes.

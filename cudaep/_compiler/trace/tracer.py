@@ -254,9 +254,8 @@ class Tracer(Backend):
         folded = self._fold(reduction, args, x.shape, lambda xp, a, u, *i: rules.scatter(xp, a, i, u, reduction))
         if folded is not None:
             return folded
-        if all(i.value is not None for i in indices) and (lattice := views.lattice_shape([i.detail for i in indices])):
-            args[1:] = [self.reshape(updates, lattice + x.shape[len(indices) :])]
-            args += [self.reshape(index, lattice) for index in indices]
+        if (known := self._folder.values(indices)) and (lattice := views.as_lattice(known)):
+            args[1:] = [self.reshape(updates, lattice[0].shape + x.shape[len(indices) :]), *map(self.constant, lattice)]
         return self.builder.add("scatter", args, reduction, x.dtype, x.shape)
 
     def nonzero(self, x: Op) -> Tensor:

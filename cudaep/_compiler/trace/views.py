@@ -209,17 +209,28 @@ def affine_steps(values: HostArray) -> tuple[int, list[int]] | None:
     return (first, steps) if np.array_equal(np.broadcast_to(expected, values.shape), values) else None
 
 
-def lattice_shape(indices: Sequence[HostArray]) -> tuple[int, ...] | None:
-    """A shape under which equally shaped indices are all affine. Exporters flatten the grid of a slice."""
-    points = np.stack([index.reshape(-1) for index in indices], axis=1)
+def as_lattice(indices: Sequence[HostArray]) -> list[HostArray] | None:
+    """Equally shaped indices under a shape in which all are affine. Exporters flatten the grid of a slice.
+
+    Each is broadcast along the axes on which it does not change.
+    """
+    columns = [index.reshape(-1) for index in indices]
     shape: tuple[int, ...] = ()
-    while len(points) > 1:
-        jumps = np.flatnonzero((np.diff(points, axis=0) != points[1] - points[0]).any(axis=1))
-        run = int(jumps[0]) + 1 if len(jumps) else len(points)
-        if len(points) % run:
+    while (count := len(columns[0])) > 1:
+        jumps = np.logical_or.reduce([np.diff(x) != x[1] - x[0] for x in columns])
+        run = int(jumps.argmax()) + 1 if jumps.any() else count
+        if count % run:
             return None
-        shape, points = (run, *shape), points[::run]
-    return shape if all(affine_steps(index.reshape(shape)) for index in indices) else None
+        shape, columns = (run, *shape), [x[::run] for x in columns]
+    if not shape:
+        return None
+    lattice = []
+    for index in (x.reshape(shape) for x in indices):
+        if (affine := affine_steps(index)) is None:
+            return None
+        once = index[tuple(slice(None if step else 1) for step in affine[1])]
+        lattice.append(np.broadcast_to(once.copy(), shape))
+    return lattice
 
 
 class Side(NamedTuple):

@@ -93,7 +93,9 @@ def tiled(
     a, b = moves("a", found.a, found.rows, "top", height), moves("b", found.b, found.columns, "left", width)
     (fetch_a, own_a), (fetch_b, own_b) = fetch("a", high, "y", height), fetch("b", wide, "x", width)
     term = nest.add_product("totals[r][c]", own_a.replace("@", "r"), own_b.replace("@", "c"), kind)
-    multiply = ["#pragma unroll 4", *braced(f"for (int k = 0; k < {step}; k++)", fetch_a + fetch_b + each_output(term))]
+    # The sums in double leave fewer registers for operands that are fetched ahead.
+    unroll = f"#pragma unroll {2 if summation.is_blocked(nest) else 4}"
+    multiply = [unroll, *braced(f"for (int k = 0; k < {step}; k++)", fetch_a + fetch_b + each_output(term))]
     sums, total = [], "totals[r][c]"
     if summation.is_blocked(nest):
         aside = each_output("sums[r][c] += totals[r][c], totals[r][c] = 0;")

@@ -122,9 +122,9 @@ class Rows(s.Parallel):
 
     @cached_property
     def lasting(self) -> list[Variable]:
-        """The own variables that are live where control branches or joins. Any other is used up in a straight line."""
+        """The own variables that are live at the start, or where control branches or joins. Others last a straight line."""
         liveness = self.liveness()
-        live = liveness.mask(s.read_by(walk(self.results)))
+        live = liveness.mask(s.read_by(walk(self.results))) | liveness.before(self.body[0])
         for statement in (x for x in s.every(self.body) if x.blocks or isinstance(x, s.Guard)):
             live |= liveness.after[statement] | liveness.before(statement)
         found = set(liveness.members(live))
