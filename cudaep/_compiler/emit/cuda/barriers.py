@@ -48,17 +48,24 @@ class _Touches(BitVectors[_Touch]):
         super().__init__()
         self.of_span: defaultdict[_Span, int] = defaultdict(int)
         self.of_variable: defaultdict[s.Resource, int] = defaultdict(int)
-        self.unfenced = 0
+        self._unfenced = 0
 
     def mask(self, items: Iterable[_Touch]) -> int:
         mask = 0
         for touch in items:
-            mask |= (bit := super().mask([touch]))
-            self.of_span[touch.span] |= bit
-            self.unfenced |= bit if touch.single_block and not touch.fenced else 0
+            # The next bit is the same touch when it is fenced, so a barrier is one shift.
+            forms = [touch._replace(fenced=x) for x in (False, True)] if touch.single_block else [touch]
+            bits = super().mask(forms)
+            mask |= super().mask([touch])
+            self.of_span[touch.span] |= bits
+            self._unfenced |= bits & -bits if touch.single_block else 0
             for variable in touch.variables:
-                self.of_variable[variable] |= bit
+                self.of_variable[variable] |= bits
         return mask
+
+    def fenced(self, pending: int) -> int:
+        """The set `pending` after a block barrier."""
+        return pending & ~self._unfenced | (pending & self._unfenced) << 1
 
     def changed(self, pending: int, chosen: int, change: Callable[[_Touch], _Touch]) -> int:
         """The set `pending`, with `change` applied to those of its touches that are `chosen`."""
@@ -143,7 +150,7 @@ class _Placer:
             return pending
         if barrier == Barrier.GRID or self._one_block:
             return 0
-        return self._sets.changed(pending, self._sets.unfenced, lambda x: x._replace(fenced=True))
+        return self._sets.fenced(pending)
 
     def _span(self, buffer: Buffer) -> _Span:
         memory = self._memory

@@ -122,7 +122,7 @@ class Rows(s.Parallel):
 
     @cached_property
     def lasting(self) -> list[Variable]:
-        """The own variables that are live at the start, or where control branches or joins. Others last a straight line."""
+        """The own variables that are live at the start, or where control branches or joins."""
         liveness = self.liveness()
         live = liveness.mask(s.read_by(walk(self.results))) | liveness.before(self.body[0])
         for statement in (x for x in s.every(self.body) if x.blocks or isinstance(x, s.Guard)):
