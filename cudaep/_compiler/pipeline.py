@@ -125,7 +125,11 @@ def translate(graph: Graph, request: Request) -> Program:
 def planned(graph: Graph, request: Request) -> Planned:
     """The phases before `emit`."""
     specs, machine, sizes, disproved, _, measured = request
-    tracer = Tracer(lambda path: disproved is not None and path not in disproved, machine.memory_limit, machine.is_gpu)
+
+    def may_assume(path: str) -> bool:
+        return disproved is not None and path not in disproved
+
+    tracer = Tracer(may_assume, machine.memory_limit, machine.is_gpu)
     inputs = _Inputs(tracer, dict(sizes))
     with _tracing(tracer):
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
@@ -133,7 +137,7 @@ def planned(graph: Graph, request: Request) -> Planned:
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
-    parallelise(lowered, machine)
+    parallelise(lowered, machine, may_assume)
     if machine.is_gpu:
         splitting.split(lowered.block)
         libraries.round_in_calls(lowered.block)

@@ -12,7 +12,7 @@ from cudaep._compiler import translate
 from cudaep._compiler.lower.rows import slices
 from cudaep._devices.cuda import nvrtc
 from cudaep._execution import LAUNCHES
-from tests.compiler.support import _request, assert_agrees, assert_close, noise, translated
+from tests.compiler.support import _request, assert_agrees, assert_close, count_translations, noise, translated
 from tests.session.support import FOREVER, parse
 
 ROWS = 600
@@ -22,9 +22,9 @@ def on_h100(model, feeds):
     return translate(*_request(model, feeds, LAUNCHES, 132))
 
 
-def loop_of(body, width=2, condition="again = Identity(going)", **constants):
+def loop_of(body, width=2, condition="again = Identity(going)", rows=ROWS, **constants):
     """A loop that makes `y` from `x`, and some feeds."""
-    kind = f"float[{ROWS}, {width}]"
+    kind = f"float[{rows}, {width}]"
     model = parse(
         f"""(int64 n, {kind} start) => ({kind} end) {{
           [walk] end = Loop(n, yes, start) <body = g (int64 i, bool going, {kind} x) => (again, y) {{
@@ -131,6 +131,67 @@ def test_rows_stop_alone_only_if_the_finished_ones_are_frozen(body, condition, s
     assert_close(session.run(None, feeds), cudaep.asnumpy(eager.run(None, feeds)))
     assert session.last_run.trips == eager.last_run.trips
     assert ("independent" in session.explain()) == stops_alone
+
+
+def test_a_finished_row_still_fails_its_checks(device):
+    model = parse(
+        f"""(int64[{ROWS}] start, float[10] table) => (end, sums) {{
+          zeros = Cast<to = 1>(start)
+          end, sums = Loop(, yes, start, zeros) <body = g (int64 i, bool going, at, sum) => (again, to, new) {{
+            was = Less(at, ten)  term = Gather(table, at)  more = Add(sum, term)  new = Where(was, more, sum)
+            next = Add(at, one)  to = Where(was, next, at)  on = Less(to, ten)  {_ANY}
+          }}>
+        }}""",
+        yes=True,
+        ten=10,
+        one=1,
+        none=0,
+    )
+    with pytest.raises(cudaep.Error, match=r"trip 1 of .*: index 10 is out of range"):
+        cudaep.InferenceSession(model, device).run(None, {"start": np.arange(ROWS) % 10, "table": noise(10)})
+
+
+@pytest.mark.parametrize("body", ["y = Sin(x)", ROTATION], ids=["in place", "copied"])
+def test_one_program_runs_any_number_of_rows(body, device, monkeypatch):
+    model, feeds = loop_of(body, half=0.5, rows="N")
+    session, made = cudaep.InferenceSession(model, device), count_translations(monkeypatch)
+    for rows in (2000, 1999, 65, 1, 0, 777):
+        assert_agrees(session, model, feeds | {"n": 50, "start": noise(rows, 2) / 9})
+        assert "independent" in session.explain()
+    assert len(made) <= 2
+
+
+@pytest.mark.parametrize("condition", ["Identity(going)", "Less(later, limit)"])
+def test_a_loop_with_no_rows_still_makes_its_trips(condition, compiled):
+    model = parse(
+        f"""(int64 n, float[2000] all) => (end, time) {{
+          keep = Greater(all, zero)  start = Compress(all, keep)
+          end, time = Loop(n, yes, start, zero) <body = g (int64 i, bool going, x, t) => (again, y, later) {{
+            later = Add(t, one)  z = Sin(x)  y = Sin(z)  again = {condition}
+          }}>
+        }}""",
+        yes=True,
+        zero=np.float32(0),
+        one=np.float32(1),
+        limit=np.float32(4),
+    )
+    session = compiled(model)
+    assert_agrees(session, model, {"n": 9, "all": noise(2000)})
+    assert "eager" not in session.explain()
+    assert_agrees(session, model, {"n": 7, "all": -np.ones(2000, np.float32)})
+    assert session.last_run.trips == (4 if "Less" in condition else 7)
+
+
+def test_a_recurrent_operator_runs_by_rows(device):
+    model = parse(
+        "(float[T, B, 5] x, int32[B] lengths) => (y, h) { y, h = GRU<hidden_size = 6>(x, w, r, , lengths) }",
+        w=noise(1, 18, 5) / 3,
+        r=noise(1, 18, 6) / 3,
+    )
+    session, eager = cudaep.InferenceSession(model, device), cudaep.InferenceSession(model, "cpu", "eager")
+    for rows in (100, 67, 0):
+        feeds = {"x": noise(7, rows, 5), "lengths": np.arange(rows, dtype=np.int32) % 8}
+        assert_close(session.run(None, feeds), eager.run(None, feeds))
 
 
 def test_a_fault_names_its_row_and_is_the_earliest(compiled):

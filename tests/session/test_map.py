@@ -7,6 +7,9 @@ import pytest
 
 import cudaep
 from bench import workloads
+from cudaep._compiler import translate
+from cudaep._execution import program_files
+from cudaep._graph import MAP
 from tests.session.support import FOREVER, accumulator, f32, lookup, parse, ramp
 
 TIERS = ["auto", "eager"]
@@ -56,6 +59,26 @@ def test_the_number_of_instances_may_change(device):
     session = cudaep.InferenceSession(accumulator(), device)
     for count in (20, 1, 33):
         assert_as_runs(session, {"n": 3, "x": ramp(count, 3), "step": -ramp(count, 3)}, ["x", "step"])
+
+
+def test_instances_stay_side_by_side_when_sizes_are_known_only_at_run_time(device, monkeypatch):
+    made = []
+    monkeypatch.setattr(program_files, "translate", lambda *given: made.append(translate(*given)) or made[-1])
+    model = parse(
+        """(int64 n, float x) => (y, history) {
+          y, history = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w, w) { u = Cos(v)  w = Sin(u) }>
+        }"""
+    )
+    session = cudaep.InferenceSession(model, device)
+    for trips, count in [(9, 500), (5, 333), (0, 70)]:
+        starts = ramp(count)
+        y, history = cudaep.asnumpy(session.map(None, {"n": trips, "x": starts}, "x"))
+        assert history.shape == (count, trips)
+        for trip in range(trips):
+            starts = np.sin(np.cos(starts))
+            np.testing.assert_allclose(history[:, trip], starts, atol=1e-5)
+        np.testing.assert_allclose(y, starts, atol=1e-5)
+    assert [program.loops[MAP].by_rows is not None for program in made] == [True, True]
 
 
 def test_programs_over_other_inputs_of_one_shape_are_kept_apart(device):

@@ -7,7 +7,7 @@ row that it is made for.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cudaep._compiler.lower import expressions as e
@@ -20,8 +20,8 @@ from cudaep._primitives import Dim, Shape, Sym, dims
 class Body:
     """A loop's body without its reservations and its library calls, and what it does with memory and variables."""
 
-    def __init__(self, loop: s.While, liveness: Liveness) -> None:
-        self.loop = loop
+    def __init__(self, loop: s.While, liveness: Liveness, reserved: Mapping[Buffer, Shape]) -> None:
+        self.loop, self._reserved = loop, reserved
         self.block = _plain(loop.body)
         self.statements = list(s.every(self.block))
         self.stages = [x for x in self.statements if isinstance(x, s.Stage)]
@@ -58,8 +58,14 @@ class Body:
         """The number of a written buffer's elements, if that is the same on every trip."""
         if buffer.size is not None:
             return buffer.size // buffer.dtype.itemsize
-        counts = {dims.product(shape) for shape in self.sizes[buffer]}
+        earlier = [self._reserved[buffer]] if buffer in self._reserved else []
+        counts = {dims.product(shape) for shape in self.sizes[buffer] or earlier}
         return counts.pop() if len(counts) == 1 and self.is_invariant(counts) else None
+
+    def known_count(self, buffer: Buffer) -> Dim:
+        count = self.count(buffer)
+        assert count is not None
+        return count
 
     def appended(self, buffer: Buffer) -> Shape | None:
         """The shape of a row of a buffer that grows by one on each trip, as a scan output does."""
@@ -74,6 +80,18 @@ class Body:
         """Each access of a written buffer by its address, with its statement."""
         for x in self.statements:
             yield from ((x, access) for access in accesses_of(x) if access.buffer in self.written)
+
+
+def note_reservations(statement: s.Statement, reserved: dict[Buffer, Shape]) -> None:
+    """Keep up the shapes that buffers are known to be `reserved` for, so that they hold in and after a statement."""
+    for x in s.every([statement]):
+        if isinstance(x, s.Reserve | s.Copy) and reserved.get(x.buffer) != x.shape:
+            reserved.pop(x.buffer, None)
+        if any(isinstance(written, Variable) for written in x.writes):
+            for buffer in [key for key, shape in reserved.items() if not x.writes.isdisjoint(e.variables_of(shape))]:
+                del reserved[buffer]
+    if isinstance(statement, s.Reserve | s.Copy) and statement.buffer.size is None:
+        reserved[statement.buffer] = statement.shape
 
 
 def accesses_of(statement: s.Statement) -> list[Access]:
@@ -116,7 +134,8 @@ def _lies_within(offset: Dim, extents: Shape, size: Dim) -> bool:
             if dims.bounds(step)[0] < 0:
                 return False
             least, most = least - step * AXES[k], most + step * (extent - 1 - AXES[k])
-    return dims.bounds(least)[0] >= 0 and dims.less(most, size) is True
+    # An offset in memory never wraps, though `dims.less` must allow for that with a size that is fed.
+    return dims.bounds(least)[0] >= 0 and dims.bounds(size - most)[0] > 0
 
 
 def keeps_to_row(offset: Dim, extents: Shape, row: Sym, stride: Dim, rows: Dim) -> bool:
@@ -135,6 +154,10 @@ class RowAxis:
     extent: Dim
     axes: dict[s.Stage, int] = field(default_factory=dict)
     strides: dict[Buffer, Dim] = field(default_factory=dict)
+
+    def decides(self, guard: s.Guard) -> bool:
+        """Whether a check is on each row's own values."""
+        return any(not stage.kills.isdisjoint(guard.reads) for stage in self.axes)
 
 
 def row_axes(body: Body) -> list[RowAxis]:

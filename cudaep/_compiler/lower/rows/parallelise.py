@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from cudaep._compiler.lower import memory
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import Machine
+from cudaep._compiler.lower.expressions import Buffer
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.rows import dependence, plans, slices
 from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.rows.unrolling import unroll_and_jam
+from cudaep._compiler.program import Check
+from cudaep._primitives import Shape, dims
 
 
-def parallelise(lowered: s.Lowered, machine: Machine) -> None:
+def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str], bool]) -> None:
     """Run by rows each outermost loop that allows it and gains by it, and in the others what stretches allow it."""
     if not any(isinstance(x, s.While) for x in s.every(lowered.block)):
         return
@@ -19,27 +24,30 @@ def parallelise(lowered: s.Lowered, machine: Machine) -> None:
     program = memory.coalesced(lowered.block)
     liveness, local_bytes = Liveness(program), slices.LOCAL_BYTES
 
-    def visit(block: s.Block) -> None:
+    def visit(block: s.Block, reserved: dict[Buffer, Shape]) -> None:
         nonlocal local_bytes
         done: s.Block = []
         for statement in block:
             new = None
+            dependence.note_reservations(statement, reserved)
             if isinstance(statement, s.While):
-                new = _by_rows(dependence.Body(statement, liveness), machine, local_bytes)
+                new = _by_rows(dependence.Body(statement, liveness, reserved), machine, local_bytes, may_assume)
             for inner in statement.blocks if new is None else ():
-                visit(inner)
+                visit(inner, dict(reserved))
             done += new or [statement]
             if machine.is_gpu:  # The functions of a kernel each have shared memory of their own.
                 local_bytes -= sum(x.local_bytes for x in s.every(new or []) if isinstance(x, Rows))
         block[:] = done
 
-    visit(program)
+    visit(program, {})
     if any(isinstance(x, Rows) for x in s.every(program)):
         lowered.block = program
     unroll_and_jam(lowered.block)
 
 
-def _by_rows(body: dependence.Body, machine: Machine, local_bytes: int) -> s.Block | None:
+def _by_rows(
+    body: dependence.Body, machine: Machine, local_bytes: int, may_assume: Callable[[str], bool]
+) -> s.Block | None:
     if any(isinstance(x, s.Deliver) for x in body.statements):
         return None
     if dependence.is_map(body) and (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is not None:
@@ -48,4 +56,24 @@ def _by_rows(body: dependence.Body, machine: Machine, local_bytes: int) -> s.Blo
     axes = [] if body.loop.activity is not None and body.carried else dependence.row_axes(body)
     if not axes or (found := plans.for_rows(body, axes, machine)) is None:
         return None
-    return slices.of_rows(body, found[1], found[0], machine, local_bytes)
+    plan, axes = found
+    # A finished row that went on could still fail a check.
+    checks = (x for x in body.statements if isinstance(x, s.Guard) and x.check.description.problem is not None)
+    if body.loop.activity is not None and any(axis.decides(x) for x in checks for axis in axes):
+        return None
+    has_rows, assumed = dims.all_of(*(axis.extent > 0 for axis in axes)), list[s.Statement]()
+    if has_rows is not True and _has_common_work(body, axes):
+        # An operator's own loop has no path.
+        path = body.loop.path or min(s.origins_of(body.statements), default="")
+        if not may_assume(path):
+            return None
+        assumed.append(s.Guard(s.Check(has_rows, [], Check(path, "Loop", (), None))))
+    block = slices.of_rows(body, axes, plan, machine, local_bytes)
+    return None if block is None else [*assumed, *block]
+
+
+def _has_common_work(body: dependence.Body, axes: Sequence[dependence.RowAxis]) -> bool:
+    """Whether the loop does something even without rows, which no group would then be there to do."""
+    if body.carried or body.loop.going is not None or any(isinstance(x, s.Guard) for x in body.statements):
+        return True
+    return any(axis.strides.get(x, 0) == 0 for x in body.carried_buffers for axis in axes)

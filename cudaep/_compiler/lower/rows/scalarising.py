@@ -176,9 +176,9 @@ def _written(writes: Sequence[tuple[Variable | Access, Expr]], stage: s.Stage) -
     return [*block, s.Assign(targets, values, origins=stage.origins)] if targets else block
 
 
-def hoist_loads(block: s.Block, positions: Sequence[Variable]) -> s.Block:
-    """The block, with its loop's loads of the row's own parameters before the loop, which must make a trip."""
-    at, loop = next((k, x) for k, x in enumerate(block) if isinstance(x, s.While) and x.path is not None)
+def hoist_loads(block: s.Block, trip: Variable, positions: Sequence[Variable]) -> s.Block:
+    """The block, with the loads of a row's own parameters before the loop that counts `trip`, which must make one."""
+    at, loop = next((k, x) for k, x in enumerate(block) if isinstance(x, s.While) and x.trip is trip)
     written = set().union(*(x.writes for x in s.every(loop.body)))
     held: dict[Expr, Variable] = {}
     for statement in itertools.takewhile(lambda x: not any(isinstance(y, s.Guard) for y in s.every([x])), loop.body):

@@ -195,9 +195,8 @@ def of_rows(body: Body, axes: Sequence[RowAxis], plan: Plan, machine: Machine, l
         row: Dim = 0
         for scalar, extent in zip(tile.positions, extents, strict=True):
             row = row * extent + scalar.as_dim()
-        block = scalarising.hoist_loads(
-            build.scalarised(block, tile.counts, row, dims.product(extents)), tile.positions
-        )
+        block = build.scalarised(block, tile.counts, row, dims.product(extents))
+        block = scalarising.hoist_loads(block, loop.trip, tile.positions)
     private = {} if plan.is_scalar else build.private(tile.counts, shell.groups, False)
     build.places = {buffer: build.places[own] for buffer, own in tile.own.items()}
     expected = dims.minimum(count, loop.passes) if loop.going is not None else count
@@ -233,7 +232,7 @@ def _group_of_rows(
     fetch: s.Block = []
     stow: s.Block = []
     for buffer in tile.state:
-        source, count = buffer, body.count(buffer) or 0
+        source, count = buffer, body.known_count(buffer)
         if buffer in body.at_top and tile.is_common(buffer):
             # One group would write it back while another has yet to read it.
             source = temporary(buffer.dtype, (count,))
@@ -259,10 +258,7 @@ def _naming_rows(block: s.Block, tile: tiling.Tile, axes: Sequence[RowAxis]) -> 
             return s.with_blocks(statement, lambda inner: list(map(named, inner)))
         if not isinstance(statement, s.Guard) or (problem := (check := statement.check).description.problem) is None:
             return statement
-        pairs = zip(tile.positions, axes, strict=True)
-        at = [
-            x.as_dim() for x, axis in pairs if any(not stage.kills.isdisjoint(statement.reads) for stage in axis.axes)
-        ]
+        at = [x.as_dim() for x, axis in zip(tile.positions, axes, strict=True) if axis.decides(statement)]
         if not at:
             return statement
         first = len(check.reported) - len(check.description.loops)
@@ -276,7 +272,7 @@ def _naming_rows(block: s.Block, tile: tiling.Tile, axes: Sequence[RowAxis]) -> 
 
 def own_buffers(body: Body) -> dict[Buffer, Dim]:
     """The buffers that each of a loop's independent trips has for itself, with their numbers of elements."""
-    return {x: body.count(x) or 0 for x in body.buffers if x not in body.carried_buffers}
+    return {x: body.known_count(x) for x in body.buffers if x not in body.carried_buffers}
 
 
 def of_trips(body: Body, plan: Plan, machine: Machine, local_bytes: int) -> s.Block:

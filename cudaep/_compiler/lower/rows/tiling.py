@@ -87,8 +87,7 @@ class Tile:
         self.block = self._block(body.block)
 
     def _wide_shape(self, buffer: Buffer) -> Shape:
-        count = self._body.count(buffer)
-        shape = None if count is None else _shape(buffer, count, self._axes)
+        shape = _shape(buffer, self._body.known_count(buffer), self._axes)
         assert shape is not None
         return shape
 
