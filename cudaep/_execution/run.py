@@ -135,8 +135,10 @@ class Run:
         """Stop a run that is past `max_trips`. Independent rows count their trips after they have made them."""
         if self.counters.trips > self.max_trips:
             self.counters.trips = self.max_trips
-            if (at := self.position) is not None:
+            if (at := self.position) is not None and at.path != MAP:
                 self._position = at.path, min(at.trips, self.max_trips), at.limit
+            elif at is not None and at.trips >= at.limit:
+                self._position = None  # The instances have spent the trips together, and none is unfinished.
             self.poll(wants_trip=True)
 
     def start_trip(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from cudaep._execution import Position, Run
-from cudaep._graph import printable
+from cudaep._graph import MAP, printable
 
 _STANDS_FOR_NO_LIMIT = 2**31 - 1
 """Exporters give a while loop the largest int32 or int64 as its trip count."""
@@ -28,7 +28,7 @@ def progress_bar(run: Run) -> Iterator[None]:
                 bar.close()
             path, total = position.path, max(position.limit, 0) if position.limit < _STANDS_FOR_NO_LIMIT else None
             # tqdm escapes a notebook's HTML itself, but not a terminal's control codes.
-            bar = tqdm(desc=printable(path), total=total, unit=" trips", miniters=1)
+            bar = tqdm(desc=printable(path), total=total, unit=" instances" if path == MAP else " trips", miniters=1)
         bar.update(position.trips - bar.n)
 
     run.on_progress = show

@@ -142,6 +142,13 @@ def test_an_instance_that_never_ends_can_be_stopped(device, tier):
     session.map(None, feeds | {"trips": np.full(40, 5)}, ["trips"], max_trips=200)
 
 
+def test_a_budget_that_all_instances_exceed_together_blames_none(device):
+    pendulum = workloads.scalar_ode(30)
+    session, feeds = cudaep.InferenceSession(pendulum.model, device), pendulum.feeds | {"angle": ramp(300)}
+    with pytest.raises(cudaep.Error, match="the run was stopped, because it needs more than max_trips=100 "):
+        session.map(None, feeds, "angle", max_trips=100)
+
+
 @pytest.mark.parametrize(
     ("feeds", "over", "message"),
     [
