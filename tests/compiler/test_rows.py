@@ -207,6 +207,24 @@ def test_a_fault_names_its_row_and_is_the_earliest(compiled):
     assert_agrees(session, model, feeds | {"n": 4})
 
 
+def test_a_trip_that_updates_its_element_is_not_blamed_for_a_later_one(device):
+    model = parse(
+        f"""(int64 n, int64[{ROWS}] start, float[10] table) => (end, found) {{
+          zeros = Cast<to = 1>(start)
+          end, found = Loop(n, , start, zeros) <body = g (int64 i, bool going, x, y) => (going, x1, y1) {{
+            at = Reshape(i, cell)  old = Gather(x, i)  new = Add(old, five)  one = Unsqueeze(new, first)
+            x1 = ScatterND(x, at, one)  value = Gather(table, one)  sine = Sin(value)  y1 = ScatterND(y, at, sine)
+          }}>
+        }}""",
+        cell=[1, 1],
+        first=[0],
+        five=5,
+    )
+    feeds = {"n": ROWS, "start": np.where(np.arange(ROWS) == 40, 7, 2), "table": noise(10)}
+    with pytest.raises(cudaep.Error, match=r"trip 40 of .*: index 12 is out of range"):
+        cudaep.InferenceSession(model, device).run(None, feeds)
+
+
 def test_budgets_and_cancelling_stop_rows_that_never_end(compiled, monkeypatch):
     monkeypatch.setattr(slices, "_slice", lambda _: 20_000)
     model, feeds = loop_of(ROTATION, half=0.5)

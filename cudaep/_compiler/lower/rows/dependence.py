@@ -26,6 +26,8 @@ class Body:
         self.statements = list(s.every(self.block))
         self.stages = [x for x in self.statements if isinstance(x, s.Stage)]
         self.copies = [x for x in self.statements if isinstance(x, s.Copy)]
+        self.guards = [x for x in self.statements if isinstance(x, s.Guard)]
+        self.loaded = {node.access.buffer for x in self.statements for node in x.nodes if node.op == "load"}
         self.written: dict[s.Resource, None] = {}
         self.sizes: defaultdict[Buffer, list[Shape]] = defaultdict(list)
         """The shapes for which each buffer is reserved."""

@@ -58,7 +58,7 @@ def _by_rows(
         return None
     plan, axes = found
     # A finished row that went on could still fail a check.
-    checks = (x for x in body.statements if isinstance(x, s.Guard) and x.check.description.problem is not None)
+    checks = (x for x in body.guards if x.check.description.problem is not None)
     if body.loop.activity is not None and any(axis.decides(x) for x in checks for axis in axes):
         return None
     has_rows, assumed = dims.all_of(*(axis.extent > 0 for axis in axes)), list[s.Statement]()
@@ -74,6 +74,6 @@ def _by_rows(
 
 def _has_common_work(body: dependence.Body, axes: Sequence[dependence.RowAxis]) -> bool:
     """Whether the loop does something even without rows, which no group would then be there to do."""
-    if body.carried or body.loop.going is not None or any(isinstance(x, s.Guard) for x in body.statements):
+    if body.carried or body.loop.going is not None or body.guards:
         return True
     return any(axis.strides.get(x, 0) == 0 for x in body.carried_buffers for axis in axes)

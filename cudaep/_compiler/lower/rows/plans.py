@@ -95,7 +95,7 @@ def _weights(body: Body, axis: RowAxis | None) -> int:
 
 
 def _tiled_plan(body: Body, axes: Sequence[RowAxis], row: tiling.Tile, rows: int, machine: Machine) -> Plan | None:
-    last, checks = magnitude(axes[-1].extent), any(isinstance(x, s.Guard) for x in body.statements)
+    last, checks = magnitude(axes[-1].extent), bool(body.guards)
     if machine.is_gpu:
         width = _widest(row.block)
         # A fault names its row, so a body with checks has a group for each.
@@ -149,7 +149,10 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
     loop = body.loop
     assert loop.limit is not None
     rows, options = max(costs.passes(loop), 1), []
-    if rows >= LANES and scalarising.can_scalarise(body.block):
+    # After a fault the earlier lanes start again, to see if they fail too, and must then find what they found before.
+    reads_its_results = not body.loaded.isdisjoint(body.carried_buffers)
+    may_be_scalar = machine.is_gpu or not (reads_its_results and body.guards)
+    if rows >= LANES and may_be_scalar and scalarising.can_scalarise(body.block):
         plan = _scalar_plan(rows, loop.limit, False, machine)
         options.append((_row(plan, body.block, counts) * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
     if not machine.is_gpu:

@@ -38,11 +38,10 @@ def shared_buffers(body: Body) -> list[Buffer]:
 def can_tile(body: Body, axes: Sequence[RowAxis]) -> bool:
     """Whether each written buffer can be shared among the groups, or else cut into a part for each."""
     shared = shared_buffers(body)
-    loaded = {node.data[0] for x in body.statements for node in x.nodes if node.op == "load"}
     for buffer in shared:
         is_sized = body.count(buffer) is not None or (body.loop.going is None and body.appended(buffer) is not None)
         is_common = any(axis.strides.get(buffer, 0) == 0 for axis in axes)
-        if not is_sized or (is_common and buffer in loaded):
+        if not is_sized or (is_common and buffer in body.loaded):
             return False
     counts = {x: body.count(x) for x in body.buffers if x not in shared}
     if any(count is None or _shape(x, count, axes) is None for x, count in counts.items()):
