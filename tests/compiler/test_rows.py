@@ -9,7 +9,7 @@ import pytest
 import cudaep
 from bench import workloads
 from cudaep._compiler import translate
-from cudaep._compiler.lower.rows import slices
+from cudaep._compiler.lower.rows import plans, slices
 from cudaep._devices.cuda import nvrtc
 from cudaep._execution import LAUNCHES
 from tests.compiler.support import _request, assert_agrees, assert_close, count_translations, noise, translated
@@ -69,6 +69,13 @@ def test_a_thread_keeps_its_row_in_registers():
     assert "sinf" in loop
     assert "[" not in loop
     assert not any(x.spill_bytes for x in nvrtc.resources(on_h100(model, feeds).source, "sm_90").values())
+
+
+def test_a_row_too_long_for_registers_is_not_written_out(monkeypatch):
+    monkeypatch.setattr(plans, "_cheapest", lambda options, *_: options[0][1])
+    short, long = (translated(*loop_of("y = Sin(x)", width)) for width in (70, 200))
+    assert short.loops["walk"].by_rows.startswith("a vector lane")
+    assert short.source.count("\n") == long.source.count("\n")
 
 
 def test_a_condition_over_all_rows_keeps_one_stage_and_one_grid_barrier():

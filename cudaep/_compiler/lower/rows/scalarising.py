@@ -30,7 +30,11 @@ Point = dict[dims.Atom, Dim]
 
 
 def is_unrolled(stage: s.Stage) -> bool:
-    return dims.is_static(stage.extents) and math.prod(map(int, stage.extents)) <= _MOST_UNROLLED_POINTS
+    if not dims.is_static(stage.extents) or math.prod(map(int, stage.extents)) > _MOST_UNROLLED_POINTS:
+        return False
+    # More results would stay in memory anyway, and GCC takes quadratic time over the addresses of a loop.
+    reduced = stage.reduction.axes if stage.reduction else ()
+    return math.prod(int(x) for k, x in enumerate(stage.extents) if k not in reduced) <= _MOST_VARIABLES
 
 
 def can_scalarise(block: s.Block) -> bool:
