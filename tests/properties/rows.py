@@ -103,7 +103,7 @@ class Writer:
 
 
 def wide_loop(rng):
-    """A model, and feeds of two sizes."""
+    """A model, and feeds of two lengths and then with fewer rows."""
     rows = [(37,), (80,), (3, 24), (70,)][rng.integers(4)]
     writer = Writer(rng, rows, [1, 2, 3, 8, 20, 70][rng.integers(6)])
     shape, kind = (*rows, writer.width), writer.pick(["counted", "frozen", "timed", "joint"])
@@ -134,14 +134,23 @@ def wide_loop(rng):
     outputs = ", ".join(["x1", "y1", "left1", "clock1", *["history"] * len(scanned)])
     results = ", ".join(node(lines, "Identity", x) for x in [again, *new, left, clock, *scanned])
     inner = ", ".join(map(str, shape[1:]))
-    text = f"""(int64 n, float[N, {inner}] x0, float[?, N, {inner}] inputs) => ({outputs}) {{
+    constants = {"yes": True, "zero": np.float32(0), "trips": rng.integers(0, 9, (*rows, 1)), **writer.constants}
+    own = {name: constants.pop(name) for name, x in list(constants.items()) if np.shape(x)[:-1] == rows}
+    declared = "".join(
+        f", {'int64' if x.dtype == np.int64 else 'float'}[N, {', '.join(map(str, x.shape[1:]))}] {name}"
+        for name, x in own.items()
+    )
+    text = f"""(int64 n, float[N, {inner}] x0, float[?, N, {inner}] inputs{declared}) => ({outputs}) {{
       y0 = Cos(x0)
       [outer] {outputs} = Loop(n, yes, x0, y0, trips, zero) <
         body = step (int64 i, bool going, x, y, left, clock) => ({results}) {{ {" ".join(lines)} }}>
     }}"""
-    constants = {"yes": True, "zero": np.float32(0), "trips": rng.integers(0, 9, (*rows, 1)), **writer.constants}
-    start = rng.normal(size=shape).astype(np.float32)
-    feeds = [{"n": n, "x0": start, "inputs": rng.normal(size=(n + 1, *shape)).astype(np.float32)} for n in (9, 5)]
+    own["x0"] = rng.normal(size=shape).astype(np.float32)
+    feeds = [
+        {"n": n, "inputs": rng.normal(size=(n + 1, count, *shape[1:])).astype(np.float32)}
+        | {name: x[:count] for name, x in own.items()}
+        for n, count in [(9, rows[0]), (5, rows[0]), (6, rows[0] - 1)]
+    ]
     return parse(text, **constants), feeds
 
 
