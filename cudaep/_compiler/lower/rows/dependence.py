@@ -18,7 +18,10 @@ from cudaep._primitives import Dim, Shape, Sym, dims
 
 
 class Body:
-    """A loop's body without its reservations and its library calls, and what it does with memory and variables."""
+    """A loop's body without its reservations and its library calls, and what it does with memory and variables.
+
+    `reserved` has the shapes of the buffers that got their room before the loop.
+    """
 
     def __init__(self, loop: s.While, liveness: Liveness, reserved: Mapping[Buffer, Shape]) -> None:
         self.loop, self._reserved = loop, reserved

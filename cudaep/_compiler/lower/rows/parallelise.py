@@ -53,8 +53,8 @@ def _by_rows(
     if dependence.is_map(body) and (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is not None:
         return slices.of_trips(body, plan, machine, local_bytes)
     # Rows that stop at different trips would disagree on the variables that all have.
-    axes = [] if body.loop.activity is not None and body.carried else dependence.row_axes(body)
-    if not axes or (found := plans.for_rows(body, axes, machine)) is None:
+    candidates = [] if body.loop.activity is not None and body.carried else dependence.row_axes(body)
+    if not candidates or (found := plans.for_rows(body, candidates, machine)) is None:
         return None
     plan, axes = found
     # A finished row that went on could still fail a check.
