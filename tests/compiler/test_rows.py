@@ -9,10 +9,10 @@ import pytest
 import cudaep
 from bench import workloads
 from cudaep._compiler import translate
-from cudaep._compiler.lower.rows import slices
+from cudaep._compiler.lower.rows import plans, slices
 from cudaep._devices.cuda import nvrtc
 from cudaep._execution import LAUNCHES
-from tests.compiler.support import _request, assert_agrees, assert_close, noise, translated
+from tests.compiler.support import _request, assert_agrees, assert_close, count_translations, noise, translated
 from tests.session.support import FOREVER, parse
 
 ROWS = 600
@@ -22,9 +22,9 @@ def on_h100(model, feeds):
     return translate(*_request(model, feeds, LAUNCHES, 132))
 
 
-def loop_of(body, width=2, condition="again = Identity(going)", **constants):
+def loop_of(body, width=2, condition="again = Identity(going)", rows=ROWS, **constants):
     """A loop that makes `y` from `x`, and some feeds."""
-    kind = f"float[{ROWS}, {width}]"
+    kind = f"float[{rows}, {width}]"
     model = parse(
         f"""(int64 n, {kind} start) => ({kind} end) {{
           [walk] end = Loop(n, yes, start) <body = g (int64 i, bool going, {kind} x) => (again, y) {{
@@ -75,6 +75,13 @@ def test_a_thread_keeps_its_row_in_registers():
     assert "sinf" in loop
     assert "[" not in loop
     assert not any(x.spill_bytes for x in nvrtc.resources(on_h100(model, feeds).source, "sm_90").values())
+
+
+def test_a_row_too_long_for_registers_is_not_written_out(monkeypatch):
+    monkeypatch.setattr(plans, "_cheapest", lambda options, *_: options[0][1])
+    short, long = (translated(*loop_of("y = Sin(x)", width)) for width in (70, 200))
+    assert short.loops["walk"].by_rows.startswith("a vector lane")
+    assert short.source.count("\n") == long.source.count("\n")
 
 
 def test_a_condition_over_all_rows_keeps_one_stage_and_one_grid_barrier():
@@ -139,6 +146,67 @@ def test_rows_stop_alone_only_if_the_finished_ones_are_frozen(body, condition, s
     assert ("independent" in session.explain()) == stops_alone
 
 
+def test_a_finished_row_still_fails_its_checks(device):
+    model = parse(
+        f"""(int64[{ROWS}] start, float[10] table) => (end, sums) {{
+          zeros = Cast<to = 1>(start)
+          end, sums = Loop(, yes, start, zeros) <body = g (int64 i, bool going, at, sum) => (again, to, new) {{
+            was = Less(at, ten)  term = Gather(table, at)  more = Add(sum, term)  new = Where(was, more, sum)
+            next = Add(at, one)  to = Where(was, next, at)  on = Less(to, ten)  {_ANY}
+          }}>
+        }}""",
+        yes=True,
+        ten=10,
+        one=1,
+        none=0,
+    )
+    with pytest.raises(cudaep.Error, match=r"trip 1 of .*: index 10 is out of range"):
+        cudaep.InferenceSession(model, device).run(None, {"start": np.arange(ROWS) % 10, "table": noise(10)})
+
+
+@pytest.mark.parametrize("body", ["y = Sin(x)", ROTATION], ids=["in place", "copied"])
+def test_one_program_runs_any_number_of_rows(body, device, monkeypatch):
+    model, feeds = loop_of(body, half=0.5, rows="N")
+    session, made = cudaep.InferenceSession(model, device), count_translations(monkeypatch)
+    for rows in (2000, 1999, 65, 1, 0, 777):
+        assert_agrees(session, model, feeds | {"n": 50, "start": noise(rows, 2) / 9})
+        assert "independent" in session.explain()
+    assert len(made) <= 2
+
+
+@pytest.mark.parametrize("condition", ["Identity(going)", "Less(later, limit)"])
+def test_a_loop_with_no_rows_still_makes_its_trips(condition, compiled):
+    model = parse(
+        f"""(int64 n, float[2000] all) => (end, time) {{
+          keep = Greater(all, zero)  start = Compress(all, keep)
+          end, time = Loop(n, yes, start, zero) <body = g (int64 i, bool going, x, t) => (again, y, later) {{
+            later = Add(t, one)  z = Sin(x)  y = Sin(z)  again = {condition}
+          }}>
+        }}""",
+        yes=True,
+        zero=np.float32(0),
+        one=np.float32(1),
+        limit=np.float32(4),
+    )
+    session = compiled(model)
+    assert_agrees(session, model, {"n": 9, "all": noise(2000)})
+    assert "eager" not in session.explain()
+    assert_agrees(session, model, {"n": 7, "all": -np.ones(2000, np.float32)})
+    assert session.last_run.trips == (4 if "Less" in condition else 7)
+
+
+def test_a_recurrent_operator_runs_by_rows(device):
+    model = parse(
+        "(float[T, B, 5] x, int32[B] lengths) => (y, h) { y, h = GRU<hidden_size = 6>(x, w, r, , lengths) }",
+        w=noise(1, 18, 5) / 3,
+        r=noise(1, 18, 6) / 3,
+    )
+    session, eager = cudaep.InferenceSession(model, device), cudaep.InferenceSession(model, "cpu", "eager")
+    for rows in (100, 67, 0):
+        feeds = {"x": noise(7, rows, 5), "lengths": np.arange(rows, dtype=np.int32) % 8}
+        assert_close(session.run(None, feeds), eager.run(None, feeds))
+
+
 def test_a_fault_names_its_row_and_is_the_earliest(compiled):
     body = "at = Add(offsets, i)  [fetch] rate = Gather(table, at)  z = Mul(x, rate)  " + ROTATION.replace("(x)", "(z)")
     offsets = np.zeros((ROWS, 1), np.int64)
@@ -150,6 +218,24 @@ def test_a_fault_names_its_row_and_is_the_earliest(compiled):
     with pytest.raises(cudaep.Error, match="at trip 3 of 'walk', because it needs more than max_trips=3 "):
         session.run(None, feeds | {"n": 9}, max_trips=3)
     assert_agrees(session, model, feeds | {"n": 4})
+
+
+def test_a_trip_that_updates_its_element_is_not_blamed_for_a_later_one(device):
+    model = parse(
+        f"""(int64 n, int64[{ROWS}] start, float[10] table) => (end, found) {{
+          zeros = Cast<to = 1>(start)
+          end, found = Loop(n, , start, zeros) <body = g (int64 i, bool going, x, y) => (going, x1, y1) {{
+            at = Reshape(i, cell)  old = Gather(x, i)  new = Add(old, five)  one = Unsqueeze(new, first)
+            x1 = ScatterND(x, at, one)  value = Gather(table, one)  sine = Sin(value)  y1 = ScatterND(y, at, sine)
+          }}>
+        }}""",
+        cell=[1, 1],
+        first=[0],
+        five=5,
+    )
+    feeds = {"n": ROWS, "start": np.where(np.arange(ROWS) == 40, 7, 2), "table": noise(10)}
+    with pytest.raises(cudaep.Error, match=r"trip 40 of .*: index 12 is out of range"):
+        cudaep.InferenceSession(model, device).run(None, feeds)
 
 
 def test_budgets_and_cancelling_stop_rows_that_never_end(compiled, monkeypatch):
