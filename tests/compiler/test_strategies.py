@@ -180,3 +180,15 @@ def test_a_block_has_as_many_threads_as_its_loop_can_use():
     assert_agrees(session, model, feeds)
     (program,) = session._executor.programs.decisions().values()
     assert [(x.threads, x.shared_bytes > feeds["k"].nbytes) for x in program.code.entries] == [(1024, True)]
+
+
+@pytest.mark.parametrize("order", ["ascending", "descending"])
+def test_a_loop_fills_shared_memory_only_once_the_one_before_has_left_it(order, monkeypatch):
+    monkeypatch.setenv("CUDAEP_SIM_ORDER", order)
+    body = "<body = g (int64 i, bool c, v) => (c, w) {{ k = Mod(i, size)  u = Gather({}, k)  w = Add(u, v) }}>"
+    text = f"""(int64 n) => (a, b) {{
+        a = Loop(n, , zero) {body.format("first")}  b = Loop(n, , a) {body.format("second")} }}"""
+    first = np.arange(40, dtype=np.float32)
+    model = parse(text, zero=first[0], first=first, second=-3 * first, size=40)
+    found = run(cudaep.InferenceSession(model, "sim", "compiled", launch="block"), n=40)
+    assert_same(found, [np.float32(780), np.float32(-1560)])

@@ -168,7 +168,8 @@ class _Emitter:
         """A kernel's statements. They end with a stop, from which the next kernel goes on."""
         function, has_touched = self._function, False
         for stretch in kernel.stretches:
-            touches = any(_touches_memory(x) for x in s.every(stretch.block))
+            # Stretches use the same shared memory, even for constants.
+            touches = bool(stretch.shared.size) or any(_touches_memory(x) for x in s.every(stretch.block))
             function.body += _BARRIERS[Barrier.GRID] if touches and has_touched else []
             function.body += self._stretch_lines(stretch)
             has_touched |= touches
