@@ -101,3 +101,12 @@ def test_a_one_hot_sum_is_a_scatter(device, spoilt):
     feeds["labels"][:2], feeds["weights"][: len(spoilt), 0] = [3, 9], spoilt
     assert most_points(model, feeds) == 300
     np.testing.assert_array_equal(run(model, feeds, device), run(model, feeds, tier="eager"))
+
+
+@pytest.mark.parametrize("indices", ["top, at = TopK(x, all)", "at = ArgMax<axis = 1>(x)"])
+def test_indices_that_nothing_reads_overwrite_nothing(device, indices):
+    text = f"(float[24, 24] x, float z) => (kept, y) {{ kept = Neg(x)  {indices}  same = Expand(z, all)"
+    model, x = parse(text + "  y = Gather(same, at) }", all=[24]), noise(24, 24)
+    kept, y = run(model, {"x": x, "z": np.float32(3)}, device)
+    np.testing.assert_array_equal(kept, -x)
+    np.testing.assert_array_equal(y, 3)

@@ -14,6 +14,7 @@ from cudaep._compiler.lower.statements import (
     Call,
     Copy,
     Guard,
+    Parallel,
     Reserve,
     Resource,
     Stage,
@@ -217,12 +218,18 @@ def _merged(early: Stage, late: Stage) -> Stage:
 def _drop_dead_stores(program: Block) -> None:
     read = set().union(*(statement.reads for statement in every(program)))
 
+    def is_dead(resource: Resource) -> bool:
+        return isinstance(resource, Buffer) and resource not in read
+
     def trimmed(statement: Statement) -> Statement | None:
-        if isinstance(statement, Reserve):
-            return statement if statement.buffer in read else None
-        if isinstance(statement, Stage) and any(store.access.buffer not in read for store in statement.stores):
-            statement = replace(statement, stores=[store for store in statement.stores if store.access.buffer in read])
-            return statement if statement.stores or statement.reduction else None
+        # What writes a buffer must go with its reservation. That may be a sort or a product, as well as a store.
+        if isinstance(statement, Reserve | Parallel | Call) and all(map(is_dead, statement.writes)):
+            return None
+        if isinstance(statement, Stage) and any(map(is_dead, statement.writes)):
+            stores = [store for store in statement.stores if not is_dead(store.access.buffer)]
+            reduction = statement.reduction
+            is_unread = reduction and isinstance(reduction.target, Access) and is_dead(reduction.target.buffer)
+            return replace(statement, stores=stores, reduction=None if is_unread else reduction)
         return statement
 
     edit(program, trimmed)
