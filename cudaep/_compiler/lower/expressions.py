@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -163,6 +163,13 @@ def apply(op: str, dtype: DType, *args: Expr) -> Expr:
         if isinstance(a, int) or isinstance(b, int):
             return index(a * b)
     return args[0] if op == "cast" and args[0].dtype == dtype else expr(op, dtype, args)
+
+
+def moved(positions: Mapping[dims.Atom, Dim], node: Expr) -> Expr:
+    """One node with other positions along some axes, for `rewrite` to apply to all."""
+    if node.op == "load":
+        return load(node.access._replace(offset=dims.substitute(node.access.offset, positions)))
+    return index(dims.substitute(node.data, positions)) if node.op == "index" else node
 
 
 def if_less(position: Dim, bound: Dim, below: Expr, otherwise: Expr) -> Expr:

@@ -82,7 +82,7 @@ def _split(stage: s.Stage, parts: int) -> s.Block:
         buffer, outer = temporary(dtype, (*shape, *count)), range(len(kept), len(kept) + len(count))
         place = dense(buffer, (*shape, *count), (*outer, *order))
         own = place.at([*(e.AXES[k] for k in kept), *(e.AXES[k + 1] for k in outer)])
-        moved = stage.rewritten(functools.partial(_moved, {e.ATOMS[axis]: e.AXES[axis] + start}), lambda _: own)
+        moved = stage.rewritten(functools.partial(e.moved, {e.ATOMS[axis]: e.AXES[axis] + start}), lambda _: own)
         extents = (*stage.extents[:axis], extent, *stage.extents[axis + 1 :], *count)
         part = s.Stage(extents, reduction=moved.reduction, origins=stage.origins)
         statements.extend([s.Reserve(buffer, (*shape, *count)), libraries.gemm(part) or part])
@@ -96,7 +96,7 @@ def _split(stage: s.Stage, parts: int) -> s.Block:
     renumbered = {e.ATOMS[old]: e.AXES[new] for new, old in enumerate(kept)}
     result = target._replace(offset=dims.substitute(target.offset, renumbered))
     if parts <= _MOST_UNROLLED:
-        terms = [_moved({e.ATOMS[len(kept)]: k}, e.load(each)) for k in range(parts)]
+        terms = [e.moved({e.ATOMS[len(kept)]: k}, e.load(each)) for k in range(parts)]
     else:
         total = dense(temporary(dtype, shape), shape, order).at(e.AXES[: len(kept)])
         adding = s.Reduction("add", (len(kept),), e.load(each), total)
@@ -105,10 +105,3 @@ def _split(stage: s.Stage, parts: int) -> s.Block:
     value = e.apply("cast", result.buffer.dtype, functools.reduce(add, terms + rest))
     statements.append(s.Stage(shape, [s.Store(result, value)], origins=stage.origins))
     return statements
-
-
-def _moved(positions: dict[dims.Atom, Dim], node: e.Expr) -> e.Expr:
-    """A node with other positions along some axes."""
-    if node.op == "load":
-        return e.load(node.access._replace(offset=dims.substitute(node.access.offset, positions)))
-    return e.index(dims.substitute(node.data, positions)) if node.op == "index" else node

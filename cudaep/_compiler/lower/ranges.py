@@ -88,9 +88,7 @@ def restricted(stage: Stage, ranges: Ranges, moved: Mapping[int, Dim] = {}) -> S
         if node.op == "if_less":
             position, bound, below, otherwise = node.args
             return select(position.data, bound.data, below, otherwise, ranges)
-        if node.op == "index":
-            return e.index(dims.substitute(node.data, values))
-        return e.load(move(node.access)) if node.op == "load" else node
+        return e.moved(values, node)
 
     return stage.rewritten(change, move)
 

@@ -6,6 +6,7 @@ few neighbouring runs into one. No run keeps more keys than are asked for, so a 
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from cudaep._compiler.lower.parts import (
 from cudaep._compiler.lower.places import dense, row_major, temporary
 from cudaep._devices import BLOCK_THREADS
 from cudaep._dtypes import INT64
-from cudaep._primitives import Dim, dims
+from cudaep._primitives import dims
 
 _SHORTEST_CHUNK, _MOST_CHUNKS = TERMS_PER_THREAD * BLOCK_THREADS, 1024
 _LONG_ROW = 4 * _SHORTEST_CHUNK
@@ -60,7 +61,8 @@ def _in_chunks(found: Recurrence) -> s.Block:
     shape, number = (*(stage.extents[axis] for axis in kept), whole), e.AXES[len(stage.extents)]
     totals = dense(temporary(found.term.dtype, shape), shape, row_major(len(shape)))
     row = [e.AXES[axis] for axis in kept]
-    term = _moved(found.term, found.axis, e.AXES[found.axis] + number * chunk)
+    in_chunk = {e.ATOMS[found.axis]: e.AXES[found.axis] + number * chunk}
+    term = e.rewrite([found.term], functools.partial(e.moved, in_chunk))[found.term]
     extents = (*stage.extents[: found.axis], chunk, *stage.extents[found.axis + 1 :], whole)
     total = s.Reduction(found.op, (found.axis,), term, totals.at([*row, number]))
     first, origins = totals.at([*row, 0]), stage.origins
@@ -69,17 +71,6 @@ def _in_chunks(found: Recurrence) -> s.Block:
         s.Stage(extents, reduction=total, origins=origins),
         ChunkedScan(stage.extents, stage.stores, serial=stage.serial, chunk=chunk, totals=first, origins=origins),
     ]
-
-
-def _moved(value: e.Expr, axis: int, position: Dim) -> e.Expr:
-    """An expression with `position` in place of an axis."""
-
-    def change(node: e.Expr) -> e.Expr:
-        if node.op == "load":
-            return e.load(node.access._replace(offset=dims.substitute(node.data[1], {e.ATOMS[axis]: position})))
-        return e.index(dims.substitute(node.data, {e.ATOMS[axis]: position})) if node.op == "index" else node
-
-    return e.rewrite([value], change)[value]
 
 
 def _in_passes(sort: s.Sort) -> s.Block:
