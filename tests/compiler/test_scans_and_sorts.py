@@ -73,6 +73,13 @@ def test_scans_and_sorts_of_fixed_sizes(runner):
     assert_all_equal(found, [sums, np.sign(x).cumprod(1), short.cumsum(1), np.nonzero(x > 0), *sorts])
 
 
+def test_a_scan_of_nothing_reads_nothing(compiled):
+    text = "(float[600] x) => (sums) { positive = Greater(x, zero)  kept = Compress(x, positive)"
+    session = compiled(parse(text + "  sums = CumSum(kept, first) }", zero=np.float32(0), first=0))
+    for x in (np.zeros(600, np.float32), whole_numbers(600)):
+        assert_all_equal(cudaep.asnumpy(session.run(None, {"x": x})), [x[x > 0].cumsum()])
+
+
 def test_a_running_product_survives_a_part_that_overflows(device):
     x = np.full((3, 60), -1e30)
     x[0, 0], x[1, :10], x[1, 20:], x[2, [0, 50]] = 0, 1e-30, 1, [0, np.inf]

@@ -35,11 +35,14 @@ def scan(nest: Nest, found: Recurrence, width: int, group: ThreadGroup, single_b
     units = count([*rows, chunks])
     if dims.bounds(units * width)[1] <= BLOCK_THREADS:
         group, single_block = ONE_BLOCK, True
+    first = nest.at({along.number: "0"}).element(found.previous)
+    if dims.bounds(found.length)[0] == 0:
+        first = f"start < end ? {first} : {identity}"  # An empty row has no first element.
     body = [
         *positions(nest, "unit", [*rows, chunks]),
         f"const long long start = {along.name} * {write(found.chunk)};",
         f"const long long end = minimum(start + {write(found.chunk)}, {write(found.length)});",
-        f"{kind} carry = {nest.at({along.number: '0'}).element(found.previous)};",
+        f"{kind} carry = {first};",
     ]
     if isinstance(found.stage, ChunkedScan):
         take = f"earlier = join(earlier, (&{nest.at().element(found.stage.totals)})[chunk]);"
