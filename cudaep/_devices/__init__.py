@@ -1,6 +1,15 @@
 """The devices: `cpu`, `cuda`, and `sim`, which is `cuda` over a simulated runtime."""
 
-from cudaep._devices.base import BLOCK_THREADS, PROGRAM_ENTRY, STATIC_SHARED_BYTES, Array, Counters, Device, Helper
+from cudaep._devices.base import (
+    BLOCK_THREADS,
+    PROGRAM_ENTRY,
+    STATIC_SHARED_BYTES,
+    WARP,
+    Array,
+    Counters,
+    Device,
+    Helper,
+)
 from cudaep._devices.cuda.device import CudaDevice
 from cudaep._devices.cuda.gemm import Matrix
 from cudaep._devices.cuda.kernel import Kernel
@@ -15,6 +24,7 @@ __all__ = [
     "BLOCK_THREADS",
     "PROGRAM_ENTRY",
     "STATIC_SHARED_BYTES",
+    "WARP",
     "Array",
     "BlockShape",
     "Counters",

@@ -17,6 +17,8 @@ from cudaep._errors import DeviceError
 Array: TypeAlias = Any
 """An array in a device's memory: CuPy's, NumPy's or the simulator's."""
 
+WARP = 32
+
 BLOCK_THREADS = 256
 """The block size of a CUDA launch that asks for no other."""
 

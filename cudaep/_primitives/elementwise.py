@@ -6,6 +6,7 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, FLOATS, INT32, INT64, INTEGERS, NUMBERS, SUPPORTED, UINT64, DType, widened
 from cudaep._errors import OperandError
+from cudaep._primitives import dims
 from cudaep._primitives.backend import Operand, Tensor, current
 from cudaep._primitives.creation import check_supported, known, scalar
 from cudaep._primitives.guards import check_range
@@ -45,7 +46,8 @@ def apply(op: str, *operands: Operand) -> Tensor:
     if op in DIVISIONS and dtype in INTEGERS and 0 not in shape:
         divisor = known(tensors[1])
         if divisor is None or not divisor.all():
-            check_range(cast(equal(tensors[1], 0), INT64), 0, 0, "integer division by zero")
+            is_empty = dims.any_of(*(dims.equal(dim, 0) for dim in shape))
+            check_range(cast(equal(tensors[1], 0), INT64), 0, dims.select(is_empty, 1, 0), "integer division by zero")
     return current().apply(op, tensors, BOOL if op in COMPARISONS else dtype, shape)
 
 

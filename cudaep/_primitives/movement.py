@@ -162,6 +162,8 @@ _MEANT_AS_ENDLESS = 10**6
 def _from_front(bound: Dim, length: Dim) -> Dim:
     if isinstance(bound, Sym) and bound.low < 0 < bound.high and assume(bound >= 0):
         return bound
+    if isinstance(bound, int) and isinstance(length, Sym) and bound <= -(2**60):
+        return -1  # It is before the start of anything, and the sum could not be shown not to wrap.
     return dims.select(bound < 0, bound + length, bound)
 
 

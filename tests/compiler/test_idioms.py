@@ -68,6 +68,39 @@ def test_a_mask_that_the_ranges_decide_is_not_compacted():
     np.testing.assert_array_equal(run(model, feeds)[0], feeds["x"][feeds["i"].clip(0, 49)])
 
 
+def dropping_scatter():
+    """JAX's `h.at[k + trip].add(v)`, which leaves out the updates that are out of bounds."""
+    text = """(int64 n, float[50] first, int64[40] k, float[40] v) => (last) {
+      last = Loop(n, , first) <body = g (int64 i, bool c, h) => (c, more) {
+        at = Add(k, i)  low = GreaterOrEqual(at, zero)  high = LessOrEqual(at, top)  fits = And(low, high)
+        found = NonZero(fits)  kept = Squeeze(found, front)  places = Gather(at, kept)  updates = Gather(v, kept)
+        more = ScatterElements<reduction = "add">(h, places, updates)
+      }>
+    }"""
+    feeds = {"n": 3, "first": np.zeros(50, np.float32), "k": np.arange(40), "v": np.arange(40, dtype=np.float32)}
+    return parse(text, zero=0, top=49, front=[0]), feeds
+
+
+def test_indices_that_are_tested_for_their_bounds_are_not_compacted():
+    in_order = [stage for stage in statements(*dropping_scatter(), Stage) if stage.serial]
+    assert [stage.stores[0].combine for stage in in_order] == ["add"]
+
+
+@pytest.mark.parametrize("change", [{}, {"n": 14}, {"k": np.arange(40) - 2}], ids=["none", "late", "negative"])
+def test_updates_out_of_bounds_are_dropped(device, change):
+    model, feeds = dropping_scatter()
+    feeds |= change
+    expected = feeds["first"].copy()
+    for at in (feeds["k"] + trip for trip in range(feeds["n"])):
+        fits = (at >= 0) & (at < 50)
+        expected[at[fits]] += feeds["v"][fits]
+    session = cudaep.InferenceSession(model, device=device, tier="compiled")
+    steps = session.steps(feeds)
+    assert [step.trip for step in steps] == list(range(1, feeds["n"] + 1))
+    np.testing.assert_array_equal(cudaep.asnumpy(steps.outputs), [expected])
+    np.testing.assert_array_equal(run(model, feeds, device), [expected])
+
+
 def test_counting_over_all_pairs_is_a_search(device):
     spellings = {
         "less": "a = Less(keys, queries)  a1 = Cast<to = 6>(a)",

@@ -280,6 +280,16 @@ def test_an_output_may_be_bound_to_its_feed(device):
     assert_close(session.run(None, feeds | {"start": state}, out={"end": state}), expected)
 
 
+def test_lanes_go_across_the_points_and_not_across_trips_that_each_read_a_row():
+    text = """(float[64,16] points, float[1000,16] table) => (y) {
+      y = Scan(table) <num_scan_inputs = 1, body = g (row) => (distances) {
+        d = Sub(points, row)  distances = ReduceSumSquare<keepdims = 0>(d, across)
+      }>
+    }"""
+    program = translated(parse(text, across=[1]), {"points": noise(64, 16), "table": noise(1000, 16)})
+    assert re.findall(r"on a lane each, for the rows \w+ < (\d+)", program.listing) == ["64"]
+
+
 def test_on_a_cpu_rows_go_to_lanes_or_to_cores():
     for workload, words in [(workloads.ode_map(), "a vector lane"), (workloads.gru_cell(50, 128, 64), "a core")]:
         assert all(x.by_rows.startswith(words) for x in translated(workload.model, workload.feeds).loops.values())

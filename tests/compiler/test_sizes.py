@@ -9,7 +9,7 @@ from cudaep._dtypes import FLOAT32, INT64
 from cudaep._graph import load
 from cudaep._primitives import dims
 from tests.compiler.support import assert_agrees, noise
-from tests.session.support import parse
+from tests.session.support import assert_fails, assert_same, parse, run
 
 LAYERS = {
     "ceil_pool": "{y} = MaxPool<kernel_shape = [3], strides = [2], ceil_mode = 1>({x})",
@@ -94,6 +94,19 @@ def test_sizes_that_wrap_under_an_abbreviation_are_an_error(compiled):
     session = compiled(_before_a_loop("padded_by_data", 5))
     with pytest.raises(cudaep.Error, match=r"64 bits|memory"):
         session.run(None, {"n": 1, "t0": noise(1, 4, 300), "pads": np.array([2**63 - 1, 2**63 - 1])})
+
+
+def test_a_product_of_three_sizes_can_be_reversed(compiled):
+    text = "(float[A,B,C] x) => (y) { flat = Reshape(x, back)  y = Slice(flat, back, lowest, front, back) }"
+    session = compiled(parse(text, back=[-1], front=[0], lowest=[-(2**63)]))
+    for x in (noise(2, 3, 4), noise(3, 4, 5)):
+        assert_same(run(session, x=x), [x.ravel()[::-1]])
+
+
+def test_no_elements_can_be_divided_by_zero(compiled):
+    session = compiled(parse("(int64 n, int64 by) => (y) { x = Range(zero, n, one)  y = Mod(x, by) }", zero=0, one=1))
+    assert_same(run(session, n=0, by=0), [np.arange(0)])
+    assert_fails(lambda: run(session, n=1, by=0), "integer division by zero")
 
 
 def test_an_abbreviation_has_the_bounds_and_the_unknowns_of_its_formula():

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from cudaep._compiler.lower.expressions import ATOMS, Access, magnitude, walk
 from cudaep._compiler.lower.statements import Stage
+from cudaep._devices import WARP
 from cudaep._dtypes import BOOL, FLOATS, INT32
 from cudaep._primitives import Dim, dims
 from cudaep._primitives.elementwise import CONVERSIONS
 
-WARP = 32
 WORD_BYTES, SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
 """The most that a thread loads at once, the least that memory delivers, and what a cache serves in a cycle."""
 

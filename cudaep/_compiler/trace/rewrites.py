@@ -20,6 +20,7 @@ from cudaep._compiler.trace.ir import Op, traced
 from cudaep._compiler.trace.ranges import Ranges
 from cudaep._dtypes import BOOL, FLOATS, INT32, INT64, INTEGERS, DType, extremes
 from cudaep._primitives import Dim, Sym, Tensor, dims
+from cudaep._primitives.guards import assume
 
 _HEAVIEST = 12
 """A dimension's formula is repeated wherever it is used, so a longer one gets a variable instead."""
@@ -149,13 +150,50 @@ def mended_product(direct: Op, x: Op, axis: int) -> Tensor:
     return p.where(is_right, direct, p.where(is_negative, -size, size))
 
 
+def least_and_most(x: Op) -> tuple[Dim, Dim]:
+    """The extremes of some integers. Those of their reshapes are the same reductions."""
+    (least,), (most,) = p.read_dims(*(p.reduce(how, views.unshaped(x)) for how in ("minimum", "maximum")))
+    return least, most
+
+
+def _is_assumed_in_bounds(ranges: Ranges, mask: Op) -> bool:
+    """Whether a mask only tests that indices are in bounds, and they are assumed to be.
+
+    JAX's scatters drop the updates that are not, and nearly always there are none.
+    """
+    tested: set[Op] = set()
+    limits: list[tuple[Op, Dim]] = []
+    pending, seen = [mask], set[Op]()
+    while pending:
+        if (op := pending.pop()) in seen:
+            continue
+        seen.add(op)
+        if op.kind in ("view", "reshape") or (op.kind == "map" and op.detail == "bitwise_and"):
+            pending += op.args
+        elif op.kind != "map" or op.detail != "less_equal" or op.args[0].dtype != INT64:
+            return False
+        elif views.uniform(op.args[0]) == 0:
+            tested.add(op.args[1])
+        elif (limit := views.uniform(op.args[1])) is not None:
+            limits.append((op.args[0], limit))
+        else:
+            return False
+    if tested - {x for x, _ in limits} or any(x not in tested and ranges.of(x).low < 0 for x, _ in limits):
+        return False
+    conditions: list[Dim] = []
+    for x, limit in limits:
+        least, most = least_and_most(x)
+        conditions += [least >= 0, most <= limit]
+    return assume(dims.all_of(*conditions))
+
+
 def nonzero(builder: Builder, ranges: Ranges, mask: Op) -> Tensor:
     """The positions that are set in a mask, by a running sum and a scatter.
 
     Each position is stored at its rank among the set ones. The others all go to one spare place at the end.
     """
     (length,) = mask.shape
-    if ranges.of(mask).low == 1:
+    if ranges.of(mask).low == 1 or _is_assumed_in_bounds(ranges, mask):
         return p.iota(length)
     ones = p.cast(mask, INT32 if dims.bounds(length)[1] < 2**31 else INT64)
     # The maximum changes nothing but shows that no place is negative.

@@ -133,11 +133,7 @@ class Tracer(Backend):
     def check_range(self, x: Op, low: Dim, high: Dim, message: str) -> None:
         if self._ranges.is_within(x, low, high):
             return
-        if x.count <= _ALWAYS_SCALARS:
-            extremes = [(dim, dim) for dim in p.to_dims(x)]
-        else:
-            (least,), (most,) = p.read_dims(p.reduce("minimum", x), p.reduce("maximum", x))
-            extremes = [(least, most)]
+        extremes = [(dim, dim) for dim in p.to_dims(x)] if x.count <= _ALWAYS_SCALARS else [rewrites.least_and_most(x)]
         for least, most in extremes:
             offender = dims.select(least < low, least, most)
             # These values are the model's own, whose arithmetic wraps in either tier.
@@ -232,6 +228,8 @@ class Tracer(Backend):
         after = axis + len(indices)
         if len(indices) == 1 and indices[0].value is not None and (affine := views.affine_steps(indices[0].value)):
             starts, middle = [affine[0]], [(axis, step) for step in affine[1]]
+        elif len(indices) == 1 and indices[0].kind == "iota" and shape == x.shape:
+            return x
         elif indices[0].count == 1:
             starts, middle = [p.to_dims(index)[0] for index in indices], [(axis, 0)] * indices[0].rank  # type: ignore[misc]
         elif len(indices) == 1 and (runs := views.gather_runs(self.builder, x, indices[0], axis, shape)) is not None:

@@ -196,6 +196,18 @@ def _split_axes(old: Shape, new: Shape) -> Axes | None:
     return None if pending else axes
 
 
+def unshaped(x: Op) -> Op:
+    """The tensor that `x` is a reshape of, or else itself."""
+    while x.kind == "reshape" or (x.kind == "view" and _only_reshapes(x)):
+        x = x.args[0]
+    return x
+
+
+def _only_reshapes(x: Op) -> bool:
+    axes = _split_axes(x.args[0].shape, x.shape)
+    return axes is not None and tuple(axes) == tuple(x.detail.axes) and all(at == 0 for at in x.detail.offsets)
+
+
 def affine_steps(values: HostArray) -> tuple[int, list[int]] | None:
     """The first value and a step for each axis, if these give every value."""
     if not values.size:
@@ -287,15 +299,15 @@ def _constant_runs(values: HostArray) -> list[_Run] | None:
 
 def _rolled_runs(index: Op, length: Dim) -> list[_Run] | None:
     """The two runs of `(iota + shift) % length`."""
-    if _is_map(index, "where") and _uniform(index.args[0]) == 0:
+    if _is_map(index, "where") and uniform(index.args[0]) == 0:
         index = index.args[2]
     if not _is_map(index, "remainder") or (index.dtype, index.shape) != (INT64, (length,)):
         return None
     moved, divisor = index.args
-    if not (_is_map(moved, "add") or _is_map(moved, "subtract")) or _uniform(divisor) != length:
+    if not (_is_map(moved, "add") or _is_map(moved, "subtract")) or uniform(divisor) != length:
         return None
     positions, by = moved.args[::-1] if moved.detail == "add" and _is_iota(moved.args[1]) else moved.args
-    if not _is_iota(positions) or (shift := _uniform(by)) is None:
+    if not _is_iota(positions) or (shift := uniform(by)) is None:
         return None
     if not assume(dims.all_of(shift > -(2**62), shift < 2**62)):
         return None  # The sum could wrap.
@@ -311,8 +323,8 @@ def _is_iota(op: Op) -> bool:
     return op.kind == "iota" or (op.value is not None and affine_steps(op.value) == (0, [1]))
 
 
-def _uniform(op: Op) -> Dim | None:
-    """The value of all of a vector's integers or booleans, if it repeats a scalar."""
+def uniform(op: Op) -> Dim | None:
+    """The value of all of a tensor's integers or booleans, if it repeats a scalar. It may not be empty."""
     if op.value is not None:
-        return int(op.value[0]) if (compact(op.value) == op.value[0]).all() else None
+        return int(op.value.flat[0]) if (compact(op.value) == op.value.flat[0]).all() else None
     return op.base.as_dim() if op.kind == "view" and not op.base.shape else None

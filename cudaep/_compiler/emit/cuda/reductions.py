@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from cudaep._compiler.emit import summation
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WARP, ThreadGroup, count, positions, strided
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions, strided
 from cudaep._compiler.emit.dialect import Barrier, StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
+from cudaep._devices import WARP
 from cudaep._primitives import dims
 
 _TERMS_PER_THREAD = 4

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WARP, ThreadGroup, count, positions
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import literal, operation, type_name
 from cudaep._compiler.lower.expressions import magnitude
 from cudaep._compiler.lower.parts import ROWS_TO_FILL_A_GRID, TERMS_PER_THREAD, ChunkedScan, Recurrence
-from cudaep._devices import BLOCK_THREADS
+from cudaep._devices import BLOCK_THREADS, WARP
 from cudaep._dtypes import FLOATS
 from cudaep._primitives import dims
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WARP, WHOLE_GRID
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, WHOLE_GRID
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.scalars import ExpressionWriter, type_name
 from cudaep._compiler.lower import parts
 from cudaep._compiler.lower.expressions import Access, Buffer, magnitude
 from cudaep._compiler.lower.statements import Sort
+from cudaep._devices import WARP
 from cudaep._primitives import dims
 
 

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._primitives import Dim, dims
 
-WARP = 32
-
 
 class ThreadGroup(NamedTuple):
     """The threads that do a stage, as expressions: one block, or the grid."""

@@ -10,12 +10,11 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
 from cudaep._compiler.lower.expressions import Buffer, magnitude
 from cudaep._compiler.lower.rows import scalarising, tiling
-from cudaep._compiler.lower.rows.dependence import Body, RowAxis
+from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of
 from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, points_of, total
-from cudaep._devices import BLOCK_THREADS
-from cudaep._primitives import Dim
+from cudaep._devices import BLOCK_THREADS, WARP
+from cudaep._primitives import Dim, dims
 
-_WARP = 32
 _FEWEST_ROWS = 32
 """A narrower loop is as quick in one block, or in a vector or two."""
 _MOST_LANES, _MOST_STREAMED_LANES = 64, 256
@@ -61,6 +60,16 @@ def _row(plan: Plan, block: s.Block, counts: Mapping[Buffer, Dim]) -> int:
     return _typical(block, price)
 
 
+def _strided_accesses(body: Body) -> int:
+    """How many loads and stores a trip makes that are not beside those of the next. Lanes make them one by one."""
+    (trip,) = body.loop.trip.as_dim().symbols
+
+    def count(x: s.Statement) -> Dim:
+        return points_of(x) * sum(dims.coefficient(access.offset, trip) not in (0, 1) for access in accesses_of(x))
+
+    return _typical(body.block, count)
+
+
 def _rounds(plan: Plan, groups: int, machine: Machine) -> float:
     return max(groups / plan.at_once(machine), 1)
 
@@ -71,7 +80,7 @@ def _power_of_two(least: int, wanted: int, most: int) -> int:
 
 def _scalar_plan(rows: int, last: Dim, is_streamed: bool, machine: Machine) -> Plan:
     if machine.is_gpu:
-        return Plan("thread", 1, _power_of_two(_WARP, rows // machine.multiprocessors // 2, BLOCK_THREADS))
+        return Plan("thread", 1, _power_of_two(WARP, rows // machine.multiprocessors // 2, BLOCK_THREADS))
     most = min(_MOST_STREAMED_LANES if is_streamed else _MOST_LANES, math.ceil(magnitude(last) / LANES) * LANES)
     most = min(most, math.ceil(rows / 4 / LANES) * LANES) if isinstance(last, int) else _MOST_LANES
     whole = (x for x in range(most, most // 2, -LANES) if isinstance(last, int) and last % x == 0)
@@ -110,7 +119,7 @@ def _tiled_plan(body: Body, axes: Sequence[RowAxis], row: tiling.Tile, rows: int
 
 
 def _block_size(points: int) -> int:
-    return _power_of_two(_WARP, points, BLOCK_THREADS)
+    return _power_of_two(WARP, points, BLOCK_THREADS)
 
 
 def _has_only_stages(body: Body) -> bool:
@@ -154,7 +163,8 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
     may_be_scalar = machine.is_gpu or not (reads_its_results and body.guards)
     if rows >= LANES and may_be_scalar and scalarising.can_scalarise(body.block):
         plan = _scalar_plan(rows, loop.limit, False, machine)
-        options.append((_row(plan, body.block, counts) * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
+        price = _row(plan, body.block, counts) + (0 if machine.is_gpu else plan.tile * _strided_accesses(body))
+        options.append((price * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
     if not machine.is_gpu:
         tiled = Plan("core", 1) if _weights(body, None) <= _MOST_SHARED_WEIGHTS else None
     else:
