@@ -12,7 +12,7 @@ from cudaep._compiler import translate
 from cudaep._compiler.lower.rows import plans, slices
 from cudaep._devices.cuda import nvrtc
 from cudaep._execution import LAUNCHES
-from tests.compiler.support import _request, assert_agrees, assert_close, count_translations, noise, translated
+from tests.compiler.support import _request, assert_agrees, assert_close, count_translations, noise, planned, translated
 from tests.session.support import FOREVER, parse
 
 ROWS = 600
@@ -66,6 +66,23 @@ def test_a_trip_of_independent_rows_has_no_grid_barrier(make, threads):
 def test_rows_share_large_weights_in_a_product_instead(make):
     workload = make()
     assert [loop.by_rows for loop in on_h100(workload.model, workload.feeds).loops.values()] == [None]
+
+
+@pytest.mark.parametrize("make", [workloads.wide_gru, lambda: workloads.half_product(2, 1024)])
+def test_weights_beyond_a_cpu_s_cache_are_not_read_by_each_group(make):
+    workload = make()
+    assert [loop.by_rows for loop in translated(workload.model, workload.feeds).loops.values()] == [None]
+
+
+@pytest.mark.parametrize("strategy", ["c", "grid"])
+def test_a_large_tensor_that_all_rows_share_is_not_computed_for_each_group(strategy):
+    text = """(int64 n, float[16384,128] x) => (y) {
+      y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, u) {
+        time = Cast<to = 1>(i)  angles = Mul(w, time)  turned = Sin(angles)  u = MatMul(v, turned)
+      }>
+    }"""
+    program = planned(parse(text, w=noise(128, 128)), {"n": 3, "x": noise(16384, 128)}, strategy)
+    assert program.memory.arena_size <= 4 * noise(16384, 128).nbytes
 
 
 def test_a_thread_keeps_its_row_in_registers():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
-from cudaep._compiler.lower.expressions import Buffer, magnitude
+from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude
 from cudaep._compiler.lower.rows import scalarising, tiling
 from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of
 from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, points_of, total
@@ -19,7 +19,10 @@ _FEWEST_ROWS = 32
 """A narrower loop is as quick in one block, or in a vector or two."""
 _MOST_LANES, _MOST_STREAMED_LANES = 64, 256
 """Several vectors hide each other's latency, but wait for their slowest row. Scanned values want long runs."""
-_ROWS_SHARING_WEIGHTS, _CACHED_BYTES = 16, 1 << 18
+_CYCLES_PER_STRIDED_ACCESS = 3
+_FEW_BYTES, _MOST_REPEATED_BYTES = 256, 1 << 24
+"""Each group has a copy of what the loop computes for all rows alike."""
+_CACHED_BYTES = 1 << 18
 _MOST_SHARED_WEIGHTS = 1 << 20
 """In bytes. On a CPU each group reads all the weights, which must then stay in the second-level cache."""
 
@@ -32,10 +35,16 @@ def _is_product(statement: s.Statement) -> bool:
     return isinstance(statement, s.Stage) and statement.reduction is not None and statement.reduction.is_product
 
 
+def _on_all_cores(statement: s.Statement) -> Dim:
+    """A large stage is shared among the cores too, though less well than rows, which stay in one core's cache."""
+    cycles = costs.typical(Plan("core", 1).price(statement))
+    return cycles * 9 // 16 if cycles >= costs.CYCLES_WORTH_THREADS else cycles
+
+
 def _undivided(body: Body, machine: Machine) -> float:
     """Roughly what a trip costs as it is."""
     if not machine.is_gpu:
-        return _typical(body.block, Plan("core", 1).price)
+        return _typical(body.block, _on_all_cores)
     one_block = Plan("block", 1, BLOCK_THREADS)
 
     def on_grid(statement: s.Statement) -> Dim:
@@ -60,14 +69,32 @@ def _row(plan: Plan, block: s.Block, counts: Mapping[Buffer, Dim]) -> int:
     return _typical(block, price)
 
 
-def _strided_accesses(body: Body) -> int:
-    """How many loads and stores a trip makes that are not beside those of the next. Lanes make them one by one."""
-    (trip,) = body.loop.trip.as_dim().symbols
+def _lanes_apart(block: s.Block, position: Variable, around: Body | None = None) -> int:
+    """What a lane pays for its loads and stores that are not beside the next lane's, and so are made one by one.
 
-    def count(x: s.Statement) -> Dim:
-        return points_of(x) * sum(dims.coefficient(access.offset, trip) not in (0, 1) for access in accesses_of(x))
+    Some loads are hoisted out of a loop that is `around` the block.
+    """
+    (row,) = position.as_dim().symbols
 
-    return _typical(body.block, count)
+    def apart(x: s.Statement) -> list[Access]:
+        return [access for access in accesses_of(x) if dims.coefficient(access.offset, row) not in (0, 1)]
+
+    def hoisted(x: s.Statement) -> Dim:
+        if around is None or (isinstance(x, s.Stage) and not scalarising.is_unrolled(x)):
+            return 0
+        return points_of(x) * sum(around.is_invariant([access.offset]) for access in apart(x))
+
+    saved = min(_typical(block, hoisted), scalarising.MOST_HOISTED)
+    return _CYCLES_PER_STRIDED_ACCESS * (_typical(block, lambda x: points_of(x) * len(apart(x))) - saved)
+
+
+def _bytes(counts: Mapping[Buffer, Dim]) -> int:
+    return sum(magnitude(count) * x.dtype.itemsize for x, count in counts.items())
+
+
+def _suits_lanes(plan: Plan, counts: Mapping[Buffer, Dim], weights: int) -> bool:
+    """Whether a group of lanes finds its rows and its weights in the cache. It blocks no loop for that."""
+    return _bytes(counts) * plan.tile + weights <= 2 * _CACHED_BYTES
 
 
 def _rounds(plan: Plan, groups: int, machine: Machine) -> float:
@@ -111,10 +138,13 @@ def _tiled_plan(body: Body, axes: Sequence[RowAxis], row: tiling.Tile, rows: int
         tile = 1 if checks else min(max(BLOCK_THREADS // width, 1), math.ceil(rows / machine.multiprocessors), last)
         return None if machine.strategies == ("block",) else Plan("block", tile, _block_size(width * tile))
     weights = _weights(body, axes[-1])
-    if weights > _MOST_SHARED_WEIGHTS or (weights and (checks or rows < 2 * _ROWS_SHARING_WEIGHTS)):
+    if weights > _MOST_SHARED_WEIGHTS or (weights and (checks or rows < 2 * LANES)):
         return None
-    size = sum(magnitude(count) * x.dtype.itemsize for x, count in row.counts.items())
-    tile = max(min(_CACHED_BYTES // max(size, 1), math.ceil(rows / 4)), _ROWS_SHARING_WEIGHTS if weights else 1)
+    tile = max(min(_CACHED_BYTES // max(_bytes(row.counts), 1), math.ceil(rows / 4)), 1)
+    # Rows that share weights, or that lie side by side in memory, fill whole vectors.
+    largest = max(row.own, key=lambda x: magnitude(body.known_count(x)), default=None)
+    if weights or tile > LANES or (largest is not None and axes[-1].strides.get(largest) == 1):
+        tile = max(tile // LANES, 1) * LANES
     return Plan("core", 1 if checks else min(tile, last))
 
 
@@ -137,15 +167,21 @@ def for_rows(body: Body, found: Sequence[RowAxis], machine: Machine) -> tuple[Pl
     if rows < 2 or (rows < _FEWEST_ROWS and _widest(row.block) < BLOCK_THREADS):
         return None
 
+    common = _bytes({own: row.counts[own] for buffer, own in row.own.items() if row.is_common(buffer)})
+
     def options() -> Iterator[tuple[float, Plan]]:
         if rows >= _FEWEST_ROWS and scalarising.can_scalarise(row.block):
             is_streamed = not body.is_invariant(x.offset for stage in body.stages for x in stage.loads + stage.targets)
             plan = _scalar_plan(rows, axes[-1].extent, is_streamed, machine)
             groups = rows // magnitude(axes[-1].extent) * math.ceil(magnitude(axes[-1].extent) / plan.tile)
-            yield _row(plan, row.block, row.counts) * _rounds(plan, groups, machine), plan
+            apart = 0 if machine.is_gpu else plan.tile * _lanes_apart(row.block, row.positions[-1], body)
+            fits = machine.is_gpu or _suits_lanes(plan, row.counts, _weights(body, axes[-1]))
+            if fits and (common <= _FEW_BYTES or common * rows <= _MOST_REPEATED_BYTES):
+                yield (_row(plan, row.block, row.counts) + apart) * _rounds(plan, groups, machine), plan
         if (tiled := _tiled_plan(body, axes, row, rows, machine)) is not None:
-            tile = tiling.Tile(body, axes, tiled.tile)
-            yield _row(tiled, tile.block, tile.counts) * _rounds(tiled, math.ceil(rows / tiled.tile), machine), tiled
+            tile, groups = tiling.Tile(body, axes, tiled.tile), math.ceil(rows / tiled.tile)
+            if common <= _FEW_BYTES or common * groups <= _MOST_REPEATED_BYTES:
+                yield _row(tiled, tile.block, tile.counts) * _rounds(tiled, groups, machine), tiled
 
     # A row that stops by itself saves its later trips, and a reduction on each.
     plain *= 2 if body.loop.activity is not None else 1
@@ -163,8 +199,10 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
     may_be_scalar = machine.is_gpu or not (reads_its_results and body.guards)
     if rows >= LANES and may_be_scalar and scalarising.can_scalarise(body.block):
         plan = _scalar_plan(rows, loop.limit, False, machine)
-        price = _row(plan, body.block, counts) + (0 if machine.is_gpu else plan.tile * _strided_accesses(body))
-        options.append((price * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
+        apart = 0 if machine.is_gpu else plan.tile * _lanes_apart(body.block, loop.trip)
+        if machine.is_gpu or _suits_lanes(plan, counts, _weights(body, None)):
+            price = _row(plan, body.block, counts) + apart
+            options.append((price * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
     if not machine.is_gpu:
         tiled = Plan("core", 1) if _weights(body, None) <= _MOST_SHARED_WEIGHTS else None
     else:

@@ -24,7 +24,7 @@ from cudaep._primitives.reduction import identity
 _MOST_UNROLLED_POINTS, _MOST_UNROLLED_OPERATIONS = 256, 4000
 _MOST_VARIABLES = 64
 """For one buffer."""
-_MOST_HOISTED = 32
+MOST_HOISTED = 32
 
 Point = dict[dims.Atom, Dim]
 
@@ -188,7 +188,7 @@ def hoist_loads(block: s.Block, trip: Variable, positions: Sequence[Variable]) -
     for statement in itertools.takewhile(lambda x: not any(isinstance(y, s.Guard) for y in s.every([x])), loop.body):
         for node in (x for x in statement.nodes if x.op == "load" and not x.args and x not in held):
             needs = s.read_by([node])
-            if needs.isdisjoint(written) and not needs.isdisjoint(positions) and len(held) < _MOST_HOISTED:
+            if needs.isdisjoint(written) and not needs.isdisjoint(positions) and len(held) < MOST_HOISTED:
                 held[node] = Variable(node.dtype)
 
     def change(node: Expr) -> Expr:

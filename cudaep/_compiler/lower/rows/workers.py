@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
             return points * work * (1 if self.worker == "core" else _CYCLES_PER_OPERATION)
         if self.worker == "block":
             return GPU.block_barrier + (points // self.threads + 1) * work * _CYCLES_PER_OPERATION
-        return CYCLES_PER_CALL + points * work // _vector_length(statement)
+        return CYCLES_PER_CALL + points * (1 if _is_in_register_tiles(statement) else work) // _vector_length(statement)
 
     def at_once(self, machine: Machine) -> int:
         """How many groups run side by side at full speed. A CPU counts as one core."""
@@ -54,6 +55,15 @@ def points_of(statement: s.Statement) -> Dim:
     if isinstance(statement, s.Copy):
         return dims.product(statement.shape)
     return dims.product(statement.extents) if isinstance(statement, s.Stage) else 1
+
+
+def _is_in_register_tiles(statement: s.Statement) -> bool:
+    """Whether it is a product that uses each element of both factors several times, so that its loads cost nothing."""
+    if not isinstance(statement, s.Stage) or statement.reduction is None or not statement.reduction.is_product:
+        return False
+    sizes = list(map(magnitude, statement.extents))
+    uses = (math.prod(n for axis, n in enumerate(sizes) if load.stride(axis) == 0) for load in statement.loads)
+    return min(uses, default=0) >= LANES // 2
 
 
 def _vector_length(statement: s.Statement) -> int:
