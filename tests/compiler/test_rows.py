@@ -85,6 +85,20 @@ def test_a_large_tensor_that_all_rows_share_is_not_computed_for_each_group(strat
     assert program.memory.arena_size <= 4 * noise(16384, 128).nbytes
 
 
+@pytest.mark.parametrize("strategy", ["c", "grid"])
+@pytest.mark.parametrize(("ensembles", "size", "is_outer"), [(8, 20_000, False), (2000, 300, True)])
+def test_the_wider_of_two_nested_loops_runs_by_rows(ensembles, size, is_outer, strategy):
+    text = f"""(float[{ensembles},{size}] x) => (y) {{
+      [outer] y = Scan(x) <num_scan_inputs = 1, body = each (start) => (end) {{
+        normed = Softmax(start)
+        [inner] end = Loop(trips, , normed) <body = g (int64 i, bool c, v) => (c, u) {{ u = Sin(v) }}>
+      }}>
+    }}"""
+    program = translated(parse(text, trips=50), {"x": noise(ensembles, size)}, strategy)
+    assert (program.loops["outer"].by_rows is not None) == is_outer
+    assert program.loops["outer/body/inner"].by_rows is not None
+
+
 def test_a_thread_keeps_its_row_in_registers():
     model, feeds = loop_of(f"{ROTATION.replace('half', 'rates')}", rates=noise(ROWS, 1))
     (rows,) = re.findall(r"^OUTLINE [^\n]*\n  for \(long long group.*?^}", on_h100(model, feeds).source, re.M | re.S)

@@ -24,6 +24,21 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
     program = memory.coalesced(lowered.block)
     liveness, local_bytes = Liveness(program), slices.LOCAL_BYTES
 
+    def by_rows(loop: s.While, reserved: dict[Buffer, Shape]) -> s.Block | None:
+        body = dependence.Body(loop, liveness, reserved)
+        if any(isinstance(x, s.Deliver) for x in body.statements):
+            return None
+        if not dependence.is_map(body) or (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is None:
+            return _along_axes(body, machine, local_bytes, may_assume)
+        # The loops inside a row cannot run by rows themselves.
+        reserved = dict(reserved)
+        for x in () if plan.is_scalar else loop.body:
+            dependence.note_reservations(x, reserved)
+            inner = dependence.Body(x, liveness, reserved) if isinstance(x, s.While) else None
+            if inner and plans.is_wider(inner, body, plan, machine) and by_rows(inner.loop, reserved):
+                return None
+        return slices.of_trips(body, plan, machine, local_bytes)
+
     def visit(block: s.Block, reserved: dict[Buffer, Shape]) -> None:
         nonlocal local_bytes
         done: s.Block = []
@@ -31,7 +46,7 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
             new = None
             dependence.note_reservations(statement, reserved)
             if isinstance(statement, s.While):
-                new = _by_rows(dependence.Body(statement, liveness, reserved), machine, local_bytes, may_assume)
+                new = by_rows(statement, reserved)
             for inner in statement.blocks if new is None else ():
                 visit(inner, dict(reserved))
             done += new or [statement]
@@ -45,13 +60,10 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
     unroll_and_jam(lowered.block)
 
 
-def _by_rows(
+def _along_axes(
     body: dependence.Body, machine: Machine, local_bytes: int, may_assume: Callable[[str], bool]
 ) -> s.Block | None:
-    if any(isinstance(x, s.Deliver) for x in body.statements):
-        return None
-    if dependence.is_map(body) and (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is not None:
-        return slices.of_trips(body, plan, machine, local_bytes)
+    """The statements that run a loop by the rows of its state, if it can be and gains by it."""
     # Rows that stop at different trips would disagree on the variables that all have.
     candidates = [] if body.loop.activity is not None and body.carried else dependence.row_axes(body)
     if not candidates or (found := plans.for_rows(body, candidates, machine)) is None:

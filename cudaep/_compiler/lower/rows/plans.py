@@ -10,7 +10,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
 from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude
 from cudaep._compiler.lower.rows import scalarising, tiling
-from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of
+from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of, is_map
 from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, points_of, total
 from cudaep._devices import BLOCK_THREADS, WARP
 from cudaep._primitives import Dim, dims
@@ -41,10 +41,10 @@ def _on_all_cores(statement: s.Statement) -> Dim:
     return cycles * 9 // 16 if cycles >= costs.CYCLES_WORTH_THREADS else cycles
 
 
-def _undivided(body: Body, machine: Machine) -> float:
+def _undivided(block: s.Block, machine: Machine) -> float:
     """Roughly what a trip costs as it is."""
     if not machine.is_gpu:
-        return _typical(body.block, _on_all_cores)
+        return _typical(block, _on_all_cores)
     one_block = Plan("block", 1, BLOCK_THREADS)
 
     def on_grid(statement: s.Statement) -> Dim:
@@ -53,7 +53,7 @@ def _undivided(body: Body, machine: Machine) -> float:
         gain = GPU.blas_gain if _is_product(statement) else 1
         return min(alone, GPU.grid_barrier + alone // (machine.multiprocessors * gain))
 
-    return _typical(body.block, one_block.price if machine.strategies == ("block",) else on_grid)
+    return _typical(block, one_block.price if machine.strategies == ("block",) else on_grid)
 
 
 def _row(plan: Plan, block: s.Block, counts: Mapping[Buffer, Dim]) -> int:
@@ -163,7 +163,7 @@ def for_rows(body: Body, found: Sequence[RowAxis], machine: Machine) -> tuple[Pl
     if not tiling.can_tile(body, axes):
         return None
     row, rows = tiling.Tile(body, axes, 1), math.prod(magnitude(axis.extent) for axis in axes)
-    trips, plain = costs.passes(body.loop), _undivided(body, machine)
+    trips, plain = costs.passes(body.loop), _undivided(body.block, machine)
     if rows < 2 or (rows < _FEWEST_ROWS and _widest(row.block) < BLOCK_THREADS):
         return None
 
@@ -210,7 +210,20 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
         tiled = Plan("block", 1, _block_size(_widest(body.block))) if is_possible else None
     if tiled is not None and rows > 1:
         options.append((_row(tiled, body.block, counts) * _rounds(tiled, rows, machine), tiled))
-    return _cheapest(options, _undivided(body, machine) * rows, machine)
+    # As the loop is, most of its copies will be swaps.
+    return _cheapest(options, _undivided(_without_copies(body.block), machine) * rows, machine)
+
+
+def _without_copies(block: s.Block) -> s.Block:
+    return [s.with_blocks(x, _without_copies) if x.blocks else x for x in block if not isinstance(x, s.Copy)]
+
+
+def is_wider(inner: Body, outer: Body, plan: Plan, machine: Machine) -> bool:
+    """Whether the rows of an inner loop keep the device as busy as the trips around it would, under their `plan`."""
+    if not machine.is_gpu:
+        return _undivided(inner.block, machine) * costs.passes(inner.loop) >= 4 * costs.CYCLES_WORTH_THREADS
+    width = _widest(inner.block) * (costs.passes(inner.loop) if is_map(inner) else 1)
+    return min(width, machine.multiprocessors * BLOCK_THREADS) > costs.passes(outer.loop) * plan.threads
 
 
 def _cheapest(options: Sequence[tuple[float, Plan]], plain: float, machine: Machine) -> Plan | None:
