@@ -99,6 +99,16 @@ def test_the_wider_of_two_nested_loops_runs_by_rows(ensembles, size, is_outer, s
     assert program.loops["outer/body/inner"].by_rows is not None
 
 
+def test_a_slice_of_long_trips_has_one_for_each_core():
+    text = """(float[20,4096] x) => (y) {
+      y = Scan(x) <num_scan_inputs = 1, body = each (start) => (end) {
+        end = Loop(trips, , start) <body = g (int64 i, bool c, v) => (c, u) { u = Softmax(v) }>
+      }>
+    }"""
+    program = translated(parse(text, trips=3000), {"x": noise(20, 4096)})
+    assert re.findall(r"= min\((\d+), 20 - ", program.listing) == ["8"]
+
+
 def test_a_thread_keeps_its_row_in_registers():
     model, feeds = loop_of(f"{ROTATION.replace('half', 'rates')}", rates=noise(ROWS, 1))
     (rows,) = re.findall(r"^OUTLINE [^\n]*\n  for \(long long group.*?^}", on_h100(model, feeds).source, re.M | re.S)

@@ -19,7 +19,7 @@ _FEWEST_ROWS = 32
 """A narrower loop is as quick in one block, or in a vector or two."""
 _MOST_LANES, _MOST_STREAMED_LANES = 64, 256
 """Several vectors hide each other's latency, but wait for their slowest row. Scanned values want long runs."""
-_CYCLES_PER_STRIDED_ACCESS = 3
+_CYCLES_PER_STRIDED_ACCESS, _CACHE_MISS_FACTOR = 3, 4
 _FEW_BYTES, _MOST_REPEATED_BYTES = 256, 1 << 24
 """Each group has a copy of what the loop computes for all rows alike."""
 _CACHED_BYTES = 1 << 18
@@ -35,16 +35,17 @@ def _is_product(statement: s.Statement) -> bool:
     return isinstance(statement, s.Stage) and statement.reduction is not None and statement.reduction.is_product
 
 
-def _on_all_cores(statement: s.Statement) -> Dim:
-    """A large stage is shared among the cores too, though less well than rows, which stay in one core's cache."""
-    cycles = costs.typical(Plan("core", 1).price(statement))
-    return cycles * 9 // 16 if cycles >= costs.CYCLES_WORTH_THREADS else cycles
-
-
-def _undivided(block: s.Block, machine: Machine) -> float:
+def _undivided(block: s.Block, machine: Machine, are_rows_cached: bool = True) -> float:
     """Roughly what a trip costs as it is."""
+
+    def on_cores(statement: s.Statement) -> Dim:
+        # A large stage is shared among the cores too, though less well than rows that stay in one core's cache.
+        cycles = costs.typical(Plan("core", 1).price(statement))
+        is_divisible = isinstance(statement, s.Stage) and len(statement.serial) < len(statement.extents)
+        return cycles * (8 + are_rows_cached) // 16 if is_divisible and cycles >= costs.CYCLES_WORTH_THREADS else cycles
+
     if not machine.is_gpu:
-        return _typical(block, _on_all_cores)
+        return _typical(block, on_cores)
     one_block = Plan("block", 1, BLOCK_THREADS)
 
     def on_grid(statement: s.Statement) -> Dim:
@@ -194,6 +195,7 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
     loop = body.loop
     assert loop.limit is not None
     rows, options = max(costs.passes(loop), 1), []
+    is_cached = machine.is_gpu or _bytes(counts) <= 2 * _CACHED_BYTES
     # After a fault the earlier lanes start again, to see if they fail too, and must then find what they found before.
     reads_its_results = not body.loaded.isdisjoint(body.carried_buffers)
     may_be_scalar = machine.is_gpu or not (reads_its_results and body.guards)
@@ -209,9 +211,12 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
         is_possible = machine.strategies != ("block",) and _has_only_stages(body)
         tiled = Plan("block", 1, _block_size(_widest(body.block))) if is_possible else None
     if tiled is not None and rows > 1:
-        options.append((_row(tiled, body.block, counts) * _rounds(tiled, rows, machine), tiled))
+        copying = _typical(body.block, lambda x: tiled.price(x) if isinstance(x, s.Copy) else 0)
+        price = _row(tiled, body.block, counts) + (0 if is_cached else _CACHE_MISS_FACTOR * copying)
+        options.append((price * _rounds(tiled, rows, machine), tiled))
     # As the loop is, most of its copies will be swaps.
-    return _cheapest(options, _undivided(_without_copies(body.block), machine) * rows, machine)
+    plain = _undivided(_without_copies(body.block), machine, is_cached)
+    return _cheapest(options, plain * rows, machine)
 
 
 def _without_copies(block: s.Block) -> s.Block:
