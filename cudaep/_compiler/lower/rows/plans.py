@@ -35,7 +35,7 @@ def _is_product(statement: s.Statement) -> bool:
     return isinstance(statement, s.Stage) and statement.reduction is not None and statement.reduction.is_product
 
 
-def _undivided(block: s.Block, machine: Machine, are_rows_cached: bool = True) -> float:
+def _undivided(body: Body, machine: Machine, are_rows_cached: bool = True) -> float:
     """Roughly what a trip costs as it is."""
 
     def on_cores(statement: s.Statement) -> Dim:
@@ -45,7 +45,7 @@ def _undivided(block: s.Block, machine: Machine, are_rows_cached: bool = True) -
         return cycles * (8 + are_rows_cached) // 16 if is_divisible and cycles >= costs.CYCLES_WORTH_THREADS else cycles
 
     if not machine.is_gpu:
-        return _typical(block, on_cores)
+        return _typical(body.block, on_cores)
     one_block = Plan("block", 1, BLOCK_THREADS)
 
     def on_grid(statement: s.Statement) -> Dim:
@@ -54,7 +54,7 @@ def _undivided(block: s.Block, machine: Machine, are_rows_cached: bool = True) -
         gain = GPU.blas_gain if _is_product(statement) else 1
         return min(alone, GPU.grid_barrier + alone // (machine.multiprocessors * gain))
 
-    return _typical(block, one_block.price if machine.strategies == ("block",) else on_grid)
+    return _typical(body.block, one_block.price if machine.strategies == ("block",) else on_grid)
 
 
 def _row(plan: Plan, block: s.Block, counts: Mapping[Buffer, Dim]) -> int:
@@ -164,7 +164,7 @@ def for_rows(body: Body, found: Sequence[RowAxis], machine: Machine) -> tuple[Pl
     if not tiling.can_tile(body, axes):
         return None
     row, rows = tiling.Tile(body, axes, 1), math.prod(magnitude(axis.extent) for axis in axes)
-    trips, plain = costs.passes(body.loop), _undivided(body.block, machine)
+    trips, plain = costs.passes(body.loop), _undivided(body, machine)
     if rows < 2 or (rows < _FEWEST_ROWS and _widest(row.block) < BLOCK_THREADS):
         return None
 
@@ -211,22 +211,23 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
         is_possible = machine.strategies != ("block",) and _has_only_stages(body)
         tiled = Plan("block", 1, _block_size(_widest(body.block))) if is_possible else None
     if tiled is not None and rows > 1:
-        copying = _typical(body.block, lambda x: tiled.price(x) if isinstance(x, s.Copy) else 0)
-        price = _row(tiled, body.block, counts) + (0 if is_cached else _CACHE_MISS_FACTOR * copying)
+
+        def copying(x: s.Statement) -> Dim:
+            """A row copies the buffers that the loop as it is would swap."""
+            if not isinstance(x, s.Copy):
+                return 0
+            stage = tiling.copy_stage(x.buffer, x.source, points_of(x), x.origins)
+            return tiled.price(stage) * (1 if is_cached else _CACHE_MISS_FACTOR)
+
+        price = _row(tiled, body.block, counts) + _typical(body.block, copying)
         options.append((price * _rounds(tiled, rows, machine), tiled))
-    # As the loop is, most of its copies will be swaps.
-    plain = _undivided(_without_copies(body.block), machine, is_cached)
-    return _cheapest(options, plain * rows, machine)
-
-
-def _without_copies(block: s.Block) -> s.Block:
-    return [s.with_blocks(x, _without_copies) if x.blocks else x for x in block if not isinstance(x, s.Copy)]
+    return _cheapest(options, _undivided(body, machine, is_cached) * rows, machine)
 
 
 def is_wider(inner: Body, outer: Body, plan: Plan, machine: Machine) -> bool:
     """Whether the rows of an inner loop keep the device as busy as the trips around it would, under their `plan`."""
     if not machine.is_gpu:
-        return _undivided(inner.block, machine) * costs.passes(inner.loop) >= 4 * costs.CYCLES_WORTH_THREADS
+        return _undivided(inner, machine) * costs.passes(inner.loop) >= 4 * costs.CYCLES_WORTH_THREADS
     width = _widest(inner.block) * (costs.passes(inner.loop) if is_map(inner) else 1)
     return min(width, machine.multiprocessors * BLOCK_THREADS) > costs.passes(outer.loop) * plan.threads
 
