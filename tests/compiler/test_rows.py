@@ -10,9 +10,19 @@ import cudaep
 from bench import workloads
 from cudaep._compiler import translate
 from cudaep._compiler.lower.rows import plans, slices
+from cudaep._compiler.lower.statements import Stage
 from cudaep._devices.cuda import nvrtc
 from cudaep._execution import LAUNCHES
-from tests.compiler.support import _request, assert_agrees, assert_close, count_translations, noise, planned, translated
+from tests.compiler.support import (
+    _request,
+    assert_agrees,
+    assert_close,
+    count_translations,
+    in_loops,
+    noise,
+    planned,
+    translated,
+)
 from tests.session.support import FOREVER, parse
 
 ROWS = 600
@@ -107,6 +117,17 @@ def test_a_slice_of_long_trips_has_one_for_each_core():
     }"""
     program = translated(parse(text, trips=3000), {"x": noise(20, 4096)})
     assert re.findall(r"= min\((\d+), 20 - ", program.listing) == ["8"]
+
+
+@pytest.mark.parametrize(("strategy", "width", "is_jammed"), [("c", 4, True), ("c", 6, False), ("grid", 6, True)])
+def test_stages_are_jammed_only_where_they_stay_vectorised(strategy, width, is_jammed):
+    text = f"""(int64 n, float[600,{width}] x) => (y) {{
+      y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, u) {{
+        p = Softmax(v)  top = ReduceMax(p)  u = Div(p, top)
+      }}>
+    }}"""
+    stages = in_loops(planned(parse(text), {"n": 3, "x": noise(600, width)}, strategy), Stage)
+    assert (stages[0].extents == (600,) and len(stages) == 2) == is_jammed
 
 
 def test_a_thread_keeps_its_row_in_registers():

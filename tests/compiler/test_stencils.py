@@ -159,6 +159,15 @@ def test_a_large_assignment_beyond_the_tensor_is_an_error(corner):
     )
 
 
+def test_a_reduction_has_no_selects_in_any_long_part():
+    model = parse("(float[N] x) => (y) { s = Neg(x)  joined = Concat<axis = 0>(x, s, x)  y = ReduceSum(joined) }")
+    (stage,) = re.findall(r"OUTLINE float stage_.*?\n}\n", translated(model, {"x": noise(512)}).source, re.DOTALL)
+    assert " ? " not in stage
+    session = cudaep.InferenceSession(model, "cpu", "compiled")
+    for length in (512, 100, 1, 0):
+        assert_agrees(session, model, {"x": noise(length)})
+
+
 def test_leapfrog_overwrites_its_oldest_value(device):
     model, feeds = _loop("leapfrog", (128, 260))
     (stage,) = _passes(planned(model, feeds))

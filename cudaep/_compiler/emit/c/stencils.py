@@ -12,7 +12,7 @@ from cudaep._compiler.emit.c.target import Target, WorkSharing
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import stored_name
 from cudaep._compiler.lower import ranges
-from cudaep._compiler.lower.expressions import AXES
+from cudaep._compiler.lower.expressions import AXES, magnitude
 from cudaep._compiler.lower.ranges import Range
 from cudaep._compiler.lower.statements import Stage
 from cudaep._primitives import Dim, dims
@@ -123,16 +123,23 @@ class _Box(Nest):
 
 
 def total(nest: Nest, target: Target) -> Lines:
-    """A reduction to a variable, over the interior and over two slabs for each axis that has a border."""
+    """A reduction to a variable, over the interior, over any other long part of an axis, and over the slabs between."""
     stage, boxes = nest.stage, []
     box = {axis: Range(0, extent) for axis, extent in enumerate(stage.extents)}
     for axis, cuts in sorted(ranges.cuts(stage).items()):
-        extent = stage.extents[axis]
-        longest = max(ranges.segments(cuts, extent), key=lambda x: x.size)
-        start = dims.minimum(longest.start, extent)
-        end = dims.maximum(start, longest.end)
-        boxes += [box | {axis: Range(0, start)}, box | {axis: Range(end, extent)}]
-        box[axis] = longest._replace(start=start, end=end)
+        extent, around = stage.extents[axis], dict(box)
+        segments = ranges.segments(cuts, extent)
+        longest = max(segments, key=lambda x: x.size)
+        done: Dim = 0
+        for segment in (x for x in segments if x is longest or x.size >= _LEAST_SHARE * magnitude(extent)):
+            start = dims.maximum(done, dims.minimum(segment.start, extent))
+            boxes.append(around | {axis: Range(done, start)})
+            done = dims.maximum(start, segment.end)
+            if segment is longest:
+                box[axis] = segment._replace(start=start, end=done)
+            else:
+                boxes.append(around | {axis: segment._replace(start=start, end=done)})
+        boxes.append(around | {axis: Range(done, extent)})
     lines = [f"{nest.total_type} whole = {nest.identity};"]
     for found in (box, *boxes):
         if all(x.start != x.end for x in found.values()):

@@ -57,7 +57,7 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
     visit(program, {})
     if any(isinstance(x, Rows) for x in s.every(program)):
         lowered.block = program
-    unroll_and_jam(lowered.block)
+    unroll_and_jam(lowered.block, machine.is_gpu)
 
 
 def _along_axes(

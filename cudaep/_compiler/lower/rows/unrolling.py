@@ -22,9 +22,11 @@ from cudaep._primitives import Dim, Shape, dims
 
 _LONGEST_SHORT_AXIS, _MOST_POINTS, _FEWEST_ROWS = 8, 64, 64
 _MOST_OPERATIONS = 1500
+_SHUFFLED_STRIDES = (0, 1, 2, 3, 4, 8, 16)
+"""GCC takes rows of these lengths apart in registers. With any other, a loop stays scalar or spills."""
 
 
-def unroll_and_jam(program: s.Block) -> None:
+def unroll_and_jam(program: s.Block, is_gpu: bool) -> None:
     """Join the stages of each loop's blocks that differ only in their short axes."""
     loops = [x for x in s.every(program) if isinstance(x, s.While)]
     blocks = {id(block): block for loop in loops for x in s.every([loop]) for block in x.blocks}
@@ -32,7 +34,7 @@ def unroll_and_jam(program: s.Block) -> None:
         return
     liveness = Liveness(program)
     for block in blocks.values():
-        block[:] = _jammed(block, liveness)
+        block[:] = _jammed(block, liveness, is_gpu)
     used = set().union(*(x.reads | x.writes for x in s.every(program) if not isinstance(x, s.Reserve)))
     s.edit(program, lambda x: None if isinstance(x, s.Reserve) and x.buffer not in used else x)
 
@@ -41,10 +43,11 @@ def _short_axes(stage: s.Stage) -> list[int]:
     return [k for k, x in enumerate(stage.extents) if isinstance(x, int) and x <= _LONGEST_SHORT_AXIS]
 
 
-def _jammed(block: s.Block, liveness: Liveness) -> Iterator[s.Statement]:
+def _jammed(block: s.Block, liveness: Liveness, is_gpu: bool) -> Iterator[s.Statement]:
     jam = _Jam(())
     for statement in list(block):
         stage = s.stage_of(statement)
+        stage = stage if stage is None or is_gpu or _vectorises(stage) else None
         if stage is not None and (longer := jam.joined(statement, stage)) is not None:
             jam = longer
         elif stage is not None and (new := _Jam(_rows(stage)).joined(statement, stage)) is not None:
@@ -56,6 +59,12 @@ def _jammed(block: s.Block, liveness: Liveness) -> Iterator[s.Statement]:
                 jam = _Jam(())
             yield statement
     yield from jam.statements(liveness)
+
+
+def _vectorises(stage: s.Stage) -> bool:
+    """Whether a C compiler could give a stage's rows to vector lanes, with its short axes written out."""
+    long = [k for k in range(len(stage.extents)) if k not in _short_axes(stage)]
+    return any(all(x.stride(k) in _SHUFFLED_STRIDES for x in (*stage.loads, *stage.targets)) for k in long)
 
 
 def _rows(stage: s.Stage) -> Shape:
