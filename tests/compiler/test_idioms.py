@@ -101,6 +101,20 @@ def test_updates_out_of_bounds_are_dropped(device, change):
     np.testing.assert_array_equal(run(model, feeds, device), [expected])
 
 
+def test_a_mask_whose_count_shows_is_not_assumed_to_be_full(device):
+    text = """(int64 n, int64[40] k) => (int64[T,1,C] found, int64[T] counts) {
+      found, counts = Loop(n, "") <body = g (int64 i, bool c) => (c, at, count) {
+        j = Sub(k, i)  low = GreaterOrEqual(j, zero)  high = LessOrEqual(j, top)  fits = And(low, high)
+        at = NonZero(fits)  kept = Compress(k, fits)  count = Size(kept)
+      }>
+    }"""
+    model, feeds = parse(text, zero=0, top=9), {"n": 0, "k": np.arange(40)}
+    assert all(x.check.description.problem is not None for x in statements(model, feeds, Guard))
+    for tier in ("eager", "compiled"):
+        assert run(model, feeds, device, tier)[0].shape == (0, 1, 0)
+    assert run(model, feeds | {"n": 2}, device)[1].tolist() == [10, 10]
+
+
 def test_counting_over_all_pairs_is_a_search(device):
     spellings = {
         "less": "a = Less(keys, queries)  a1 = Cast<to = 6>(a)",

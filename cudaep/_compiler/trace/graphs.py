@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cudaep import _ops
@@ -20,6 +20,18 @@ from cudaep._primitives import Datum, Dim, Sym, Tensor, dims
 
 class Declined(UncompilableError):
     """An `UncompilableError` that names its node."""
+
+
+def _serving_scatters(graph: Graph) -> Iterator[str]:
+    """The paths of the nodes whose results end as the indices and the updates of scatters, and nowhere else."""
+    escaping = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op_type in ("ScatterND", "ScatterElements"):
+            escaping.update(filter(None, node.inputs[:1]))
+        elif node.subgraphs or isinstance(node, Watch) or not escaping.isdisjoint(node.outputs):
+            escaping.update(node.reads)
+        else:
+            yield node.path
 
 
 class GraphTracer:
@@ -45,6 +57,7 @@ class GraphTracer:
         outer = self._tracer.builder.node
         self.values.update((value, self._tracer.constant(array)) for value, array in graph.constants.items())
         self.values.update(zip(graph.inputs, inputs, strict=True))
+        self._tracer.serving_scatters.update(_serving_scatters(graph))
         try:
             with dims.abbreviating(self._tracer.builder.abbreviate):
                 for node in graph.nodes:

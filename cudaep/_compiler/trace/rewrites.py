@@ -156,7 +156,7 @@ def least_and_most(x: Op) -> tuple[Dim, Dim]:
     return least, most
 
 
-def _is_assumed_in_bounds(ranges: Ranges, mask: Op) -> bool:
+def assume_in_bounds(ranges: Ranges, mask: Op) -> bool:
     """Whether a mask only tests that indices are in bounds, and they are assumed to be.
 
     JAX's scatters drop the updates that are not, and nearly always there are none.
@@ -193,8 +193,6 @@ def nonzero(builder: Builder, ranges: Ranges, mask: Op) -> Tensor:
     Each position is stored at its rank among the set ones. The others all go to one spare place at the end.
     """
     (length,) = mask.shape
-    if ranges.of(mask).low == 1 or _is_assumed_in_bounds(ranges, mask):
-        return p.iota(length)
     ones = p.cast(mask, INT32 if dims.bounds(length)[1] < 2**31 else INT64)
     # The maximum changes nothing but shows that no place is negative.
     places = p.where(mask, p.maximum(p.cumulative("add", ones, 0) - 1, 0), length)

@@ -43,6 +43,8 @@ class Tracer(Backend):
 
     def __init__(self, may_assume: Callable[[str], bool], memory_limit: int, is_gpu: bool = False) -> None:
         self.builder = Builder()
+        self.serving_scatters: set[str] = set()
+        """The paths of the nodes whose results only scatters take, so that their lengths show nowhere."""
         self._is_gpu = is_gpu
         self._may_assume = may_assume
         self._memory_limit = memory_limit
@@ -257,9 +259,12 @@ class Tracer(Backend):
         return self.builder.add("scatter", args, reduction, x.dtype, x.shape)
 
     def nonzero(self, x: Op) -> Tensor:
-        if x.value is None or is_repetitive(x.value):
-            return rewrites.nonzero(self.builder, self._ranges, x)
-        return self.constant(np.flatnonzero(x.value))
+        if x.value is not None and not is_repetitive(x.value):
+            return self.constant(np.flatnonzero(x.value))
+        may_assume = self.builder.node[0] in self.serving_scatters
+        if self._ranges.of(x).low == 1 or (may_assume and rewrites.assume_in_bounds(self._ranges, x)):
+            return self.iota(x.shape[0])
+        return rewrites.nonzero(self.builder, self._ranges, x)
 
     def reduce(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op:
         if (folded := self._fold((op, axes), [x], shape, lambda xp, a: rules.reduce(xp, op, a, axes))) is not None:

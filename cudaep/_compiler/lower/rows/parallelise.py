@@ -69,9 +69,8 @@ def _along_axes(
     if not candidates or (found := plans.for_rows(body, candidates, machine)) is None:
         return None
     plan, axes = found
-    # A finished row that went on could still fail a check.
-    checks = (x for x in body.guards if x.check.description.problem is not None)
-    if body.loop.activity is not None and any(axis.decides(x) for x in checks for axis in axes):
+    # A finished row that went on could still fail a check, or break an assumption.
+    if body.loop.activity is not None and any(axis.decides(x) for x in body.guards for axis in axes):
         return None
     has_rows, assumed = dims.all_of(*(axis.extent > 0 for axis in axes)), list[s.Statement]()
     if has_rows is not True and _has_common_work(body, axes):
