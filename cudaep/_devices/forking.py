@@ -27,11 +27,14 @@ class Lock:
         """The thread that is doing something under the lock that it must not begin again, as from a signal handler."""
         _locks.add(self)
 
-    def __enter__(self) -> None:
-        self.rlock.acquire()
+    # A `with` gets the lock's own methods. Ctrl-C could stop ones written in Python, and leave the lock held.
+    @property
+    def __enter__(self) -> Callable[[], bool]:
+        return self.rlock.__enter__
 
-    def __exit__(self, *_: object) -> None:
-        self.rlock.release()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self.rlock.__exit__
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._devices import cancellation
+from cudaep._devices import cancellation, forking
 from tests.session.support import FOREVER, WAYS, accumulator, assert_fails, assert_same, f32, parse, run
 
 
@@ -217,6 +217,7 @@ def test_ctrl_c_at_any_call_leaves_the_session_and_the_thread_as_they_were(way):
             finally:
                 sys.setprofile(None)
         assert cancellation.current_run.get() is None
+        assert not any(lock.rlock._is_owned() for lock in forking._locks)
         assert_same(run(session, **given), expected)
         if next(points) <= when:
             break
