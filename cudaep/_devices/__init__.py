@@ -2,6 +2,7 @@
 
 from cudaep._devices.base import (
     BLOCK_THREADS,
+    MOST_CPU_THREADS,
     PROGRAM_ENTRY,
     STATIC_SHARED_BYTES,
     WARP,
@@ -22,6 +23,7 @@ from cudaep._devices.toolchain import NoCompilerError
 
 __all__ = [
     "BLOCK_THREADS",
+    "MOST_CPU_THREADS",
     "PROGRAM_ENTRY",
     "STATIC_SHARED_BYTES",
     "WARP",

@@ -17,6 +17,9 @@ from cudaep._errors import DeviceError
 Array: TypeAlias = Any
 """An array in a device's memory: CuPy's, NumPy's or the simulator's."""
 
+MOST_CPU_THREADS = 8
+"""By default. A stage is short, so more would spend their gain on waiting for each other."""
+
 WARP = 32
 
 BLOCK_THREADS = 256

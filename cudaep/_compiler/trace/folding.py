@@ -175,13 +175,13 @@ class Folder:
 
     def values(self, ops: Sequence[Op]) -> list[HostArray] | None:
         """The elements of tensors that come from constants alone, even if they were too large to fold."""
-        found: dict[Op, None] = {}
+        found: set[Op] = set()
         pending = list(ops)
         while pending:
             if (op := pending.pop()) not in found and op.value is None:
                 if not _is_arranging(op) or op.dims or len(found) == _LONGEST_ARRANGEMENT:
                     return None
-                found[op] = None
+                found.add(op)
                 pending += op.args
         if sum(op.count * op.dtype.itemsize for op in found if op.kind != "view") > self.room:
             return None

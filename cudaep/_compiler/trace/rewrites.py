@@ -168,9 +168,9 @@ def assume_in_bounds(ranges: Ranges, mask: Op) -> bool:
         if (op := pending.pop()) in seen:
             continue
         seen.add(op)
-        if op.kind in ("view", "reshape") or (op.kind == "map" and op.detail == "bitwise_and"):
+        if op.kind in ("view", "reshape") or views.is_map(op, "bitwise_and"):
             pending += op.args
-        elif op.kind != "map" or op.detail != "less_equal" or op.args[0].dtype != INT64:
+        elif not views.is_map(op, "less_equal") or op.args[0].dtype != INT64:
             return False
         elif views.uniform(op.args[0]) == 0:
             tested.add(op.args[1])

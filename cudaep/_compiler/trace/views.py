@@ -299,12 +299,12 @@ def _constant_runs(values: HostArray) -> list[_Run] | None:
 
 def _rolled_runs(index: Op, length: Dim) -> list[_Run] | None:
     """The two runs of `(iota + shift) % length`."""
-    if _is_map(index, "where") and uniform(index.args[0]) == 0:
+    if is_map(index, "where") and uniform(index.args[0]) == 0:
         index = index.args[2]
-    if not _is_map(index, "remainder") or (index.dtype, index.shape) != (INT64, (length,)):
+    if not is_map(index, "remainder") or (index.dtype, index.shape) != (INT64, (length,)):
         return None
     moved, divisor = index.args
-    if not (_is_map(moved, "add") or _is_map(moved, "subtract")) or uniform(divisor) != length:
+    if not (is_map(moved, "add") or is_map(moved, "subtract")) or uniform(divisor) != length:
         return None
     positions, by = moved.args[::-1] if moved.detail == "add" and _is_iota(moved.args[1]) else moved.args
     if not _is_iota(positions) or (shift := uniform(by)) is None:
@@ -315,7 +315,7 @@ def _rolled_runs(index: Op, length: Dim) -> list[_Run] | None:
     return [(start, length - start, 1), (0, start, 1)]
 
 
-def _is_map(op: Op, primitive: str) -> bool:
+def is_map(op: Op, primitive: str) -> bool:
     return op.kind == "map" and op.detail == primitive
 
 

@@ -10,9 +10,7 @@ from importlib import resources
 from typing import Any
 
 from cudaep._devices import toolchain
-
-_MOST_THREADS = 8
-"""A stage is short, so more would spend their gain on waiting for each other."""
+from cudaep._devices.base import MOST_CPU_THREADS
 
 # Only builds with 64-bit integers carry these names, so the signature is certain.
 _GEMM_NAMES = ("scipy_cblas_{}gemm64_", "cblas_{}gemm64_", "cblas_{}gemm$NEWLAPACK$ILP64")
@@ -21,7 +19,7 @@ _GEMM_NAMES = ("scipy_cblas_{}gemm64_", "cblas_{}gemm64_", "cblas_{}gemm$NEWLAPA
 def _thread_count() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(max(int(asked), 1), usable) if asked.isdecimal() else min(usable, _MOST_THREADS)
+    return min(max(int(asked), 1), usable) if asked.isdecimal() else min(usable, MOST_CPU_THREADS)
 
 
 def _address(function: Any) -> int:

@@ -128,10 +128,10 @@ def total(nest: Nest, target: Target) -> Lines:
     box = {axis: Range(0, extent) for axis, extent in enumerate(stage.extents)}
     for axis, cuts in sorted(ranges.cuts(stage).items()):
         extent, around = stage.extents[axis], dict(box)
-        segments = ranges.segments(cuts, extent)
+        segments = _long_segments(cuts, extent, _LEAST_SHARE * magnitude(extent))
         longest = max(segments, key=lambda x: x.size)
         done: Dim = 0
-        for segment in (x for x in segments if x is longest or x.size >= _LEAST_SHARE * magnitude(extent)):
+        for segment in segments:
             start = dims.maximum(done, dims.minimum(segment.start, extent))
             boxes.append(around | {axis: Range(done, start)})
             done = dims.maximum(start, segment.end)

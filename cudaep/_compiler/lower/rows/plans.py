@@ -11,7 +11,7 @@ from cudaep._compiler.lower.costs import GPU, Machine
 from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude
 from cudaep._compiler.lower.rows import scalarising, tiling
 from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of, is_map
-from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, points_of, total
+from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, is_product, points_of, total
 from cudaep._devices import BLOCK_THREADS, WARP
 from cudaep._primitives import Dim, dims
 
@@ -21,7 +21,6 @@ _MOST_LANES, _MOST_STREAMED_LANES = 64, 256
 """Several vectors hide each other's latency, but wait for their slowest row. Scanned values want long runs."""
 _CYCLES_PER_STRIDED_ACCESS, _CACHE_MISS_FACTOR = 3, 4
 _FEW_BYTES, _MOST_REPEATED_BYTES = 256, 1 << 24
-"""Each group has a copy of what the loop computes for all rows alike."""
 _CACHED_BYTES = 1 << 18
 _MOST_SHARED_WEIGHTS = 1 << 20
 """In bytes. On a CPU each group reads all the weights, which must then stay in the second-level cache."""
@@ -29,10 +28,6 @@ _MOST_SHARED_WEIGHTS = 1 << 20
 
 def _typical(block: s.Block, price: Callable[[s.Statement], Dim]) -> int:
     return costs.typical(total(block, lambda x: costs.typical(price(x))))
-
-
-def _is_product(statement: s.Statement) -> bool:
-    return isinstance(statement, s.Stage) and statement.reduction is not None and statement.reduction.is_product
 
 
 def _undivided(body: Body, machine: Machine, are_rows_cached: bool = True) -> float:
@@ -51,7 +46,7 @@ def _undivided(body: Body, machine: Machine, are_rows_cached: bool = True) -> fl
     def on_grid(statement: s.Statement) -> Dim:
         alone = costs.typical(one_block.price(statement))
         # Tiles and cuBLAS load a weight once for many rows, whereas each row's block loads all of them.
-        gain = GPU.blas_gain if _is_product(statement) else 1
+        gain = GPU.blas_gain if is_product(statement) else 1
         return min(alone, GPU.grid_barrier + alone // (machine.multiprocessors * gain))
 
     return _typical(body.block, one_block.price if machine.strategies == ("block",) else on_grid)
@@ -93,9 +88,14 @@ def _bytes(counts: Mapping[Buffer, Dim]) -> int:
     return sum(magnitude(count) * x.dtype.itemsize for x, count in counts.items())
 
 
-def _suits_lanes(plan: Plan, counts: Mapping[Buffer, Dim], weights: int) -> bool:
-    """Whether a group of lanes finds its rows and its weights in the cache. It blocks no loop for that."""
-    return _bytes(counts) * plan.tile + weights <= 2 * _CACHED_BYTES
+def _is_cached(size: int, machine: Machine) -> bool:
+    """Whether so many bytes of a group stay in its core's cache. On a GPU no plan depends on that."""
+    return machine.is_gpu or size <= 2 * _CACHED_BYTES
+
+
+def _can_repeat(size: int, times: int) -> bool:
+    """Whether there is room for so many copies of the bytes that a loop computes for all rows alike."""
+    return size <= _FEW_BYTES or size * times <= _MOST_REPEATED_BYTES
 
 
 def _rounds(plan: Plan, groups: int, machine: Machine) -> float:
@@ -123,7 +123,7 @@ def _weights(body: Body, axis: RowAxis | None) -> int:
     """The bytes that products read for every row alike."""
     found = {
         load.buffer: load.buffer.size or _MOST_SHARED_WEIGHTS + 1
-        for x in filter(_is_product, body.stages)
+        for x in filter(is_product, body.stages)
         for load in x.loads
         if load.buffer not in body.written and body.is_invariant([load.offset])
         if axis is None or x not in axis.axes or load.stride(axis.axes[x]) == 0
@@ -176,12 +176,12 @@ def for_rows(body: Body, found: Sequence[RowAxis], machine: Machine) -> tuple[Pl
             plan = _scalar_plan(rows, axes[-1].extent, is_streamed, machine)
             groups = rows // magnitude(axes[-1].extent) * math.ceil(magnitude(axes[-1].extent) / plan.tile)
             apart = 0 if machine.is_gpu else plan.tile * _lanes_apart(row.block, row.positions[-1], body)
-            fits = machine.is_gpu or _suits_lanes(plan, row.counts, _weights(body, axes[-1]))
-            if fits and (common <= _FEW_BYTES or common * rows <= _MOST_REPEATED_BYTES):
+            fits = _is_cached(_bytes(row.counts) * plan.tile + _weights(body, axes[-1]), machine)
+            if fits and _can_repeat(common, rows):
                 yield (_row(plan, row.block, row.counts) + apart) * _rounds(plan, groups, machine), plan
         if (tiled := _tiled_plan(body, axes, row, rows, machine)) is not None:
             tile, groups = tiling.Tile(body, axes, tiled.tile), math.ceil(rows / tiled.tile)
-            if common <= _FEW_BYTES or common * groups <= _MOST_REPEATED_BYTES:
+            if _can_repeat(common, groups):
                 yield _row(tiled, tile.block, tile.counts) * _rounds(tiled, groups, machine), tiled
 
     # A row that stops by itself saves its later trips, and a reduction on each.
@@ -195,14 +195,14 @@ def for_trips(body: Body, counts: Mapping[Buffer, Dim], machine: Machine) -> Pla
     loop = body.loop
     assert loop.limit is not None
     rows, options = max(costs.passes(loop), 1), []
-    is_cached = machine.is_gpu or _bytes(counts) <= 2 * _CACHED_BYTES
+    is_cached = _is_cached(_bytes(counts), machine)
     # After a fault the earlier lanes start again, to see if they fail too, and must then find what they found before.
     reads_its_results = not body.loaded.isdisjoint(body.carried_buffers)
     may_be_scalar = machine.is_gpu or not (reads_its_results and body.guards)
     if rows >= LANES and may_be_scalar and scalarising.can_scalarise(body.block):
         plan = _scalar_plan(rows, loop.limit, False, machine)
         apart = 0 if machine.is_gpu else plan.tile * _lanes_apart(body.block, loop.trip)
-        if machine.is_gpu or _suits_lanes(plan, counts, _weights(body, None)):
+        if _is_cached(_bytes(counts) * plan.tile + _weights(body, None), machine):
             price = _row(plan, body.block, counts) + apart
             options.append((price * _rounds(plan, math.ceil(rows / plan.tile), machine), plan))
     if not machine.is_gpu:

@@ -19,13 +19,12 @@ from cudaep._compiler.lower.rows import scalarising, tiling, workers
 from cudaep._compiler.lower.rows.dependence import Body, RowAxis
 from cudaep._compiler.lower.rows.statement import CHECK, DETAILS, FINISHED, Private, Records, Rows, Suspension
 from cudaep._compiler.lower.rows.workers import Plan
+from cudaep._devices import MOST_CPU_THREADS
 from cudaep._dtypes import BOOL, INT64
 from cudaep._primitives import Dim, Shape, Sym, dims
 
 _GPU_SLICE, _CPU_SLICE = 1 << 22, 1 << 25
 """In cycles: a few milliseconds."""
-
-_MOST_CORES = 8
 
 LOCAL_BYTES = 24 * 1024
 """The shared memory that a program's groups may declare, and the stack that each may take on a CPU."""
@@ -286,7 +285,7 @@ def of_trips(body: Body, plan: Plan, machine: Machine, local_bytes: int) -> s.Bl
     per_group = build.named(dims.maximum(per_group, 1), build.before)
     rounds = dims.maximum(_slice(machine) // per_group, 1) if bounded else _MOST_ROUNDS[plan.worker]
     if not machine.is_gpu:  # Each core has a slice's time for its groups.
-        rounds = dims.maximum(rounds, dims.minimum(_MOST_CORES * _CPU_SLICE // per_group, _MOST_CORES))
+        rounds = dims.maximum(rounds, dims.minimum(MOST_CPU_THREADS * _CPU_SLICE // per_group, MOST_CPU_THREADS))
     in_memory = scalarising.in_memory(body.block, counts) if plan.is_scalar else counts
     row_bytes = dims.maximum(dims.total(counts[x] * x.dtype.itemsize for x in in_memory), 8)
     fitting = dims.maximum(min(_MOST_PRIVATE_BYTES, machine.memory_limit // 8) // row_bytes, 1)

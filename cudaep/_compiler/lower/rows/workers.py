@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower import statements as s
@@ -57,9 +57,13 @@ def points_of(statement: s.Statement) -> Dim:
     return dims.product(statement.extents) if isinstance(statement, s.Stage) else 1
 
 
+def is_product(statement: s.Statement) -> TypeGuard[s.Stage]:
+    return isinstance(statement, s.Stage) and statement.reduction is not None and statement.reduction.is_product
+
+
 def _is_in_register_tiles(statement: s.Statement) -> bool:
     """Whether it is a product that uses each element of both factors several times, so that its loads cost nothing."""
-    if not isinstance(statement, s.Stage) or statement.reduction is None or not statement.reduction.is_product:
+    if not is_product(statement):
         return False
     sizes = list(map(magnitude, statement.extents))
     uses = (math.prod(n for axis, n in enumerate(sizes) if load.stride(axis) == 0) for load in statement.loads)
