@@ -12,6 +12,7 @@ DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 UINT8: DType = np.dtype(np.uint8)
@@ -45,7 +46,7 @@ ON_HOST = NARROW | {OBJECT}
 
 def unpacked(dtype: DType) -> DType:
     """A supported type that holds every value of a narrow one."""
-    return np.dtype(np.int8) if dtype in NARROW_INTEGERS else FLOAT32 if dtype == E8M0 else FLOAT16
+    return INT8 if dtype in NARROW_INTEGERS else FLOAT32 if dtype == E8M0 else FLOAT16
 
 
 MAX_RANK = 32

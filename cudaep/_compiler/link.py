@@ -100,7 +100,7 @@ class _Linker:
             argument_count=layout.argument_count,
             presets=layout.presets,
             constant_slots=tuple(layout.constants.values()),
-            libraries=frozenset(code.services),
+            libraries=layout.libraries,
             scratch=layout.scratch,
             has_heap=bool(memory.slots),
             entries=tuple(code.entries),

@@ -135,7 +135,7 @@ def planned(graph: Graph, request: Request) -> Planned:
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
         traced = format_trace(tracer.builder.root, forms.all_leaves(results))
         parameters = list(inputs.dimensions.values())
-        lowered = lower(tracer.builder.root, parameters, results)
+        lowered = lower(tracer.builder.root, parameters, results, machine.is_gpu)
     fuse(lowered.block)
     parallelise(lowered, machine, may_assume)
     if machine.is_gpu:

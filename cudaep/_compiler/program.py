@@ -197,16 +197,14 @@ class Slot(IntEnum):
     HEAP_END = 6
     ARENA = 7
     SHARE = 8
-    """This and the next two are addresses of functions that the host lends to C."""
-    SGEMM = 9
-    DGEMM = 10
-    WORKSPACE = 11
+    """The address of the function through which C reaches the host's threads."""
+    WORKSPACE = 9
     """The address of a grid's workspace, which has its barrier's counter and its partial reductions."""
-    LOOP = 12
+    LOOP = 10
     """This and the next two: which outermost loop was last entered, counted from 1, its trips made, and its limit."""
-    TRIPS = 13
-    LIMIT = 14
-    PARTS = 15
+    TRIPS = 11
+    LIMIT = 12
+    PARTS = 13
     """The offset in the workspace of the set of partial reductions that was used last."""
 
 
@@ -276,8 +274,8 @@ class Persistent(NamedTuple):
     """The slots that do not start at 0."""
     constant_slots: tuple[int, ...]
     """Where the address of each of the program's constants goes."""
-    libraries: frozenset[Slot]
-    """The slots of the host's functions that it calls."""
+    libraries: Mapping[str, int]
+    """The host's functions that it calls, with the slots of their addresses."""
     scratch: int
     """The first slot of the numbers that it reports."""
     has_heap: bool

@@ -3,6 +3,7 @@
 from cudaep._ops import (  # noqa: F401
     activations,
     attention,
+    block_quantization,
     casts,
     convolution,
     creation,

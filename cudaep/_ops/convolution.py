@@ -34,10 +34,12 @@ def conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> 
     return p.cast(biased(total, None if bias is None else widen(bias)), x.dtype)
 
 
-def convolve(node: Node, x: Tensor, weights: Tensor, accumulator: DType | None = None) -> Tensor:
-    """A convolution under the node's attributes, on numbers of any type. `accumulator` is that of `dot`."""
+def convolve(
+    node: Node, x: Tensor, weights: Tensor, accumulator: DType | None = None, fill: Tensor | float = 0
+) -> Tensor:
+    """A convolution under the node's attributes, padded with `fill`. The types and `accumulator` are those of `dot`."""
     window = kernel_window(node, x, weights)
-    x = pad_last(x, window.padding(x.shape[2:]))
+    x = pad_last(x, window.padding(x.shape[2:]), fill)
     return _correlate(x, weights, node.attributes["group"], window.strides, window.dilations, accumulator)
 
 

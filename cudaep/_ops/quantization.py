@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 
@@ -10,6 +12,7 @@ from cudaep._dtypes import (
     FLOAT32,
     FLOAT64,
     FLOATS,
+    INT8,
     INT32,
     INTEGERS,
     NARROW,
@@ -21,10 +24,10 @@ from cudaep._dtypes import (
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.casts import computable, convert
-from cudaep._ops.convolution import biased, convolve
-from cudaep._ops.operands import along, expect_floats, expect_rank, replaced, single, type_attribute, widen
+from cudaep._ops.convolution import biased, convolve, kernel_window
+from cudaep._ops.operands import along, expect_floats, expect_rank, flattened, replaced, single, type_attribute, widen
 from cudaep._ops.registry import operator
-from cudaep._primitives import HostValue, Shape, Tensor, dims
+from cudaep._primitives import Dim, HostValue, Tensor, dims
 
 Stored = Tensor | HostValue
 
@@ -83,19 +86,36 @@ def dequantize(node: Node, x: Stored, x_scale: Stored, x_zero_point: Stored | No
     return p.cast(y * _spread(node, p.cast(scale, working), y, "x_scale"), dtype)
 
 
-def _centred(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
-    """An 8-bit tensor less its zero point, in int16."""
-    if x.dtype not in INTEGERS or x.dtype.itemsize != 1:
-        raise OperandError(f"expected a tensor of int8 or uint8, found {x}")
-    wide = p.cast(x, _INT16)
+def _expect_bytes(*tensors: Tensor) -> None:
+    for x in tensors:
+        if x.dtype not in (INT8, UINT8):
+            raise OperandError(f"expected a tensor of int8 or uint8, found {x}")
+
+
+def _zero(zero_point: Tensor | None, x: Tensor, axis: int, shape: Sequence[Dim]) -> Tensor | None:
+    """A zero point in int32 that broadcasts to `shape`, or None if it is known to be 0."""
     if zero_point is None:
-        return wide
-    return wide - p.broadcast_to(_per_line(p.cast(zero_point, _INT16), x, axis), x.shape)
+        return None
+    p.broadcast_to(spread := _per_line(p.cast(zero_point, INT32), x, axis), shape)
+    return None if (known := p.known(zero_point)) is not None and not known.any() else spread
 
 
-def _exact_type(terms: Shape) -> DType:
-    """An accumulator that cannot overflow on so many products of centred values."""
-    return INT32 if dims.bounds(dims.product(terms))[1] * 255**2 < 2**31 else FLOAT64
+def _unlike(x: Tensor, zero: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    """An 8-bit tensor and its zero point, moved by 128 if need be so that just one of two factors is signed."""
+    if x.dtype != weights.dtype:
+        return x, zero
+    shift = p.scalar(128 if x.dtype == INT8 else -128, INT32)
+    flipped = p.bit_cast(p.bit_cast(x, UINT8) ^ 128, UINT8 if x.dtype == INT8 else INT8)
+    return flipped, shift if zero is None else zero + shift
+
+
+def _is_exact(terms: Sequence[Dim]) -> bool:
+    """Whether int32 holds any sum of so many products of 8-bit values less their zero points."""
+    return dims.bounds(dims.product(terms))[1] * 255**2 < 2**31
+
+
+def _centred(x: Tensor, zero_point: Tensor, axis: int) -> Tensor:
+    return p.cast(x, _INT16) - p.broadcast_to(_per_line(p.cast(zero_point, _INT16), x, axis), x.shape)
 
 
 def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -118,7 +138,19 @@ def _requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tenso
 def matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), INT32)
+    """MatMulInteger. The bytes are multiplied as they are, and the zero points come in through the factors' sums."""
+    _expect_bytes(a, b)
+    if 1 in (a.rank, b.rank) and a.rank and b.rank:
+        matrices = p.unsqueeze(a, [0] * (a.rank == 1)), p.unsqueeze(b, [1] * (b.rank == 1))
+        return p.squeeze(matmul_integer(node, *matrices, a_zero, b_zero), [-2] * (a.rank == 1) + [-1] * (b.rank == 1))
+    a, a_zero = _unlike(a, _zero(a_zero, a, -2, [*a.shape[:-1], 1]), b)
+    total = p.matmul(a, b, INT32)
+    if a_zero is not None:
+        total = total - a_zero * p.matmul(p.full([1, b.shape[-2]], 1, a.dtype), b, INT32)
+    if (b_zero := _zero(b_zero, b, -1, replaced(b.shape, b.rank - 2, 1))) is not None:
+        sums = p.reduce("add", p.cast(a, INT32), [-1], keepdims=True)
+        total = total - b_zero * (sums if a_zero is None else sums - a_zero * a.shape[-1])
+    return total
 
 
 @operator("QLinearMatMul")
@@ -133,7 +165,11 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    total = p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), _exact_type(a.shape[-1:]))
+    _expect_bytes(a, b)
+    if _is_exact(a.shape[-1:]) or _is_exact(b.shape[-2:][:1]):
+        total = matmul_integer(node, a, b, a_zero, b_zero)
+    else:
+        total = p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), FLOAT64)
     return _requantized(total, _per_line(a_scale, a, -2), _per_line(b_scale, b, -1), y_scale, y_zero)
 
 
@@ -141,7 +177,23 @@ def qlinear_matmul(
 def conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    return convolve(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), INT32)
+    """ConvInteger, as MatMulInteger is done. The padding is the zero point."""
+    _expect_bytes(x, w)
+    kernel_window(node, x, w)
+    x, x_zero = _unlike(x, _zero(None if x_zero is None else single(x_zero, "x_zero_point"), x, 1, []), w)
+    fill = 0 if x_zero is None else p.cast(x_zero, x.dtype)
+    total, depth = convolve(node, x, w, INT32, fill), dims.product(w.shape[1:])
+    if x_zero is not None:
+        sums = p.matmul(p.reshape(w, [w.shape[0], depth]), p.full([depth], 1, x.dtype), INT32)
+        total = total - x_zero * along(sums, 1, x.rank)
+    if (w_zero := _zero(w_zero, w, 0, [w.shape[0], *[1] * (w.rank - 1)])) is None:
+        return total
+    groups = node.attributes["group"]
+    sums = convolve(node, x, p.full([groups, *w.shape[1:]], 1, w.dtype), INT32, fill)
+    sums = p.unsqueeze(sums if x_zero is None else sums - x_zero * depth, [2])
+    each = w.shape[0] // groups
+    zeros = p.reshape(p.broadcast_to(flattened(w_zero), w.shape[:1]), [groups, each, *[1] * (x.rank - 2)])
+    return total - p.reshape(zeros * sums, total.shape)
 
 
 @operator("QLinearConv")
@@ -157,6 +209,10 @@ def qlinear_conv(
     y_zero: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    total = convolve(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), _exact_type(w.shape[1:]))
+    _expect_bytes(x, w)
+    if _is_exact(w.shape[1:]):
+        total = conv_integer(node, x, w, x_zero, w_zero)
+    else:
+        total = convolve(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), FLOAT64)
     total = biased(p.cast(total, FLOAT64), None if bias is None else p.cast(bias, FLOAT64))
     return _requantized(total, single(x_scale, "x_scale"), _per_line(w_scale, total, 1), y_scale, y_zero)

@@ -57,5 +57,5 @@ class Window:
         return p.windows(x, self.sizes, self.strides, self.dilations)
 
 
-def pad_last(x: Tensor, widths: Widths, value: float = 0) -> Tensor:
+def pad_last(x: Tensor, widths: Widths, value: Tensor | float = 0) -> Tensor:
     return p.pad(x, [*[(0, 0)] * (x.rank - len(widths)), *widths], value)

@@ -39,7 +39,7 @@ from cudaep._primitives.movement import (
     unsqueeze,
     windows,
 )
-from cudaep._primitives.reduction import argreduce, argsort, cumulative, dot, matmul, reduce
+from cudaep._primitives.reduction import argreduce, argsort, block_dot, cumulative, dot, matmul, reduce
 from cudaep._primitives.sequences import Datum, HostSequence, HostValue, ListSequence, StackedSequence, TensorSequence
 
 __all__ = [
@@ -60,6 +60,7 @@ __all__ = [
     "argsort",
     "assume",
     "bit_cast",
+    "block_dot",
     "broadcast_shapes",
     "broadcast_to",
     "cast",

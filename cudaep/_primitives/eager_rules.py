@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudaep._devices import Array
-from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, INTEGERS, DType, extremes
+from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, UINT8, DType, extremes
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
 _SHORTEST_RUN = 256
 
-LONGEST_EXACT_SUM = 1 << 21
-"""So many products of 16-bit integers add up in float64 without rounding."""
+_LONGEST_EXACT_SUM = 512
+"""So many products of an int8 and a uint8 add up in float32 without rounding."""
+
+_WIDENED_AT_ONCE = 1 << 19
+"""The elements of a quantised weight that are floats at a time."""
 
 
 def apply(xp: Any, op: str, operands: Sequence[Array], dtype: DType) -> Array:
@@ -209,18 +212,13 @@ def argsort(xp: Any, x: Array, count: int, descending: bool) -> Array:
     return xp.subtract(INT64.type(x.shape[-1] - 1), mirrored[..., :count])
 
 
-def product_type(operands: DType, accumulator: DType, depth: int) -> DType:
-    """The type that `dot` multiplies in. The libraries are slow on integers, but float64 is exact for short ones."""
-    is_exact = accumulator == INT32 and operands.itemsize <= 2 and depth <= LONGEST_EXACT_SUM
-    return FLOAT64 if is_exact else accumulator
-
-
 def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int], dtype: DType) -> Array:
     """The product of `cudaep._primitives.dot`, summed in `dtype`."""
     leading, depth = a.shape[:batch], math.prod(b.shape[batch : batch + contracted])
-    if (working := product_type(a.dtype, dtype, depth)) != dtype:
-        return cast(xp, cast(xp, dot(xp, a, b, batch, contracted, shape, working), INT64), dtype)
-    a, b = xp.reshape(cast(xp, a, dtype), (*leading, -1, depth)), xp.reshape(cast(xp, b, dtype), (*leading, depth, -1))
+    left, right = (*leading, -1, depth), (*leading, depth, -1)
+    if a.dtype != b.dtype:
+        return xp.reshape(_byte_product(xp, xp.reshape(a, left), xp.reshape(b, right)), tuple(shape))
+    a, b = xp.reshape(cast(xp, a, dtype), left), xp.reshape(cast(xp, b, dtype), right)
     # With runs no shorter than a side of the result, their products take no more memory than the operands.
     run = max(_SHORTEST_RUN, side := min(a.shape[-2], b.shape[-1]))
     # A BLAS's routines for matrices have some blocks of their own, and those for vectors none.
@@ -239,3 +237,33 @@ def _blocked_product(xp: Any, a: Array, b: Array, run: int) -> Array:
     left = xp.transpose(left, (*range(batch), batch + 1, batch, batch + 2))
     total = xp.sum(xp.matmul(left, xp.reshape(b[..., :whole, :], (*leading, runs, run, columns))), axis=(batch,))
     return total if whole == depth else xp.add(total, xp.matmul(a[..., whole:], b[..., whole:, :]))
+
+
+def _byte_product(xp: Any, a: Array, b: Array) -> Array:
+    """A matrix product of 8-bit integers. The libraries are quick only on floats, so they get a short run at a time."""
+    rows, (depth, columns), total = a.shape[-2], b.shape[-2:], None
+    run = min(max(_WIDENED_AT_ONCE // max(rows, columns), min(rows, columns)), _LONGEST_EXACT_SUM)
+    for first in range(0, depth, run):
+        factors = a[..., first : first + run], b[..., first : first + run, :]
+        part = xp.astype(xp.matmul(*(xp.astype(x, FLOAT32) for x in factors)), INT32)
+        total = part if total is None else xp.add(total, part)
+    return total
+
+
+def block_dot(xp: Any, a: Array, packed: Array, scales: Array, zeros: Array | None = None, *, bits: int) -> Array:
+    """The product of `cudaep._primitives.block_dot`, for a few columns at a time and each place in a byte."""
+    each, depth, parts = 8 // bits, math.prod(packed.shape[1:]), []
+    factors = [contiguous(xp, a[:, place::each]) for place in range(each)]
+    for left in range(0, packed.shape[0], count := max(_WIDENED_AT_ONCE // depth, a.shape[0])):
+        some, total = slice(left, left + count), None
+        zero = FLOAT32.type(1 << bits - 1) if zeros is None else xp.astype(zeros[some, :, None], FLOAT32)
+        for place, factor in enumerate(factors):
+            # NumPy's shifts of bytes are not vectorised.
+            terms = xp.bitwise_and(
+                xp.floor_divide(packed[some], UINT8.type(1 << place * bits)), UINT8.type(2**bits - 1)
+            )
+            weights = xp.multiply(xp.subtract(xp.astype(terms, FLOAT32), zero), scales[some, :, None])
+            product = xp.matmul(factor, xp.transpose(xp.reshape(weights, (-1, depth)), (1, 0)))
+            total = product if total is None else xp.add(total, product)
+        parts.append(total)
+    return parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=1)

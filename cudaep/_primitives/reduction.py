@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cudaep._dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, NUMBERS, DType, extremes, widened
+from cudaep._dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, NUMBERS, UINT8, DType, extremes, widened
 from cudaep._errors import OperandError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
@@ -67,10 +67,12 @@ def dot(a: Tensor, b: Tensor, batch: int, contracted: int, accumulator: DType | 
     """The product of [B..., M..., K...] and [B..., K..., N...], which is [B..., M..., N...], for so many B and K axes.
 
     With an `accumulator`, that is the type of the terms, of their sum and of the result. The operands may be narrower.
+    They are of one type, or one is int8 and the other uint8, which is what processors multiply into int32.
     """
     message = "cannot multiply {} by {}"
     ranks_fit = min(a.rank, b.rank) >= batch + contracted
-    require(ranks_fit and a.dtype == b.dtype and a.dtype in NUMBERS, message, a, b)
+    are_bytes = {a.dtype, b.dtype} == {INT8, UINT8} and accumulator == INT32
+    require(ranks_fit and (a.dtype == b.dtype or are_bytes) and a.dtype in NUMBERS, message, a, b)
     rows, columns = a.shape[batch : a.rank - contracted], b.shape[batch + contracted :]
     ours = a.shape[:batch] + a.shape[a.rank - contracted :]
     shared = [same_dim(x, y, message, a, b) for x, y in zip(ours, b.shape, strict=False)]
@@ -81,6 +83,16 @@ def dot(a: Tensor, b: Tensor, batch: int, contracted: int, accumulator: DType | 
     if 0 in a.shape or 0 in b.shape:
         return full(shape, 0, dtype)
     return cast(current().dot(a, b, batch, contracted, widened(dtype), shape), dtype)
+
+
+def block_dot(a: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+    """The float32 product of [M, K] and weights [K, N] of 2, 4 or 8 bits, which are quantised in blocks along K.
+
+    `packed` is uint8[N, blocks, bytes], lowest bits first. A block's length is a power of two, and 16 or more.
+    `scales` is float32[N, blocks], and `zeros` uint8[N, blocks], or None for the middle of the range.
+    """
+    shape, operands = (a.shape[0], packed.shape[0]), [a, packed, scales, *([] if zeros is None else [zeros])]
+    return full(shape, 0, FLOAT32) if 0 in (*shape, a.shape[1]) else current().block_dot(operands, bits, shape)
 
 
 def matmul(a: Tensor, b: Tensor, accumulator: DType | None = None) -> Tensor:

@@ -113,9 +113,9 @@ class Dialect(ABC):
         """What a function's source calls that the prelude lacks, by name."""
         return {}
 
-    def library(self, call: Call) -> tuple[Slot, Dim] | None:
-        """The slot of the host's function for a call, and when to use it. None if the dialect can call none."""
-        return None
+    def always_makes(self, call: Call) -> bool:
+        """Whether a call's library is sure to take it."""
+        return False
 
     def barriers(
         self, program: Block, memory: Memory, mappings: Mapping[Statement, ThreadMapping]

@@ -12,7 +12,6 @@ from cudaep._compiler.emit.scalars import type_name
 from cudaep._compiler.lower.expressions import Variable
 from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.statements import Parallel, Sort, Stage
-from cudaep._compiler.program import Slot
 
 _HASH_DIGITS = 16
 
@@ -33,8 +32,7 @@ class Functions:
         self._dialect = dialect
         self.sources: dict[str, str] = {}
         """By name, each after those that it calls."""
-        self.services: set[Slot] = set()
-        """The slots of the host's functions that they call."""
+        self.uses_threads = False
         self.headers: dict[str, str] = {}
         """The text of the files in include/ that they need, which the prelude must end with."""
 
@@ -81,7 +79,7 @@ class Functions:
 
     def _parallel(self, parameters: list[str], names: list[str], body: Lines, condition: str) -> Lines:
         """The body of a function that hands `body`, in parts, to the host's threads."""
-        self.services.add(Slot.SHARE)
+        self.uses_threads = True
 
         def make(name: str) -> Lines:
             unpacked = ", ".join(f"all->{field}" for field in names)

@@ -36,6 +36,7 @@ class FrameLayout:
     argument_count: int
     size: int
     constants: dict[Buffer, int] = field(default_factory=dict)
+    libraries: dict[str, int] = field(default_factory=dict)
     moving: dict[Buffer, int] = field(default_factory=dict)
     """A buffer that grows has its address there, and its capacity in the next slot. One that only swaps, its offset."""
     presets: dict[int, int] = field(default_factory=dict)
@@ -60,7 +61,6 @@ class PersistentCode(NamedTuple):
     kernels: dict[str, str]
     layout: FrameLayout
     checks: list[s.Check]
-    services: set[Slot]
     entries: list[Entry]
     calls: dict[int, HostCall]
     loops: list[str]
@@ -112,7 +112,6 @@ class _Emitter:
         """Where the present stretch keeps the offsets of the buffers that swap in shared memory."""
         # The caller may give an output the memory of an input, which other threads may still be reading.
         self._overwrites = {lowered.block[step] for step in lowered.shareable.overwrites}
-        self._services: set[Slot] = set()
         self._calls: dict[int, HostCall] = {}
         self._variables = lowered.variable_names()
         self._order = {scalar: k for k, scalar in enumerate(self._variables)}
@@ -146,7 +145,9 @@ class _Emitter:
                 sources[name] = apart(name, "\n".join([counter, preludes[-1], *called, *dialect.entry(lines, name)]))
             else:
                 sources[name] = "\n".join([*called, *dialect.entry(lines), ""])
-            self._services.update(*(x.services for x in made))
+            layout.libraries |= (
+                {"share": Slot.SHARE.value} if layout.libraries or any(x.uses_threads for x in made) else {}
+            )
             shared_bytes = max(x.shared.size for x in kernel.stretches)
             entries.append(
                 Entry(name, kernel.strategy, kernel.blocks, kernel.threads, shared_bytes, function.first_point)
@@ -156,7 +157,6 @@ class _Emitter:
             sources,
             layout,
             self._checks,
-            self._services,
             entries,
             self._calls,
             self._loops,
@@ -350,21 +350,16 @@ class _Emitter:
         raise AssertionError(statement)
 
     def _call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
-        fallback, found = self._stage(call), self._dialect.library(call)
         if isinstance(self._dialect, CudaDialect):
-            return [*self._host_call(call, writer), *braced("if (frame[NEEDED])", [fallback])]
-        if found is None or found[1] == 0:
-            return [fallback]
-        slot, condition = found
-        self._services.add(slot)
-        arguments = [f"frame[{slot.name}]", *map(writer.dim, call.sizes)]
-        for x in call.operands:
-            arguments += [f"&{writer.element(Access(x.buffer, x.offset))}", *map(writer.dim, x.strides)]
-        function = f"call_{call.library}_{type_name(call.dtype)}"
-        return [
-            f"if ({writer.dim(condition)} && {arguments[0]}) {function}({', '.join(arguments)});",
-            f"else {fallback}",
-        ]
+            return [*self._host_call(call, writer), *braced("if (frame[NEEDED])", [self._stage(call)])]
+        if call.library not in (slots := self._layout.libraries):
+            slots[call.library] = self._layout.take(1)
+        operands = ", ".join(f"&{writer.element(Access(x.buffer, x.offset))}" for x in call.operands)
+        sizes = ", ".join(map(writer.dim, call.sizes))
+        made = f"CALL({slots[call.library]}, ((void *[]){{{operands}}}), ((const long long[]){{{sizes}}}));"
+        if call not in self._stretch.stages:
+            return [made]
+        return [f"if ({writer.dim(call.is_valid)}) {made}", f"else {self._stage(call)}"]
 
     def _host_call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
         """The stop at which the host calls a library, as no kernel can."""

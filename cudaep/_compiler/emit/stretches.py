@@ -41,8 +41,9 @@ class Stretch:
             x: self.functions.stage(work)
             for x in s.every([*block, *fills])
             if isinstance(work := s.stage_of(x) or x, s.Parallel)
+            and not (isinstance(x, s.Call) and dialect.always_makes(x))
         }
-        """A call has the function of its fallback."""
+        """A call has the function of its fallback, if it may need that."""
         self.mappings = {x: made.code.mapping for x, made in self.stages.items() if made.code.mapping}
 
     @cached_property

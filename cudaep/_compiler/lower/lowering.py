@@ -6,8 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from cudaep._compiler.lower import block_products, formulas, products, scans, sorting, updates
 from cudaep._compiler.lower import expressions as e
-from cudaep._compiler.lower import formulas, products, scans, sorting, updates
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.descriptions import describe_check, spec_of
 from cudaep._compiler.lower.expressions import Buffer, Variable
@@ -26,19 +26,19 @@ from cudaep._primitives.randomness import INSTANCE_DISTANCE, LAST_START
 _TYPICAL_TRIPS = 100
 
 
-def lower(root: Region, parameters: Sequence[Op], results: Sequence[Datum]) -> s.Lowered:
+def lower(root: Region, parameters: Sequence[Op], results: Sequence[Datum], is_gpu: bool) -> s.Lowered:
     """The statements of a traced program, which is used up: its symbols come to stand for the new variables."""
     outputs = forms.all_leaves(results)
     for loop in (op.detail for op in flatten(root) if op.kind == "loop"):
         loop.activity = freezing.activity(loop)
-    return _Lowering(Schedule(root, outputs)).program(root, parameters, outputs, tuple(map(spec_of, results)))
+    return _Lowering(Schedule(root, outputs), is_gpu).program(root, parameters, outputs, tuple(map(spec_of, results)))
 
 
 class _Lowering:
     """One walk over a traced program, in its order."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._values = schedule, Values(schedule)
+    def __init__(self, schedule: Schedule, is_gpu: bool) -> None:
+        self._schedule, self._values = schedule, Values(schedule, is_gpu)
         self._emit, self._read, self._variable = self._values.emit, self._values.read, self._values.variable
         self._draws: dict[tuple[str, float | None], Variable] = {}
         self._restacks: dict[Op, updates.Restack] = {}
@@ -158,6 +158,8 @@ class _Lowering:
                 return formulas.pointwise(values, op)
             case "dot":
                 return products.dot(values, op)
+            case "block_dot":
+                return block_products.block_dot(values, op)
             case "scatter" if op not in self._schedule.selected:
                 return updates.scatter(values, op)
             case "concat" if place := updates.append(values, op):

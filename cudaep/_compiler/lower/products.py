@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cudaep._compiler.lower import expressions as e
-from cudaep._compiler.lower import libraries
-from cudaep._compiler.lower.places import Order, Place, dense, domain, row_major, stage_axes
-from cudaep._compiler.lower.statements import If, Reduction, Reserve, Stage, Store
+from cudaep._compiler.lower import host_gemm, libraries
+from cudaep._compiler.lower.places import Order, Place, domain, row_major, stage_axes
+from cudaep._compiler.lower.statements import Reduction, Stage, Store
 from cudaep._compiler.lower.values import Values
 from cudaep._compiler.trace.folding import compact, narrow_weight
 from cudaep._compiler.trace.ir import Op
-from cudaep._dtypes import FLOAT64, HALVES, INT32, INT64, INTEGERS, DType
+from cudaep._dtypes import FLOATS, HALVES, INTEGERS, DType
 from cudaep._primitives import Dim, Shape, dims
-from cudaep._primitives.eager_rules import LONGEST_EXACT_SUM
 
 _CYCLES_PER_LANE_SUM = 5
 _SHORTEST_CONVERTED = 32
+
+_FEWEST_FROM_MEMORY, _FEWEST_FROM_CACHE = 1 << 14, 1 << 21
+"""The terms of a product that a CPU's library takes: in a model whose weights overflow the caches, and in any other."""
+
+_FEWEST_PACKED_USES, _FEWEST_COLUMNS = 8, 32
 
 _USES_WORTH_WIDENING = 64
 """A narrow operand whose elements are each multiplied so often is widened first, into a temporary."""
@@ -69,7 +74,28 @@ class _Product:
         """How often each element of either operand is multiplied."""
         self._has_halves = a.dtype in HALVES and a.dtype == op.args[1].dtype
         """Whether both operands come in one half-precision type, as a GPU's do. Neither is then widened."""
-        self._along, self._wide_type = self._choose_axis(), self._choose_wide_type()
+        self._has_bytes = all(x.dtype.itemsize == 1 for x in op.args) and a.dtype != op.args[1].dtype
+        """Whether they are 8-bit integers as a processor's dot product takes them. Neither is then widened."""
+        self._suits_host_library = not values.is_gpu and self._is_large()
+        is_as_stored = self._has_bytes or all(_stored(x).dtype == op.dtype for x in op.args)
+        self._is_packed_by_library = self._suits_host_library and is_as_stored
+        self._along = self._library_axis() if self._is_packed_by_library else self._choose_axis()
+
+    def _is_large(self) -> bool:
+        """Whether a CPU's library beats generated tiles, which have no set-up but neither pack nor fetch ahead."""
+        op, uses = self._op, list(map(e.magnitude, self._uses))
+        terms, is_depthwise = e.magnitude(dims.product(self._shape)), len(self._depth) > 1 and min(uses) == 1
+        if not (op.dtype in FLOATS or self._has_bytes) or (is_depthwise and e.magnitude(op.args[0].size) < terms):
+            return False
+        if self._values.is_heavy or self._has_bytes:
+            return terms >= _FEWEST_FROM_MEMORY
+        return terms >= _FEWEST_FROM_CACHE and min(uses) >= _FEWEST_PACKED_USES
+
+    def _library_axis(self) -> int:
+        """The last axis of the result, unless the columns are too few for vectors and the rows can be laid out so."""
+        (a, _), (columns, rows) = self._op.args, map(e.magnitude, self._uses)
+        is_tall = columns < min(rows, _FEWEST_COLUMNS) and self._values.may_repack(a)
+        return max(k for k in range(self._op.rank) if self._shape[k] != 1 and (not is_tall or k in self._spans[0]))
 
     def _choose_axis(self) -> int:
         shape, spans, stored = self._shape, self._spans, list(map(_stored, self._op.args))
@@ -93,13 +119,10 @@ class _Product:
         result = values.allocate(op.dtype, op.shape, order)
         widens = self._is_worth_widening()
         if isinstance(widens, dims.Sym):
-            with values.nested() as wide:
-                self._multiply_wide(factors, result, order, may_be_skipped=True)
-            with values.nested() as narrow:
-                self._multiply(factors, result)
-            values.block.append(If(e.index(widens), [wide, narrow]))
+            wide = functools.partial(self._multiply_wide, factors, result, values.allocate_when_reached)
+            values.either(widens, wide, functools.partial(self._multiply, factors, result))
         elif widens:
-            self._multiply_wide(factors, result, order, may_be_skipped=False)
+            self._multiply_wide(factors, result, values.allocate)
         else:
             self._multiply(factors, result)
         return result
@@ -110,7 +133,7 @@ class _Product:
             if values.may_repack(part):
                 places[part] = values.packed(part, order, aligned=self._along in span)
             elif _is_strided(span, place := values.place(part), self._along) and place.buffer.may_move:
-                places[part] = values.copy(part, order)
+                places[part] = place if self._is_packed_by_library else values.copy(part, order)
             else:
                 places[part] = place
         return _Factor(operand, span, places)
@@ -124,57 +147,43 @@ class _Product:
         target = result.at(index[: self._op.rank])
         reduction = Reduction("add", stage_axes(self._shape, self._depth), term, target, is_product=True)
         stage = Stage(extents, reduction=reduction, origins=self._values.origins())
-        self._values.emit(libraries.gemm(stage) or stage)
-
-    def _choose_wide_type(self) -> DType:
-        """The type of the wide copies. The libraries multiply no integers, but float64 holds sums of short ones."""
-        if self._has_halves:
-            return self._op.args[0].dtype
-        op, terms = self._op, dims.bounds(dims.product(self._shape[self._op.rank :]))[1]
-        is_exact = op.dtype == INT32 and terms <= LONGEST_EXACT_SUM and all(map(_is_short, op.args))
-        may_be_large = all(dims.bounds(uses)[1] >= _USES_WORTH_WIDENING for uses in self._uses)
-        return FLOAT64 if is_exact and may_be_large and len(self._depth) == 1 else op.dtype
+        if self._values.is_gpu:
+            self._values.emit(libraries.gemm(stage) or stage)
+        else:
+            self._values.emit((self._suits_host_library and host_gemm.call(stage)) or stage)
 
     def _is_worth_widening(self) -> Dim:
         op = self._op
         if self._has_halves:
             dequantized = (uses for x, uses in zip(op.args, self._uses, strict=True) if _stored(x).dtype != x.dtype)
             return dims.any_of(*(uses >= _USES_WORTH_WIDENING for uses in dequantized))
-        suits_library = self._wide_type != op.dtype and dims.all_of(*(x >= _USES_WORTH_WIDENING for x in self._uses))
+        if self._has_bytes:
+            return False
         narrow = [
             uses >= (_USES_WORTH_WIDENING if self._along in span else _SCALAR_USES_WORTH_WIDENING)
             for x, span, uses in zip(op.args, self._spans, self._uses, strict=True)
             if _stored(x).dtype != op.dtype
         ]
-        return dims.any_of(suits_library, *narrow)
+        return dims.any_of(*narrow)
 
-    def _multiply_wide(self, factors: Sequence[_Factor], result: Place, order: Order, may_be_skipped: bool) -> None:
-        """The product of wide copies, which are temporaries. One that `may_be_skipped` gets memory when reached."""
-        op, dtype = self._op, self._wide_type
-
-        def temporary(shape: Shape, layout: Order) -> Place:
-            if not may_be_skipped:
-                return self._values.allocate(dtype, shape, layout)
-            self._values.emit(Reserve(buffer := e.Buffer("temporary", dtype, None), shape))
-            return dense(buffer, shape, layout)
+    def _multiply_wide(
+        self, factors: Sequence[_Factor], result: Place, allocate: Callable[[DType, Shape, Order], Place]
+    ) -> None:
+        """The product of wide copies, which are temporaries."""
+        dtype = self._op.args[0].dtype if self._has_halves else self._op.dtype
 
         def widened(factor: _Factor) -> _Factor:
             if _stored(factor.op).dtype == dtype:
                 return factor
             varies = [any(x.strides[k] != 0 for x in factor.places.values()) for k in range(factor.op.rank)]
             shape = tuple(dim if varies[k] else 1 for k, dim in enumerate(factor.op.shape))
-            (extents, index), copy = domain(shape), temporary(shape, self._suited_order(factor.span))
+            (extents, index), copy = domain(shape), allocate(dtype, shape, self._suited_order(factor.span))
             value = factor._replace(span=list(range(len(shape)))).at(index, dtype)
             self._values.emit(Stage(extents, [Store(copy.at(index), value)]))
             strides = tuple(stride if varies[k] else 0 for k, stride in enumerate(copy.strides))
             return factor._replace(places={factor.op: copy._replace(strides=strides)})
 
-        total = result if dtype == op.dtype or self._has_halves else temporary(op.shape, order)
-        self._multiply(list(map(widened, factors)), total)
-        if total is not result:
-            extents, index = domain(op.shape)
-            value = e.apply("cast", op.dtype, e.apply("cast", INT64, e.load(total.at(index))))
-            self._values.emit(Stage(extents, [Store(result.at(index), value)]))
+        self._multiply(list(map(widened, factors)), result)
 
 
 def _cast(value: e.Expr, dtype: DType) -> e.Expr:
@@ -195,16 +204,6 @@ def _parts(operand: Op) -> list[Op]:
     if _stored(operand) is operand:
         return [operand]
     return [part for x in operand.args if x.value is None or compact(x.value).size > 1 for part in _parts(x)]
-
-
-def _is_short(op: Op) -> bool:
-    """Whether an integer tensor's values are known to fit 16 bits."""
-    if op.dtype.itemsize <= 2:
-        return True
-    if op.value is not None:
-        return bool(compact(op.value).min() >= -(2**15) and compact(op.value).max() < 2**16)
-    is_copy = op.kind in ("view", "dense") or (op.kind == "map" and op.detail == "cast")
-    return is_copy and op.args[0].dtype.kind in "iu" and _is_short(op.args[0])
 
 
 def _is_strided(span: Sequence[int], place: Place, axis: int) -> bool:

@@ -16,7 +16,7 @@ from cudaep._compiler.lower import ranges
 from cudaep._compiler.lower.expressions import ALIGNMENT, Access, Buffer, Expr, Variable
 from cudaep._compiler.lower.places import Order, Place, dense, domain, order_of, row_major, stage_axes, temporary
 from cudaep._compiler.lower.schedule import Schedule
-from cudaep._compiler.lower.statements import Block, Reserve, Stage, Statement, Store
+from cudaep._compiler.lower.statements import Block, If, Reserve, Stage, Statement, Store
 from cudaep._compiler.program import Constant
 from cudaep._compiler.trace.folding import compact, evaluate, is_converted
 from cudaep._compiler.trace.ir import Carry, Op
@@ -43,8 +43,8 @@ class Values:
     Inlined operations are expanded when they are read, from where their operands lie at that time.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+    def __init__(self, schedule: Schedule, is_gpu: bool) -> None:
+        self.schedule, self.is_gpu = schedule, is_gpu
         self.block: Block = []
         self.places: ChainMap[Op, Place] = ChainMap()
         self._constants: dict[tuple[Op, Order, bool], Place] = {}
@@ -52,7 +52,7 @@ class Values:
         self._widened: dict[Op, Op] = {}
         self._affine: dict[Op, Any] = {}
         constants = (op for op in schedule.live if op.kind == "constant")
-        self._is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
+        self.is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
         self._variables: dict[Op, Variable] = {}
         symbols = [op for op in schedule.live if op.symbol is not None]
         for op in symbols:
@@ -79,6 +79,15 @@ class Values:
         self.block, self.places = [], self.places.new_child()
         yield self.block
         self.block, self.places = outer
+
+    def either(self, condition: Dim, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        """Emit two ways to do one thing, and a choice between them at run time."""
+        arms = []
+        for emit in (then, otherwise):
+            with self.nested() as block:
+                emit()
+            arms.append(block)
+        self.block.append(If(e.index(condition), arms))
 
     def emit(self, statement: Statement, computes: Op | None = None) -> None:
         if not (isinstance(statement, Stage) and 0 in statement.extents and statement.reduction is None):
@@ -193,7 +202,7 @@ class Values:
         return e.load(self.place(op).at(index))
 
     def may_repack(self, op: Op) -> bool:
-        return op.kind == "constant" and not (self._is_heavy and compact(op.detail).nbytes > _NEGLIGIBLE_BYTES)
+        return op.kind == "constant" and not (self.is_heavy and compact(op.detail).nbytes > _NEGLIGIBLE_BYTES)
 
     def packed(self, op: Op, order: Order, aligned: bool = False) -> Place:
         """A constant, laid out in `order` without its repetitions. If `aligned`, long rows start on cache lines."""
@@ -240,6 +249,11 @@ class Values:
     def allocate(self, dtype: DType, shape: Shape, order: Order) -> Place:
         buffer = temporary(dtype, shape)
         self.emit(Reserve(buffer, shape))
+        return dense(buffer, shape, order)
+
+    def allocate_when_reached(self, dtype: DType, shape: Shape, order: Order) -> Place:
+        """A temporary that takes no memory in a run that passes it by."""
+        self.emit(Reserve(buffer := Buffer("temporary", dtype, None), shape))
         return dense(buffer, shape, order)
 
     def copy(self, op: Op, order: Order) -> Place:

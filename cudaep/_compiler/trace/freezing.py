@@ -13,7 +13,9 @@ from cudaep._compiler.trace.rewrites import as_dimension
 from cudaep._dtypes import BOOL, INT64, INTEGERS, DType
 from cudaep._primitives import Dim, dims
 
-_PURE = frozenset({"map", "view", "reshape", "dense", "concat", "gather", "reduce", "cumulative", "argsort", "dot"})
+_PURE = frozenset(
+    {"map", "view", "reshape", "dense", "concat", "gather", "reduce", "cumulative", "argsort", "dot", "block_dot"}
+)
 
 
 def activity(loop: Loop) -> Op | None:

@@ -13,7 +13,7 @@ from cudaep._primitives import Datum, Dim, Shape, Sym, Tensor, dims
 Kind = Literal[
     "constant", "input", "input_dim", "dim", "pack", "empty", "iota", "map", "view", "reshape", "dense", "concat",
     "gather", "scatter", "reduce", "cumulative", "argsort", "dot", "draw", "check", "report", "loop", "if", "carried",
-    "result", "pointwise",
+    "result", "pointwise", "block_dot",
 ]  # fmt: skip
 
 PACK_LIMIT = 16
@@ -43,6 +43,7 @@ class Op(Tensor):
     cumulative  source                   (the primitive, the axis)
     argsort     integer keys             the largest come first
     dot         a, b                     (batch axes, contracted axes)
+    block_dot   a, b, scales, any zeros  the bits of a weight
     draw                                 (the node's path, its seed)
     check                                a `Check`
     report      the values' tensors      (the `Watch`, the values, the trips made)
@@ -84,7 +85,7 @@ class Op(Tensor):
     @property
     def addressed(self) -> Sequence[Op]:
         """The operands that it reads by address, and which must therefore be in memory."""
-        if self.kind in ("dot", "reshape", "argsort"):
+        if self.kind in ("dot", "block_dot", "reshape", "argsort"):
             return self.args
         return self.args[:1] if self.kind in ("gather", "scatter") else ()
 

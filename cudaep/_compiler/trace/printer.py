@@ -137,6 +137,8 @@ class _Printer:
                 operands += f", {op.detail[0]}, axis={op.detail[1]}"
             case "dot":
                 operands += f", batch={op.detail[0]}, contracted={op.detail[1]}"
+            case "block_dot":
+                operands += f", bits={op.detail}"
         return f"{op.kind}({operands})" if operands else op.kind
 
     def _indices(self, view: View) -> str:

@@ -44,9 +44,9 @@ def dot(
     depth_axes = range(len(shape), len(shape) + contracted)
     depth = dims.product(b.shape[batch : batch + contracted])
     count = dims.product(shape)
-    # A GPU converts halves as it loads them, and cuBLAS takes them as they lie.
+    # A GPU converts halves as it loads them, and cuBLAS takes them as they lie. Any device multiplies bytes.
     is_matrix = depth != 1 and not (isinstance(count, int) and count <= PACK_LIMIT)
-    if not (is_gpu and is_matrix and a.dtype in HALVES and dtype == FLOAT32):
+    if not (is_matrix and (a.dtype != b.dtype or (is_gpu and a.dtype in HALVES and dtype == FLOAT32))):
         a, b = _widened(builder, a, dtype), _widened(builder, b, dtype)
     if _is_tiny(a, b, count, depth):
         left = views.grid(builder, a).reshape(math.prod(map(int, shape[:batch])), -1, int(depth))

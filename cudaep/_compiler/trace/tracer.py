@@ -298,6 +298,9 @@ class Tracer(Backend):
     def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
         return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape, self._is_gpu)
 
+    def block_dot(self, operands: Sequence[Op], bits: int, shape: Shape) -> Op:
+        return self.builder.add("block_dot", operands, bits, FLOAT32, shape)
+
     def repeat(self, count: Dim, step: Step, state: list[Any], keep: int, until: Until | None) -> list[Tensor]:
         def body(trip: Dim, current: list[Any]) -> loops.Trip:
             following = step(trip, current)

@@ -32,12 +32,6 @@ _HEAP, _HEAP_END = int(Slot.HEAP), int(Slot.HEAP_END)
 _FINISHED, _REPORTED, _BEFORE_TRIP = int(Stop.FINISHED), int(Stop.REPORT), int(Stop.BUDGET_USED)
 _MOST = 2**60
 
-_LIBRARIES: dict[Slot, Callable[[], int]] = {
-    Slot.SHARE: services.share_address,
-    Slot.SGEMM: lambda: services.gemm_address("s"),
-    Slot.DGEMM: lambda: services.gemm_address("d"),
-}
-
 _AIMED_SECONDS = 0.025
 """A launch cannot be interrupted, so this is about how long Ctrl-C, a timeout or a display has to wait."""
 
@@ -62,7 +56,7 @@ class PersistentExecutable(Executable):
         self.slots: dict[int, int] = {
             **code.presets,
             **dict(zip(code.constant_slots, map(device.address, constants), strict=True)),
-            **{int(slot): _LIBRARIES[slot]() for slot in code.libraries},
+            **{slot: services.address(name) for name, slot in code.libraries.items()},
         }
 
     def _load_kernels(self) -> Callable[[Any], None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from cudaep._devices import Array, Device, host_namespace
 from cudaep._devices.meter import ITEM_BYTES, LEAST_METERED_BYTES, item_bytes
-from cudaep._dtypes import FLOATS, INT64, UINT64, DType, HostArray
+from cudaep._dtypes import FLOAT32, FLOATS, INT64, UINT64, DType, HostArray
 from cudaep._errors import OperandError, RunError
 from cudaep._execution.weights import Weights
 from cudaep._primitives import eager_rules as rules
@@ -278,11 +279,14 @@ class EagerBackend(Backend):
 
     def dot(self, a: EagerTensor, b: EagerTensor, batch: int, contracted: int, dtype: DType, shape: Any) -> Tensor:
         # Operands are copied to be widened, or if they are no matrices as they lie, like a convolution's windows.
-        working = rules.product_type(a.dtype, dtype, math.prod(map(int, b.shape[batch : batch + contracted])))
         for x in (a, b):
+            working = dtype if a.dtype == b.dtype else x.dtype
             if x.dtype != working or (x.array is not None and not x.array.flags.c_contiguous):
                 self._make_room(working, x.shape)
         return self._make(lambda xp, p, q: rules.dot(xp, p, q, batch, contracted, shape, dtype), [a, b], dtype, shape)
+
+    def block_dot(self, operands: Sequence[EagerTensor], bits: int, shape: Shape) -> Tensor:
+        return self._make(functools.partial(rules.block_dot, bits=bits), operands, FLOAT32, shape)
 
     def foreign(self, reason: str, function: Foreign, inputs: Sequence[EagerTensor | None]) -> list[Tensor]:
         arrays = [None if x is None else self.contiguous(x) for x in inputs]

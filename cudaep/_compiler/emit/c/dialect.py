@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cudaep._compiler.emit.c import libraries, maths, products, reductions, rows, sorting, stencils
+from cudaep._compiler.emit.c import maths, products, reductions, rows, sorting, stencils
 from cudaep._compiler.emit.c.target import Target, WorkSharing
 from cudaep._compiler.emit.dialect import Define, Dialect, Parameters, StageCode, headers
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced
@@ -12,10 +12,9 @@ from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.statements import Call, Sort
-from cudaep._compiler.program import Slot
 from cudaep._devices import PROGRAM_ENTRY
 from cudaep._dtypes import FLOAT32
-from cudaep._primitives import Dim
+from cudaep._primitives import Sym
 
 _MOST_INTERLEAVED = 4
 
@@ -44,8 +43,8 @@ class CDialect(Dialect):
     def entry(self, body: Lines) -> Lines:
         return braced(f"void {PROGRAM_ENTRY}(long long *frame)", body)
 
-    def library(self, call: Call) -> tuple[Slot, Dim]:
-        return libraries.LIBRARIES[call.library](call)
+    def always_makes(self, call: Call) -> bool:
+        return not isinstance(call.is_valid, Sym)
 
     def stage(self, nest: Nest) -> StageCode:
         if not nest.axes and not nest.stage.reduction:

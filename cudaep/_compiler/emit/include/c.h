@@ -31,22 +31,10 @@ INLINE void copy_bytes(char *to, const char *from, long long size) {
 
 typedef void Share(void (*task)(const void *arguments, int part, int parts), const void *arguments);
 
-/* One of CBLAS's GEMMs for each matrix of a batch. A factor whose rows are not contiguous is a transposed one. */
-enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
-#define OPERAND(TYPE, X) TYPE *X, long long X##_batch, long long X##_row, long long X##_column
-#define GEMM(TYPE)                                                                                                     \
-  typedef void Gemm_##TYPE(int order, int a_form, int b_form, long long m, long long n, long long k, TYPE alpha,       \
-                           const TYPE *a, long long a_pitch, const TYPE *b, long long b_pitch, TYPE beta, TYPE *c,     \
-                           long long c_pitch);                                                                         \
-  INLINE void call_gemm_##TYPE(long long address, long long batch, long long m, long long n, long long k,              \
-                               OPERAND(TYPE, a), OPERAND(TYPE, b), OPERAND(TYPE, c)) {                                 \
-    for (long long item = 0; item < batch; item++)                                                                     \
-      ((Gemm_##TYPE *)address)(ROW_MAJOR, a_column == 1 ? AS_IS : TRANSPOSED, b_column == 1 ? AS_IS : TRANSPOSED,      \
-                               m, n, k, 1, a + item * a_batch, a_column == 1 ? a_row : a_column,                       \
-                               b + item * b_batch, b_column == 1 ? b_row : b_column, 0, c + item * c_batch, c_row);    \
-  }
-GEMM(float)
-GEMM(double)
+/* A call of the library whose address is in a slot of the frame. */
+typedef void Library(Share *share, void *const *operands, int count, const long long *sizes);
+#define CALL(SLOT, OPERANDS, SIZES) \
+  ((Library *)frame[SLOT])((Share *)frame[SHARE], OPERANDS, sizeof OPERANDS / sizeof(void *), SIZES)
 
 /* Where part `part` of `parts` starts in [0, count], at a multiple of `step`. */
 INLINE long long share(long long count, long long step, int part, int parts) {
