@@ -1,4 +1,4 @@
-"""Attention and RotaryEmbedding."""
+"""Attention and RotaryEmbedding, and the steps that every kind of attention shares."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from cudaep._dtypes import BOOL, INT64, widened
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.activations import tanh
-from cudaep._ops.movement import cut
 from cudaep._ops.operands import along, exact_division, expect_floats, expect_rank, on_floats, type_attribute, widen
 from cudaep._ops.reductions import finite_maximum
 from cudaep._ops.registry import operator
@@ -18,20 +17,68 @@ from cudaep._ops.sliding import pad_last
 from cudaep._primitives import Dim, Tensor, dims
 
 
-def _split_heads(node: Node, x: Tensor, attribute: str, what: str) -> Tensor:
+def split_heads(x: Tensor, heads: Dim, what: str) -> Tensor:
+    """[batch, sequence, hidden size] as [batch, heads, sequence, head size]."""
+    expect_rank(x, 3, what)
+    head_size = exact_division(x.shape[2], heads, f"the hidden size of {what}")
+    return p.transpose(p.reshape(x, [*x.shape[:2], heads, head_size]), [0, 2, 1, 3])
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, heads, length, head_size = x.shape
+    return p.reshape(p.transpose(x, [0, 2, 1, 3]), [batch, length, heads * head_size])
+
+
+def _heads(node: Node, x: Tensor, attribute: str, what: str) -> Tensor:
     """The operand as [batch, heads, sequence, head size], from that or from [batch, sequence, hidden size]."""
     if x.rank == 4:
         return x
     if x.rank != 3 or attribute not in node.attributes:
         raise OperandError(f"expected {what} to have rank 4, or rank 3 and the attribute '{attribute}', found {x}")
-    heads = node.attributes[attribute]
-    head_size = exact_division(x.shape[2], heads, f"the hidden size of {what}")
-    return p.transpose(p.reshape(x, [*x.shape[:2], heads, head_size]), [0, 2, 1, 3])
+    return split_heads(x, node.attributes[attribute], what)
 
 
-def _join_heads(x: Tensor) -> Tensor:
-    batch, heads, length, head_size = x.shape
-    return p.reshape(p.transpose(x, [0, 2, 1, 3]), [batch, length, heads * head_size])
+def scores_of(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    """Each query's scaled product with each key. The default scale is the inverse root of the head size."""
+    query = widen(query)
+    factor = 1 / p.apply("sqrt", p.scalar(query.shape[3], query.dtype)) if scale is None else scale
+    return _per_head(query * factor, p.transpose(widen(key), [0, 1, 3, 2]))
+
+
+def capped(scores: Tensor, cap: float) -> Tensor:
+    return tanh(scores / cap) * cap if cap > 0 else scores
+
+
+def _exponentials(scores: Tensor, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The attention weights before they are normalised, and the factor that does so.
+
+    A query that may attend to no key gets weights of 0. `sink` is the score of one more key, whose value is 0.
+    """
+    shift = finite_maximum(scores, [3])
+    shift = shift if sink is None else p.maximum(shift, sink)
+    weights = p.apply("exp", scores - shift)
+    total = p.reduce("add", weights, [3], keepdims=True)
+    total = total if sink is None else total + p.apply("exp", sink - shift)
+    return weights, 1 / p.where(p.equal(total, 0), 1, total)
+
+
+def attend(scores: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
+    """The values averaged under the softmax of the scores. Normalising the sums saves a pass over the weights."""
+    weights, factor = _exponentials(scores, sink)
+    return _per_head(weights, widen(value)) * factor
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, *, interleaved: int) -> Tensor:
+    """The heads with their first pairs of elements turned by angles of shape [batch, sequence, pairs]."""
+    half, size = cos.shape[2], heads.shape[3]
+    p.require(2 * half <= size, "cannot rotate {} elements of a head of {}", 2 * half, size)
+    cos, sin = p.unsqueeze(cos, [1]), p.unsqueeze(sin, [1])
+    second, step = (1, 2) if interleaved else (half, 1)
+    real, imaginary = (p.narrow(heads, 3, start, half, step) for start in (0, second))
+    turned = [real * cos - imaginary * sin, real * sin + imaginary * cos]
+    if interleaved:
+        turned = [p.reshape(p.stack(turned, 4), [*heads.shape[:3], 2 * half])]
+    return p.concat([*turned, p.narrow(heads, 3, 2 * half, size - 2 * half)], 3)
 
 
 @operator("Attention")
@@ -46,8 +93,8 @@ def attention(
     valid_keys: Tensor | None = None,
 ) -> list[Tensor]:
     expect_floats(q)
-    query = widen(_split_heads(node, q, "q_num_heads", "Q"))
-    key, value = _split_heads(node, k, "kv_num_heads", "K"), _split_heads(node, v, "kv_num_heads", "V")
+    query = widen(_heads(node, q, "q_num_heads", "Q"))
+    key, value = _heads(node, k, "kv_num_heads", "K"), _heads(node, v, "kv_num_heads", "V")
     offset: Dim | Tensor = 0
     if past_key is not None and past_value is not None and valid_keys is None:
         key, value = p.concat([past_key, key], 2), p.concat([past_value, value], 2)
@@ -58,20 +105,16 @@ def attention(
         valid_keys = along(p.cast(p.conform(valid_keys, query.shape[:1], "nonpad_kv_seqlen"), INT64), 0, 4)
         offset = valid_keys - query.shape[2]
 
-    scale = node.attributes.get("scale")
-    if scale is None:
-        scale = 1 / p.apply("sqrt", p.scalar(query.shape[3], query.dtype))
-    scores = _per_head(query * scale, p.transpose(widen(key), [0, 1, 3, 2]))
-    cap = node.attributes["softcap"]
-    capped = tanh(scores / cap) * cap if cap > 0 else scores
-    masked = _masked(node, capped, mask, offset, valid_keys)
+    scores = scores_of(query, key, node.attributes.get("scale"))
+    limited = capped(scores, node.attributes["softcap"])
+    masked = _masked(node, limited, mask, offset, valid_keys)
     weights = _softmax(node, masked)
     y = p.cast(_per_head(p.cast(weights, widened(value.dtype)), widen(value)), q.dtype)
 
     mode = node.attributes["qk_matmul_output_mode"]
     p.require(0 <= mode <= 3, "expected a qk_matmul_output_mode in [0, 3], found {}", mode)
-    shown = (scores, capped, masked, weights)[mode]
-    return [_join_heads(y) if q.rank == 3 else y, key, value, p.cast(shown, q.dtype)]
+    shown = (scores, limited, masked, weights)[mode]
+    return [join_heads(y) if q.rank == 3 else y, key, value, p.cast(shown, q.dtype)]
 
 
 def _per_head(a: Tensor, b: Tensor) -> Tensor:
@@ -109,28 +152,21 @@ def _masked(node: Node, scores: Tensor, mask: Tensor | None, offset: Dim | Tenso
 
 
 def _softmax(node: Node, scores: Tensor) -> Tensor:
-    """The attention weights. A query that may attend to no key gets weights of 0."""
     scores = p.cast(scores, widened(type_attribute(node, "softmax_precision", scores.dtype)))
     expect_floats(scores)
-    weights = p.apply("exp", scores - finite_maximum(scores, [3]))
-    total = p.reduce("add", weights, [3], keepdims=True)
-    return weights * (1 / p.where(p.equal(total, 0), 1, total))
+    weights, factor = _exponentials(scores)
+    return weights * factor
 
 
 @operator("RotaryEmbedding")
 @on_floats
 def rotary_embedding(node: Node, x: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None = None) -> Tensor:
-    heads = _split_heads(node, x, "num_heads", "X")
+    heads = _heads(node, x, "num_heads", "X")
     batch, _, length, head_size = heads.shape
     width = node.attributes["rotary_embedding_dim"] or head_size
     half = exact_division(width, 2, "the rotated size")
-    turning, still = cut(heads, 3, [width, head_size - width])
     if position_ids is not None:
         cos, sin = p.take(cos, position_ids, 0), p.take(sin, position_ids, 0)
-    cos, sin = (p.unsqueeze(p.broadcast_to(table, [batch, length, half]), [1]) for table in (cos, sin))
-    pair_axis = 4 if node.attributes["interleaved"] else 3
-    pairs = p.reshape(turning, [*heads.shape[:3], *((half, 2) if pair_axis == 4 else (2, half))])
-    real, imaginary = p.pick(pairs, pair_axis, 0), p.pick(pairs, pair_axis, 1)
-    turned = p.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], pair_axis)
-    y = p.concat([p.reshape(turned, turning.shape), still], 3)
-    return _join_heads(y) if x.rank == 3 else y
+    cos, sin = (p.broadcast_to(table, [batch, length, half]) for table in (cos, sin))
+    y = rotate(heads, cos, sin, interleaved=node.attributes["interleaved"])
+    return join_heads(y) if x.rank == 3 else y

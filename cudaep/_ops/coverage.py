@@ -64,13 +64,15 @@ def _lacks(graph: Graph, objects: dict[Value, str]) -> Iterator[tuple[Node, str]
         if not _is_own(node):
             unimported = f"with no opset import for '{node.domain or 'ai.onnx'}'"
             yield node, f"{title(node)} {f'at opset {node.opset}' if node.domain in node.opsets else unimported}"
+        elif (own := find(node)) and (variant := own.unsupported(node)):
+            yield node, f"{title(node)} with {variant}"
         elif node.subgraphs:
             for body in node.subgraphs:
                 yield from _lacks(body, objects)
         elif (node.domain, node.op_type) in (("", "Constant"), ("", "Identity")):
             if held := read or _written_strings(node):
                 objects.update((value, held[0]) for value in node.outputs if value)
-        elif (held := read or _written_strings(node)) and not ((own := find(node)) and OBJECT in own.host_types):
+        elif (held := read or _written_strings(node)) and not (own and OBJECT in own.host_types):
             yield node, f"{title(node)} on {held[0]}"
 
 

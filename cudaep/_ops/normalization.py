@@ -31,31 +31,35 @@ def _centre(x: Tensor, axes: Sequence[int]) -> Tensor:
     return centre + mean(x - centre, axes) if x.dtype == FLOAT64 else centre
 
 
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the deviations from it, and the variance. Two passes, because E[x^2] - E[x]^2 cancels."""
     centre = _centre(x, axes)
     deviation = x - centre
     return centre, deviation, mean(deviation * deviation, axes)
 
 
-def _inverse_root(node: Node, variance: Tensor) -> Tensor:
+def inverse_root(node: Node, variance: Tensor) -> Tensor:
     epsilon: float = node.attributes["epsilon"]
     return 1 / p.apply("sqrt", variance + epsilon)
+
+
+def inverse_root_mean_square(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return inverse_root(node, mean(x * x, axes))
 
 
 def _per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
     return along(p.conform(values, [x.shape[1]], what), 1, x.rank)
 
 
-def _trailing_axes(node: Node, x: Tensor) -> Sequence[int]:
+def trailing_axes(node: Node, x: Tensor) -> Sequence[int]:
     expect_floats(x)
     return range(p.normalize_axis(node.attributes["axis"], x.rank), x.rank)
 
 
 @operator("LayerNormalization")
 def layer_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-    centre, deviation, variance = _moments(widen(x), _trailing_axes(node, x))
-    inverse = _inverse_root(node, variance)
+    centre, deviation, variance = moments(widen(x), trailing_axes(node, x))
+    inverse = inverse_root(node, variance)
     y = deviation * inverse * p.broadcast_to(widen(scale), x.shape)
     if bias is not None:
         y = y + p.broadcast_to(widen(bias), x.shape)
@@ -65,8 +69,8 @@ def layer_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor | Non
 
 @operator("RMSNormalization")
 def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
-    axes, wide = _trailing_axes(node, x), widen(x)
-    normalized = wide * _inverse_root(node, mean(wide * wide, axes))
+    axes, wide = trailing_axes(node, x), widen(x)
+    normalized = wide * inverse_root_mean_square(node, wide, axes)
     factor = p.broadcast_to(widen(scale), x.shape)
     return p.cast(p.cast(normalized, factor.dtype) * factor, scale.dtype)
 
@@ -75,8 +79,8 @@ def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
 @on_floats
 def instance_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     expect_rank(x, 3, "the input", or_more=True)
-    _, deviation, variance = _moments(x, range(2, x.rank))
-    return deviation * (_inverse_root(node, variance) * _per_channel(scale, x, "scale")) + _per_channel(bias, x, "B")
+    _, deviation, variance = moments(x, range(2, x.rank))
+    return deviation * (inverse_root(node, variance) * _per_channel(scale, x, "scale")) + _per_channel(bias, x, "B")
 
 
 @operator("GroupNormalization")
@@ -92,8 +96,8 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> T
         along(p.reshape(p.conform(values, [groups * each], what), [groups, each]), 1, grouped.rank)
         for values, what in ((scale, "scale"), (bias, "bias"))
     )
-    _, deviation, variance = _moments(grouped, range(2, grouped.rank))
-    return p.reshape(deviation * (_inverse_root(node, variance) * scale) + bias, x.shape)
+    _, deviation, variance = moments(grouped, range(2, grouped.rank))
+    return p.reshape(deviation * (inverse_root(node, variance) * scale) + bias, x.shape)
 
 
 @operator("BatchNormalization", since=7)
@@ -111,7 +115,7 @@ def batch_normalization(
     running: list[Tensor | None] = [None] * 4
     if node.attributes.get("training_mode"):
         momentum, before = node.attributes["momentum"], (centre, variance)
-        centre, deviation, variance = _moments(wide, [0, *range(2, wide.rank)])
+        centre, deviation, variance = moments(wide, [0, *range(2, wide.rank)])
         running = [
             p.cast(p.reshape(old * momentum + new * (1 - momentum), shape), input_mean.dtype)
             for old, new in zip(before, (centre, variance), strict=True)
@@ -122,14 +126,14 @@ def batch_normalization(
         raise UnsupportedError("BatchNormalization's training outputs are supported from opset 14 on")
     else:
         raise OperandError("expected one output where training_mode is 0")
-    y = deviation * (_inverse_root(node, variance) * factor) + offset
+    y = deviation * (inverse_root(node, variance) * factor) + offset
     return [p.cast(p.reshape(y, x.shape), x.dtype), *running]
 
 
 @operator("MeanVarianceNormalization")
 @on_floats
 def mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
-    _, deviation, variance = _moments(x, p.normalize_axes(node.attributes["axes"] or range(x.rank), x.rank))
+    _, deviation, variance = moments(x, p.normalize_axes(node.attributes["axes"] or range(x.rank), x.rank))
     epsilon: float = node.attributes.get("epsilon", 1e-9)
     return deviation / (p.apply("sqrt", variance) + epsilon)
 

@@ -47,7 +47,7 @@ class Case:
     @property
     def model(self):
         inputs = [helper.make_value_info(name, _type(value)) for name, value in self.feeds.items()]
-        outputs = [onnx.ValueInfoProto(name=name) for name in self.node.output]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self.node.output if name]
         opsets = [helper.make_opsetid(domain, v) for domain, v in {"": 17, self.domain: self.opset}.items()]
         graph = helper.make_graph([self.node], "one_node", inputs, outputs)
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)

@@ -37,7 +37,8 @@ class SymbolicSession(Backend):
 
     def run(self, feeds):
         (node,) = self._graph.nodes
-        formals = find_schema(node.op_type, node.domain, node.opset).input_names
+        schema = find_schema(node.op_type, node.domain, node.opset)
+        formals = schema.input_names if schema else [""]
         inputs = [
             value and self._feed(feeds[value.name], formals[min(k, len(formals) - 1)])
             for k, value in enumerate(node.inputs)
