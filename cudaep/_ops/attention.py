@@ -119,10 +119,11 @@ def attention(
 
 def _per_head(a: Tensor, b: Tensor) -> Tensor:
     """A product in which each head of `b` serves a group of consecutive heads of `a`."""
-    batch, heads, *matrix = a.shape
+    batch, heads, rows, depth = a.shape
     group = exact_division(heads, b.shape[1], "the number of query heads")
-    product = p.dot(p.reshape(a, [batch, b.shape[1], group, *matrix]), b, 2, 1)
-    return p.reshape(product, [batch, heads, *product.shape[3:]])
+    # With a group's rows on one axis, it is a single batched GEMM.
+    product = p.dot(p.reshape(a, [batch, b.shape[1], group * rows, depth]), b, 2, 1)
+    return p.reshape(product, [batch, heads, rows, b.shape[3]])
 
 
 def _masked(node: Node, scores: Tensor, mask: Tensor | None, offset: Dim | Tensor, valid_keys: Tensor | None) -> Tensor:

@@ -29,12 +29,13 @@ from cudaep._primitives import Dim, Tensor, dims
 
 
 class _Step(NamedTuple):
-    """Where the new tokens go. `starts` counts each sequence's earlier tokens, and `ends` those with the new ones.
+    """Where the new tokens go: to the `places` of int64[batch, tokens], from a start between the least and the most.
 
-    Both are int64[batch]. A prompt is padded on the right, so it may end before its last token.
+    `ends` has the length of each sequence afterwards. A prompt is padded on the right, so it may end before its last
+    token.
     """
 
-    starts: Tensor
+    places: Tensor
     ends: Tensor
     least_start: Dim
     most_start: Dim
@@ -44,7 +45,7 @@ class _Step(NamedTuple):
 def _step(seqlens_k: Tensor, batch: Dim, length: Dim, total: Dim, held: Dim) -> _Step:
     """The step that brings `length` tokens to a cache of `held`, for `total` in the longest sequence."""
     p.require(total >= length, "expected a total_sequence_length of at least {}, found {}", length, total)
-    p.require(batch > 0, "expected a batch that is not empty")
+    p.require(dims.all_of(batch > 0, length > 0), "expected at least one token, found {}", (batch, length))
     lasts = _integers(p.conform(flattened(seqlens_k), [batch], "seqlens_k"), "seqlens_k")
     extremes = [seqlens_k] if batch == 1 else [p.reduce(op, lasts) for op in ("minimum", "maximum")]
     found = [last for (last,) in p.read_dims(*extremes)]
@@ -56,8 +57,11 @@ def _step(seqlens_k: Tensor, batch: Dim, length: Dim, total: Dim, held: Dim) -> 
     # The clamps change nothing after those checks, but tell the compiler that sizes cannot overflow.
     least, most = (_extent(dims.select(is_prompt, 0, last + 1 - length)) for last in (found[0], found[-1]))
     if least == most:
-        return _Step(p.full([batch], least, INT64), lasts + 1, least, most, is_prompt)
-    return _Step((lasts + 1 - length) * dims.select(is_prompt, 0, 1), lasts + 1, least, most, is_prompt)
+        # The compiler sees that a view of an iota is consecutive, and stores the rows in parallel.
+        places = p.broadcast_to(p.narrow(p.iota(least + length), 0, least, length), [batch, length])
+    else:
+        places = along((lasts + 1 - length) * dims.select(is_prompt, 0, 1), 0, 2) + p.iota(length)
+    return _Step(places, lasts + 1, least, most, is_prompt)
 
 
 def _extent(size: Dim) -> Dim:
@@ -78,12 +82,12 @@ def _updated(past: Tensor, new: Tensor, step: _Step, capacity: Dim) -> Tensor:
         return p.concat([past, new], 2)
     cache = p.pad(past, [(0, 0), (0, 0), (0, capacity - held), (0, 0)])
     leading = [p.positions([batch, heads, 1], axis) for axis in (0, 1)]
-    starts = along(step.starts, 0, 3)
+    places = p.unsqueeze(step.places, [1])
     if (gap := dims.maximum(step.most_start - step.least_start, 0)) != 0:
         # A shorter sequence gives these rows a weight of 0, which would not silence a NaN in unwritten memory.
-        stale = p.minimum(starts + length + p.iota(gap), step.most_start + length - 1)
+        stale = p.minimum(p.narrow(places, 2, length - 1, 1) + 1 + p.iota(gap), step.most_start + length - 1)
         cache = p.scatter(cache, [*leading, stale], p.full([batch, heads, gap, size], 0, new.dtype))
-    return p.scatter(cache, [*leading, starts + p.iota(length)], new)
+    return p.scatter(cache, [*leading, places], new)
 
 
 def _angles(cos: Tensor, sin: Tensor, positions: Tensor) -> list[Tensor]:
@@ -168,13 +172,12 @@ def group_query_attention(
     past_value = p.conform(past_value, past_key.shape, "past_value")
     total = read_single(total_sequence_length, "total_sequence_length")
     step = _step(seqlens_k, batch, length, total, held)
-    places = along(step.starts, 0, 2) + p.iota(length)
 
     q = widen(q)
     if node.attributes["do_rotary"]:
         if cos is None or sin is None:
             raise OperandError("expected cos_cache and sin_cache, since do_rotary is set")
-        angles = _angles(cos, sin, places if position_ids is None else _given_positions(position_ids, places, step))
+        angles = _angles(cos, sin, step.places if position_ids is None else _given_positions(position_ids, step))
         interleaved = node.attributes["rotary_interleaved"]
         q = rotate(q, *angles, interleaved=interleaved)
         k = k if k.shape[2] == 0 else p.cast(rotate(widen(k), *angles, interleaved=interleaved), k.dtype)
@@ -196,25 +199,24 @@ def group_query_attention(
     sink = p.scalar(0, scores.dtype) if node.attributes["smooth_softmax"] == 1 else None
     if head_sink is not None:
         sink = along(widen(p.conform(head_sink, [heads], "head_sink")), 1, 4)
-    y = attend(p.where(_visible(node, step, places, used), scores, -math.inf), values, sink)
+    y = attend(p.where(_visible(node, step, used), scores, -math.inf), values, sink)
     return [join_heads(p.cast(y, query.dtype)), *present]
 
 
-def _given_positions(position_ids: Tensor, places: Tensor, step: _Step) -> Tensor:
+def _given_positions(position_ids: Tensor, step: _Step) -> Tensor:
     """The positions to rotate by. In a prompt, onnxruntime counts on from the first and ignores the others."""
     expect_rank(position_ids, 2, "position_ids")
-    batch, length = places.shape
+    batch, length = step.places.shape
     p.require(position_ids.shape[1] >= length, "expected {} position_ids in a row, found {}", length, position_ids)
     given = _integers(p.conform(p.narrow(position_ids, 1, 0, length), [batch, length], "position_ids"), "position_ids")
-    first = p.narrow(p.narrow(given, 0, 0, 1), 1, 0, dims.minimum(length, 1))
-    return p.where(p.scalar(step.is_prompt, INT64) > 0, p.reduce("add", first) + places, given)
+    return p.where(p.scalar(step.is_prompt, INT64) > 0, p.pick(p.pick(given, 0, 0), 0, 0) + step.places, given)
 
 
-def _visible(node: Node, step: _Step, places: Tensor, keys: Dim) -> Tensor:
+def _visible(node: Node, step: _Step, keys: Dim) -> Tensor:
     """Which keys each query attends to, as bool[batch, 1, queries or 1, keys]."""
     end, key, window = along(step.ends, 0, 4), p.iota(keys), node.attributes["local_window_size"]
     if node.attributes["causal"]:
-        end = p.minimum(p.unsqueeze(places, [1, 3]) + 1, end)
+        end = p.minimum(p.unsqueeze(step.places, [1, 3]) + 1, end)
     elif window >= 0:
         raise OperandError("expected no local_window_size where causal is 0")
     return key < end if window < 0 else (key < end) & (key >= end - window)
