@@ -48,7 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     opened = common.open_model(arguments)
     session, feeds = opened.session, opened.inputs.feeds
     start = time.perf_counter()
-    outputs = opened.run()
+    opened.run()
+    outputs = opened.run()  # Those of the tier that is timed, which a first run may not have.
     first = time.perf_counter() - start
 
     seconds: dict[str, float] = {}
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     benchmark.print_table({f"cudaep ({session.device})": ours, **seconds})
     rival = min(seconds, key=seconds.__getitem__)
     print(f"\ncudaep is {seconds[rival] / ours:.2f}x as fast as {rival}.")
-    print(f"Its first run, which compiles whatever is not in the cache, took {first * 1e3:.0f} ms.")
+    print(f"Its first two runs, which compile whatever is not in the cache, took {first * 1e3:.0f} ms.")
 
 
 def _peers(onnxruntime: Any, opened: common.OpenedModel) -> Iterator[tuple[str, Any, dict[str, Any]]]:

@@ -18,8 +18,8 @@ from cudaep._session import InferenceSession, lock_of
 NOT_TIMED = "Nothing is timed: the simulator's speed says nothing about a GPU's."
 _FEWEST_RUNS = 5
 
-_WARM_UP_RUNS = 2
-"""Runs before the timing. The first compiles, and the second finds buffers that have grown to their size."""
+_WARM_UP_RUNS = 3
+"""Runs before the timing. The second compiles, if the first has not, and the third finds buffers that have grown."""
 
 
 def median_seconds(session: Any, feeds: Mapping[str, Any], seconds: float) -> float:

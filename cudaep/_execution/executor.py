@@ -9,7 +9,7 @@ from cudaep._compiler import Spec
 from cudaep._devices import Array, Device, OutOfMemoryError
 from cudaep._dtypes import describe
 from cudaep._errors import DeviceError, FeedError, UncompilableError
-from cudaep._execution import instances
+from cudaep._execution import instances, tiering
 from cudaep._execution.compiled import BrokenAssumption
 from cudaep._execution.eager.interpreter import EagerModel, Interpreter
 from cudaep._execution.orchestrator import Orchestrator
@@ -22,8 +22,6 @@ from cudaep._primitives import Datum
 from cudaep._primitives.randomness import Draws
 
 TIERS = ("auto", "compiled", "eager")
-
-_RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 
 
 class Executor:
@@ -50,9 +48,6 @@ class Executor:
         self._instances: dict[Any, Any] = {}
         self._draws, self._runs = draws or Draws(), 0
         self.defaults = self._eager.constants.defaults
-        # Without control flow, the array library's own kernels are nearly as fast, and need no compiler.
-        is_stepwise = any(node.subgraphs or node.op_type in _RECURRENT for node in model.graph.walk())
-        self.compiles_graph = tier == "compiled" or (tier == "auto" and is_stepwise)
         self.records: Mapping[str, LoopRecord] | None = None
         """The loops' records from the latest run of the graph itself, with no watches or checks added."""
         self.lock = RunLock(device, memory_limit)
@@ -103,16 +98,19 @@ class Executor:
     def _whole(
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
     ) -> Work[list[Raw]]:
-        return (
-            self._compiled(run, graph, inputs, (), bound) if self.compiles_graph else self._eagerly(run, graph, inputs)
-        )
+        # A profile is wanted of what every later run does.
+        run.is_first = not self.programs.is_due(graph) and run.profiler is None
+        if not run.is_first:
+            return self._compiled(run, graph, inputs, (), bound)
+        self.programs.see(graph, inputs)
+        return self._eagerly(run, graph, inputs)
 
     def _eagerly(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
         return Interpreter(self._eager, run, self._loop).run(graph, inputs)
 
     def foresee(self, inputs: Sequence[Raw]) -> Sequence[Spec]:
         """The types of the outputs that a run on these inputs is certain to have, or none."""
-        if self.programs.disabled or not self.compiles_graph:
+        if self.programs.disabled or not self.programs.is_due(self.graph):
             return ()
         found = self.programs.find(self.graph, inputs, is_run=False)
         return () if isinstance(found, str) or found.program.has_assumptions else found.program.deliveries[0].specs
@@ -121,6 +119,10 @@ class Executor:
         self, interpreter: Interpreter, node: Node, values: dict[Value, Datum], around: Trips
     ) -> Work[Sequence[Datum]]:
         """A loop that the eager tier has reached. It gets a program of its own if it can, else the orchestrator."""
+        if interpreter.current.is_first and not (self.programs.disabled or self.programs.is_due(node)):
+            results = yield from self._while_cheaper(interpreter, node, values, around)
+            if results is not None:
+                return results
         if self.programs.disabled is None:
             # A program trusts its inputs' checks no more than its own, but the first failure is the one to report.
             interpreter.backend.settle()
@@ -128,7 +130,28 @@ class Executor:
             if (outputs := (yield from self._compiled(interpreter.current, node, inputs, around))) is not None:
                 given = iter(outputs)
                 return [None if value is None else interpreter.boundary.computed(next(given)) for value in node.outputs]
-        return (yield from Orchestrator(interpreter, node, values, around).run())
+        results = yield from Orchestrator(interpreter, node, values, around).run()
+        assert results is not None
+        return results
+
+    def _while_cheaper(
+        self, interpreter: Interpreter, node: Node, values: dict[Value, Datum], around: Trips
+    ) -> Work[Sequence[Datum] | None]:
+        """A loop's results from the orchestrator, or None if it makes so many trips that a program is to start over."""
+        run = interpreter.current
+        before = run.counters.trips, run.snapshots, run.draws.checkpoint()
+        made = record.trips if (record := run.records.get(node.path)) else 0
+
+        def has_program() -> bool:
+            found = self.programs.find(node, interpreter.boundary.loop_inputs(node, values))
+            return not isinstance(found, str)
+
+        patience = max(tiering.trips_worth_compiling(node) - made, 0)
+        results = yield from Orchestrator(interpreter, node, values, around).run(patience, has_program)
+        if results is None:
+            run.counters.trips, run.snapshots, draws = before
+            run.draws.rewind(draws)
+        return results
 
     def _compiled(
         self,
@@ -162,6 +185,10 @@ class Executor:
             except BrokenAssumption as broken:
                 programs.disprove(unit, broken.path)
             except OutOfMemoryError as error:
+                may_start_again = instance is None or not instance.writes_to_input
+                if may_start_again and programs.decline(unit, inputs, f"its program ran out of memory: {error}"):
+                    run.counters.trips, run.snapshots = trips, snapshots
+                    break
                 at = None if around else run.position
                 raise OutOfMemoryError(f"{at}: {error}" if at else str(error)) from None
             except DeviceError as error:

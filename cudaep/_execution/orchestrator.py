@@ -12,7 +12,7 @@ It defines what a loop means. A compiled program must give the same results.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudaep import _primitives as p
@@ -42,10 +42,15 @@ class Orchestrator:
         self._device = self._backend.device
         self._loop = bodies.iteration(node, [None if value is None else values[value] for value in node.inputs])
 
-    def run(self) -> Work[list[Datum]]:
-        """The loop's final state, and then its scan outputs."""
+    def run(self, patience: float = math.inf, gives_up: Callable[[], bool] = bool) -> Work[list[Datum] | None]:
+        """The loop's final state, and then its scan outputs.
+
+        Once it is clear that the loop makes more than `patience` trips, `gives_up` may end it with None.
+        """
         loop, node, run = self._loop, self._loop.node, self._run
         limit, going = self._read_limit_and_condition()
+        if patience < limit and self._is_counted():
+            patience = 0
         first = state = list(map(self._on_device, loop.state))
         loop.scanned = [x if isinstance(x, HostValue) else self._rows_first(x) for x in loop.scanned]
         columns: list[list[Any]] = [[] for _ in loop.scan_outputs]
@@ -55,6 +60,8 @@ class Orchestrator:
                 run.reach(node.path, trip, limit)
             if not (going and trip < limit):
                 break
+            if trip == patience and gives_up():
+                return None
             run.start_trip()
             trips = (*self._around, (node.path, trip))
             results = yield from self._interpreter.graph(loop.body, loop.body_inputs(trip, state), self._values, trips)
@@ -86,6 +93,17 @@ class Orchestrator:
         if loop.is_scan:
             return int(loop.scanned[0].shape[0]), going
         return math.inf if loop.trip_count is None else int(p.to_numpy(loop.trip_count)), going
+
+    def _is_counted(self) -> bool:
+        """Whether the body plainly leaves the condition as it is."""
+        if self._loop.is_scan:
+            return True
+        body = self._loop.body
+        makers = {value: node for node in body.nodes for value in node.outputs}
+        condition: Value | None = body.outputs[0]
+        while condition in makers and makers[condition].op_type == "Identity":
+            condition = makers[condition].inputs[0]
+        return condition not in makers and condition not in body.inputs[2:]
 
     def _on_device(self, carried: Datum) -> Datum:
         """A carried value on the device, even if it starts constant. Counters and shapes may stay on the host."""

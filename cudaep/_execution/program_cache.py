@@ -15,16 +15,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cudaep._compiler import Program, Request, SequenceSpec, Spec, TensorSpec
-from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError
+from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError, cancellation
 from cudaep._devices.forking import cached_property
-from cudaep._errors import DeviceError, FeedError, UncompilableError
-from cudaep._execution import measuring
+from cudaep._errors import DeviceError, Error, FeedError, StoppedError, UncompilableError
+from cudaep._execution import measuring, tiering
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
 from cudaep._execution.compiled.loading import machine_of
 from cudaep._execution.program_files import ProgramFiles
+from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
-from cudaep._graph import Graph, Model, Node, Value
+from cudaep._graph import Graph, Map, Model, Node, Value
 from cudaep._primitives import dims
 
 LAUNCHES = ("block", "grid", "staged")
@@ -45,6 +46,8 @@ _MOST_DISPROVED = 4
 _MOST_LISTED_ITEMS = 8
 """A longer sequence has a run-time length from the start, since each item would be an input of its own."""
 
+_SLOWER = "cudaep runs eagerly, which is much slower"
+
 
 @dataclass
 class _Variants:
@@ -52,6 +55,8 @@ class _Variants:
 
     allowance: float
     """How many more may be compiled."""
+    is_optional: bool = False
+    """Whether the unit starts eagerly. Then no run that the eager tier could finish may fail for a program's sake."""
     by_inputs: dict[Hashable, Executable | str] = field(default_factory=dict)
     by_specs: dict[tuple[Spec, ...], Executable | str] = field(default_factory=dict)
     requests: dict[Executable, Request] = field(default_factory=dict)
@@ -63,6 +68,10 @@ class _Variants:
     disproved: frozenset[str] = frozenset()
     decision: Decision | None = None
     """That of the latest run that reached the unit."""
+    unserved: Hashable = None
+    """The latest inputs for which there was no program with run-time sizes."""
+    short_timeout: float = 0
+    """Compiling has not fitted into a timeout of about this length."""
 
     def has_changed(self, what: Hashable, size: int) -> bool:
         if self.first_seen.setdefault(what, size) != size:
@@ -70,13 +79,14 @@ class _Variants:
         return what in self.changing
 
     def generalised(self, exact: Sequence[Spec], graph: Graph) -> tuple[tuple[Spec, ...], dict[str, int]]:
-        """The inputs' types with names for the sizes that have changed, and the larger value that each has had."""
+        """The inputs' types with names for the sizes that have changed, and a typical value of each."""
         names: dict[Hashable, str] = {}
         sizes: dict[str, int] = {}
 
         def named(identity: Hashable, what: Hashable, size: int) -> str:
             name = names.setdefault(identity, str(len(names)))
-            sizes[name] = max(size, self.first_seen[what])
+            # A step model that has had its prompt goes on with one token at a time.
+            sizes[name] = 1 if size == 1 and self.is_optional else max(size, self.first_seen[what])
             return name
 
         def tensor(where: Hashable, spec: TensorSpec, declared: Sequence[Any] = ()) -> TensorSpec:
@@ -85,7 +95,8 @@ class _Variants:
                 if self.has_changed(what := (where, len(shape), axis), size) and size <= dims.MAX_EXTENT:
                     # Dimensions that the model gives one name are one variable, as long as they do agree.
                     is_named = len(declared) == len(shape) and isinstance(declared[axis], str)
-                    shape[axis] = named((declared[axis], size) if is_named else what, what, size)
+                    identity = (declared[axis], self.first_seen[what], size) if is_named else what
+                    shape[axis] = named(identity, what, size)
             return TensorSpec(spec.dtype, tuple(shape))
 
         def sequence(where: int, spec: SequenceSpec) -> SequenceSpec:
@@ -95,6 +106,7 @@ class _Variants:
                 return SequenceSpec(spec.dtype, (TensorSpec(spec.dtype, shape),), stacked=True)
             return SequenceSpec(spec.dtype, tuple(tensor((where, k), x) for k, x in enumerate(spec.items)))
 
+        self._change_together(exact, graph)
         specs = []
         for position, (spec, value) in enumerate(zip(exact, graph.inputs, strict=True)):
             if isinstance(spec, SequenceSpec):
@@ -103,6 +115,19 @@ class _Variants:
                 spec = tensor(position, spec, (value.type and value.type.shape) or ())
             specs.append(spec)
         return tuple(specs), sizes
+
+    def _change_together(self, exact: Sequence[Spec], graph: Graph) -> None:
+        """Once a dimension has changed, expect the same of all that bear its name."""
+        named = [
+            (name, (position, len(declared), axis), int(spec.shape[axis]))
+            for position, (spec, value) in enumerate(zip(exact, graph.inputs, strict=True))
+            if isinstance(spec, TensorSpec)
+            and len(declared := (value.type and value.type.shape) or ()) == len(spec.shape)
+            for axis, name in enumerate(declared)
+            if isinstance(name, str)
+        ]
+        changed = {name for name, what, size in named if self.has_changed(what, size)}
+        self.changing.update(what for name, what, _ in named if name in changed)
 
     def clear(self) -> None:
         self.allowance += len(self.by_specs)
@@ -123,6 +148,7 @@ class ProgramCache:
         self._strategies = _strategies_of(device, launch)
         self._may_fall_back = tier == launch == "auto"
         self._most_programs = _MOST_PROGRAMS if tier == "auto" else math.inf
+        self._starts_eagerly = tier == "auto" and not tiering.is_mostly_loops(model.graph)
         # The programs of a watched copy of the graph go with that copy.
         self._units: weakref.WeakKeyDictionary[Unit, _Variants] = weakref.WeakKeyDictionary()
         self._graph, self._of_graph = model.graph, self._variants(model.graph)
@@ -134,13 +160,24 @@ class ProgramCache:
         self.disabled = "the session was made with tier='eager'" if tier == "eager" else None
         """Why nothing is compiled, if that is so."""
 
+    def is_due(self, unit: Unit) -> bool:
+        """Whether a graph is past its eager first run, or needs none. For a loop: whether it has been offered here."""
+        variants = self._of_graph if unit is self._graph else self._variants(unit)
+        return variants.decision is not None or not (variants.is_optional or isinstance(unit, Node))
+
+    def see(self, graph: Graph, inputs: Sequence[Raw]) -> None:
+        """Note the inputs of an eager first run, so that what changes in the second is a variable from the start."""
+        variants = self._variants(graph)
+        variants.decision = tiering.FIRST_RUN
+        with suppress(UncompilableError):
+            variants.generalised(list(map(spec_of, inputs)), graph)
+
     def find(self, unit: Unit, inputs: Sequence[Raw], is_run: bool = True) -> Executable | str:
         """The program for these inputs, or why there is none."""
         variants = self._of_graph if unit is self._graph else self._variants(unit)  # A weak lookup is slow.
         try:
-            # A plain tuple equals a `TensorSpec`, and is made in a third of the time.
-            key = tuple([(x.dtype, x.shape) if type(x) is np.ndarray else _key(x) for x in inputs])
-            found = variants.by_inputs.get(key) or self._add(unit, variants, key, list(map(spec_of, inputs)))
+            key = _keys(inputs)
+            found = variants.by_inputs.get(key) or self._add(unit, variants, key, inputs, is_run)
         except UncompilableError as error:
             found = str(error)
         if is_run:
@@ -175,6 +212,13 @@ class ProgramCache:
         self._units[unit].disproved |= {path}
         self._units[unit].clear()
 
+    def decline(self, unit: Unit, inputs: Sequence[Raw], reason: str) -> bool:
+        """Leave inputs of these types to the eager tier from now on, if the unit's programs are optional."""
+        variants = self._units[unit]
+        if variants.is_optional:
+            variants.by_inputs[_keys(inputs)] = variants.decision = reason
+        return variants.is_optional
+
     def give_up(self, unit: Unit, strategy: str, error: DeviceError) -> bool:
         """Drop a unit's programs, since a launch has failed, and say whether something else may work."""
         self._units[unit].clear()
@@ -186,11 +230,22 @@ class ProgramCache:
         return True
 
     def _variants(self, unit: Unit) -> _Variants:
-        return self._units.get(unit) or self._units.setdefault(unit, _Variants(self._most_programs))
+        if (variants := self._units.get(unit)) is None:
+            is_run_once = isinstance(unit, Graph) and not any(isinstance(node, Map) for node in unit.nodes)
+            variants = self._units[unit] = _Variants(self._most_programs, self._starts_eagerly and is_run_once)
+        return variants
 
-    def _add(self, unit: Unit, variants: _Variants, key: Hashable, exact: Sequence[Spec]) -> Executable | str:
-        found = self._variant(unit, variants, *variants.generalised(exact, _as_graph(unit)))
+    def _add(
+        self, unit: Unit, variants: _Variants, key: Hashable, inputs: Sequence[Raw], is_run: bool
+    ) -> Executable | str:
+        exact = list(map(spec_of, inputs))
+        specs, sizes = variants.generalised(exact, _as_graph(unit))
+        found = self._variant(unit, variants, specs, sizes)
         if isinstance(found, str):
+            if sizes and variants.is_optional and key != variants.unserved:
+                # A program for these sizes alone is wasted unless they stay.
+                variants.unserved = key if is_run else variants.unserved
+                return found
             # Some graphs branch on a dimension in a way that only a constant can settle.
             found = self._variant(unit, variants, tuple(exact), {})
         if len(variants.by_inputs) == _MOST_REMEMBERED:
@@ -204,19 +259,32 @@ class ProgramCache:
         if specs not in variants.by_specs:
             if variants.allowance <= 0:
                 return "its inputs keep changing in ways that each need a program of their own"
-            try:
-                with _compiling():
-                    variants.by_specs[specs] = self._compile(unit, variants, specs, sizes)
-            except UncompilableError as error:
-                variants.by_specs[specs] = str(error)
-            except RecursionError:
-                variants.by_specs[specs] = "its expressions are nested too deeply"
-            except DeviceError as error:
-                if not self._fall_back(error, everywhere=isinstance(error, NoCompilerError)):
-                    raise
-                variants.by_specs[specs] = str(error)
+            with _compiling(), _sparing_timeout(variants):
+                variants.by_specs[specs] = self._attempt(unit, variants, specs, sizes)
             variants.allowance -= 1
         return variants.by_specs[specs]
+
+    def _attempt(
+        self, unit: Unit, variants: _Variants, specs: tuple[Spec, ...], sizes: Mapping[str, int]
+    ) -> Executable | str:
+        """A new program, or why there is none if the eager tier may take over."""
+        try:
+            return self._compile(unit, variants, specs, sizes)
+        except UncompilableError as error:
+            return str(error)
+        except RecursionError:
+            return "its expressions are nested too deeply"
+        except DeviceError as error:
+            is_too_large = variants.is_optional and isinstance(error, OutOfMemoryError)
+            if not (is_too_large or self._fall_back(error, everywhere=isinstance(error, NoCompilerError))):
+                raise
+            return str(error)
+        except Exception as error:
+            if isinstance(error, Error | Warning) or not variants.is_optional:
+                raise
+            reason = f"the compiler failed with {error!r}"
+            _warn_once(f"{_SLOWER}: {reason}")
+            return reason
 
     def _compile(
         self, unit: Unit, variants: _Variants, specs: tuple[Spec, ...], sizes: Mapping[str, int]
@@ -316,8 +384,13 @@ class ProgramCache:
             return False
         if everywhere:
             self.disabled = str(error)
-        _warn_once(f"cudaep runs loops eagerly, which is much slower: {error}")
+        _warn_once(f"{_SLOWER}: {error}")
         return True
+
+
+def _keys(inputs: Sequence[Raw]) -> Hashable:
+    # A plain tuple equals a `TensorSpec`, and is made in a third of the time.
+    return tuple([(x.dtype, x.shape) if type(x) is np.ndarray else _key(x) for x in inputs])
 
 
 def _strategies_of(device: Device, launch: str) -> tuple[str, ...]:
@@ -350,6 +423,24 @@ def _compiling() -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("cudaep was compiling the model")
         raise
+
+
+@contextmanager
+def _sparing_timeout(variants: _Variants) -> Iterator[None]:
+    """A compilation that, if it is optional, leaves half of the run's time for the eager tier."""
+    run = cancellation.current_run.get()
+    if not (variants.is_optional and isinstance(run, Run) and run.timeout):
+        yield
+        return
+    if run.timeout > variants.short_timeout:
+        try:
+            with run.half_of_time():
+                yield
+            return
+        except StoppedError:
+            run.poll(is_compiling=True)
+            variants.short_timeout = 2 * run.timeout
+    raise UncompilableError(f"compiling it takes more than half of timeout={run.timeout:g} s")
 
 
 _warned: set[str] = set()

@@ -6,7 +6,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,6 +81,8 @@ class Run:
     """False for a turn on the device that does not run the model, and so is nobody's `last_run`."""
     snapshots = 0
     """How many trips its watches have shown. A program that starts again takes its own back."""
+    is_first = False
+    """Whether it is a graph's eager first run, in which a loop is compiled only if it makes many trips."""
     is_in_instance = False
     """Whether it is in one instance of a map, whose loops are then not the outermost."""
     _position: tuple[str, int, float] | None = None
@@ -89,7 +92,7 @@ class Run:
         self.counters, self.meter = Counters(), Meter(lock.memory_limit, lock.minds_host)
         self.records: dict[str, LoopRecord] = {}
         self.max_trips = _UNLIMITED if max_trips is None else max_trips
-        self._lock, self._epoch, self._timeout = lock, lock.epoch, timeout
+        self._lock, self._epoch, self.timeout = lock, lock.epoch, timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     @cached_property
@@ -122,14 +125,23 @@ class Run:
             self.allow_interrupts()
         if wants_trip and self.counters.trips >= self.max_trips:
             why = f"it needs more than max_trips={self.max_trips} trips"
-        elif self._timeout is not None and time.monotonic() > self._deadline:
-            why = f"it took longer than timeout={self._timeout:g} s"
+        elif self.timeout is not None and time.monotonic() > self._deadline:
+            why = f"it took longer than timeout={self.timeout:g} s"
         elif self._lock.epoch is not self._epoch:
             why = "it was cancelled"
         else:
             return
         where = "" if self.position is None else f" at {self.position}"
         raise StoppedError(f"the run was stopped{' while compiling' * is_compiling}{where}, because {why}")
+
+    @contextmanager
+    def half_of_time(self) -> Iterator[None]:
+        """A block in which `poll` raises once half of the remaining time has gone."""
+        deadline, self._deadline = self._deadline, (time.monotonic() + self._deadline) / 2
+        try:
+            yield
+        finally:
+            self._deadline = deadline
 
     def refuse_excess(self) -> None:
         """Stop a run that is past `max_trips`. Independent rows count their trips after they have made them."""

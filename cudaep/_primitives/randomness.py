@@ -50,5 +50,12 @@ class Draws:
         """All that the node's first draw in this run depends on."""
         return (self._entropy or self._session + self._process, path) if seed is None else float(seed), self._run
 
+    def checkpoint(self) -> dict[str, int]:
+        """How far each node has drawn, for `rewind`."""
+        return dict(self._counts)
+
+    def rewind(self, checkpoint: dict[str, int]) -> None:
+        self._counts = checkpoint
+
     def advance(self, path: str, count: int) -> None:
         self._counts[path] = self._counts.get(path, 0) + count

@@ -37,7 +37,8 @@ class InferenceSession:
 
     `device` is "cuda", "cuda:N", "cpu", "sim", or "auto": a GPU if there is one, else "cpu".
 
-    `tier` is "eager", "compiled" (a loop that cannot be compiled is an error), or "auto": compiled where possible.
+    `tier` is "eager", "compiled" (a loop that cannot be compiled is an error), or "auto": compiled where possible,
+    from the first run if the graph is mostly loops, and otherwise from the second.
 
     `launch` is how compiled code runs on CUDA: "block", "grid" or "staged", or "auto" to choose by the sizes.
 

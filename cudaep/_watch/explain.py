@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cudaep._compiler.program import RUN_TIME, LoopPlacement, Persistent, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._dtypes import ON_HOST, describe
-from cudaep._execution import Decision, EagerState, Executor, LoopRecord, Raw, ValueInfo
+from cudaep._execution import FIRST_RUN, Decision, EagerState, Executor, LoopRecord, Raw, ValueInfo
 from cudaep._graph import Graph, Node, plural
 from cudaep._ops import bodies
 from cudaep._watch.report import Report, ReportEntry, Row, as_html, as_text
@@ -27,7 +27,7 @@ class Explanation(str):
 
 def explain(executor: Executor, title: str, inputs: Sequence[Raw] | None, source: bool) -> Explanation:
     """The explanation of a run on `inputs`, or of the latest. It needs a turn, unless that run's tier `is_settled`."""
-    report = _Outline(executor, _basis_of(executor, inputs)).report(title)
+    report = _Outline(executor, _basis_of(executor, inputs, source)).report(title)
     if not source:
         report.sources.clear()
     elif not report.sources:
@@ -57,15 +57,30 @@ class _Basis(NamedTuple):
 def is_settled(executor: Executor) -> bool:
     """Whether the graph's tier is known without compiling anything."""
     programs = executor.programs
-    return not executor.compiles_graph or programs.disabled is not None or executor.graph in programs.decisions()
+    return programs.disabled is not None or executor.graph in programs.decisions()
 
 
-def _basis_of(executor: Executor, inputs: Sequence[Raw] | None) -> _Basis:
+def _basis_of(executor: Executor, inputs: Sequence[Raw] | None, source: bool) -> _Basis:
+    graph, programs = executor.graph, executor.programs
+    if programs.disabled or programs.is_due(graph):
+        basis = _when_due(executor, inputs)
+        is_first = basis.decisions.get(graph) == FIRST_RUN and not programs.disabled
+        return basis._replace(note="The next run compiles the graph.") if is_first else basis
+    if not source:
+        note = "The next run is the first. The one after it compiles the graph."
+        return _Basis({graph: FIRST_RUN}, {}, note)
+    basis = _when_due(executor, inputs)
+    return basis._replace(
+        note=f"The next run is the first, and eager. This is what later ones get. {basis.note or ''}".strip()
+    )
+
+
+def _when_due(executor: Executor, inputs: Sequence[Raw] | None) -> _Basis:
     graph, programs = executor.graph, executor.programs
     latest = _Basis(programs.decisions(), executor.records or {})
     if inputs is None:
         return latest if is_settled(executor) else _declared(executor)
-    if not executor.compiles_graph or programs.disabled:
+    if programs.disabled:
         return latest
     found = programs.find(graph, inputs, is_run=False)
     decision, earlier = found if isinstance(found, str) else found.program, latest.decisions.get(graph)
@@ -141,11 +156,10 @@ class _Outline:
         elif not any(map(bodies.is_loop, graph.walk())):
             if unit is not None:
                 entries.append(ReportEntry("No loops", "compiled", f"in one program{self._how(unit)}"))
-            elif self._executor.compiles_graph:
-                entries.append(ReportEntry("No loops", "undecided", f"because {self._basis.undecided}"))
+            elif self._disabled:
+                entries.append(ReportEntry("No loops", "eager", f"because {self._disabled}"))
             else:
-                why = self._disabled or "the array library's own kernels are about as fast"
-                entries.append(ReportEntry("No loops", "eager", f"because {why}"))
+                entries.append(ReportEntry("No loops", "undecided", f"because {self._basis.undecided}"))
         return Report(title, entries, list(self._notes), self._sources)
 
     def _unit(self, name: str, program: Program) -> _Unit:
@@ -186,6 +200,8 @@ class _Outline:
     def _loop(self, node: Node, unit: _Unit | None) -> ReportEntry:
         subject, own = f"{node.op_type} '{node.path}'", self._disabled or self._basis.decisions.get(node)
         record = self._basis.records.get(node.path)
+        if own is None and self._basis.decisions.get(self._executor.graph) == FIRST_RUN:
+            own = "a first run compiles only the loops that make hundreds of trips"
         if unit is not None:
             entry = self._compiled(
                 ReportEntry(subject, "compiled", f"in one program with {unit.name}"), node, unit, record

@@ -100,7 +100,7 @@ def test_a_graph_that_does_not_compile_leaves_nothing_that_holds_its_weights(no_
     assert weights() is None
 
 
-@pytest.mark.filterwarnings("ignore:cudaep runs loops eagerly")
+@pytest.mark.filterwarnings("ignore:cudaep runs eagerly")
 @pytest.mark.parametrize("tier", ["auto", "compiled"])
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_compiler_that_fails_leaves_nothing_that_holds_the_weights(compiler, tier, monkeypatch, no_collector):

@@ -22,7 +22,7 @@ def test_without_a_compiler_auto_warns_once_and_runs_eagerly(tmp_path):
     result = python("-W", "always", "-c", TWO_SESSIONS, PATH=str(tmp_path), CC="")
     assert result.stdout.startswith("[1. 2. 3.]\n[2. 4. 6.]\n" * 2), result.stderr
     assert "'add_up': eager, because no C compiler" in result.stdout
-    assert result.stderr.count("RuntimeWarning: cudaep runs loops eagerly") == 1
+    assert result.stderr.count("RuntimeWarning: cudaep runs eagerly") == 1
 
 
 def test_without_a_compiler_compiled_is_an_error(monkeypatch, tmp_path):
