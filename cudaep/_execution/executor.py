@@ -45,6 +45,7 @@ class Executor:
         weights = Weights(device, model.graph.all_constants().values())
         self.programs = ProgramCache(model, device, weights, tier, launch)
         self._eager = EagerModel(model, device, weights, fallback)
+        self._stored = model.stored
         self._instances: dict[Any, Any] = {}
         self._draws, self._runs = draws or Draws(), 0
         self.defaults = self._eager.constants.defaults
@@ -92,6 +93,7 @@ class Executor:
         return finish(instances.one_by_one(run, node, inputs, self.device, lambda x: self._whole(run, self.graph, x)))
 
     def _start(self, run: Run) -> None:
+        self._stored.require_unchanged()
         self._runs += 1
         run.first_draws, run.number = self._draws, self._runs
 

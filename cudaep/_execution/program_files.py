@@ -19,7 +19,7 @@ from cudaep._devices import cache, cancellation
 from cudaep._devices.cache import build_id
 from cudaep._devices.forking import cached_property
 from cudaep._dtypes import UINT8
-from cudaep._errors import UncompilableError, UnsupportedError
+from cudaep._errors import UncompilableError
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Model, Node, Watch
 from cudaep._ops import custom
@@ -61,15 +61,12 @@ class ProgramFiles:
     @cached_property
     def _digest(self) -> str | None:
         """The digest of the model with its weights, or None if its programs are not to be stored."""
-        nodes = sum(1 for _ in self._model.graph.walk())
-        if sum(x.nbytes for x in self._weights.arrays) > _ALWAYS_HASHED_BYTES + nodes * _HASHED_BYTES_PER_NODE:
+        nodes, parts = sum(1 for _ in self._model.graph.walk()), list(self._model.stored.fingerprint())
+        # The first part is empty if the model is too large for protobuf to write.
+        if not parts[0] or sum(map(len, parts)) > _ALWAYS_HASHED_BYTES + nodes * _HASHED_BYTES_PER_NODE:
             return None
-        try:
-            bundle = self._model.stored.bundle(self._model.source)
-        except UnsupportedError:  # It is too large for protobuf to write.
-            return None
-        digest = hashlib.sha256(bundle.main_file)
-        for data in bundle.files.values():
+        digest = hashlib.sha256()
+        for data in parts:
             for start in range(0, len(data), _BYTES_PER_POLL):
                 cancellation.poll()
                 digest.update(data[start : start + _BYTES_PER_POLL])

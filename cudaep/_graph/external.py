@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +26,29 @@ _LFS_FIRST_WORDS = (b"version https://git-lfs", b"version https://hawser")
 LFS_START_BYTES = max(map(len, _LFS_FIRST_WORDS))
 """How much of a file `is_lfs_pointer` needs."""
 
+_LEAST_MAPPED_BYTES = 1 << 26
+
+
+class MappedFile:
+    """A file of weights that is mapped into memory. It may be removed or replaced, but not written to."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = status = os.fstat(self._descriptor)
+        self.contents = np.frombuffer(mmap.mmap(self._descriptor, status.st_size, access=mmap.ACCESS_READ), UINT8)
+        self.identity = (str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        """What tells these contents from any others, without reading them."""
+
+    def require_unchanged(self) -> None:
+        """Refuse to read on if the weights are other ones by now, or gone, which would kill the process."""
+        now, then = os.fstat(self._descriptor), self._status
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise ModelError(
+                f"the external data file {self._path} has been written to since it was mapped; make a new session, "
+                "and to keep an old one, remove the file before saving under its name"
+            )
+
 
 @dataclass(frozen=True)
 class ExternalData:
@@ -36,13 +61,20 @@ class ExternalData:
     folders: Mapping[str, Path] = field(default_factory=dict)
     decoded: Mapping[str, HostArray] = field(default_factory=dict)
     """The tensors that are arrays already, by location."""
+    inline: Mapping[bytes, HostArray] = field(default_factory=dict)
+    """The data that has been read from the model's own file, by the key that stands for it."""
+    mapped: dict[Path, MappedFile] = field(default_factory=dict)
+
+    def raw_data(self, tensor: onnx.TensorProto) -> HostArray:
+        raw = tensor.raw_data
+        return self.inline[raw] if len(raw) < 32 and raw in self.inline else np.frombuffer(raw, UINT8)
 
     @staticmethod
     def location(tensor: onnx.TensorProto) -> str:
         return {entry.key: text(entry.value) for entry in tensor.external_data}.get("location", "")
 
     def read(self, tensor: onnx.TensorProto, size: int, where: str) -> HostArray:
-        """The `size` bytes of a tensor. They are copied, not mapped, so the file may change afterwards."""
+        """The `size` bytes of a tensor. A large file is mapped. From any other they are copied, so it may change."""
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
         path = self.find(tensor, where)
         where = f"{where}: external data file '{self.location(tensor)}'"
@@ -52,7 +84,10 @@ class ExternalData:
             raise ModelError(f"{where}: expected a length of {size} bytes, from the dims, but found {length}")
         try:
             available = path.stat().st_size
-            if offset + size <= available:
+            if available >= _LEAST_MAPPED_BYTES:
+                file = self.mapped.get(path) or self.mapped.setdefault(path, MappedFile(path))
+                data, available = file.contents[offset : offset + size], file.contents.size
+            elif offset + size <= available:
                 data = np.fromfile(path, UINT8, size, offset=offset)
                 available = offset + data.size
         except (OSError, ValueError) as error:
@@ -141,14 +176,28 @@ class Stored:
     Each large tensor of `proto` is a reference to one of `arrays`. The graph shares those, so no weight is held twice.
     """
 
-    def __init__(self, proto: onnx.ModelProto, arrays: Mapping[str, HostArray]) -> None:
-        self.arrays = arrays
+    def __init__(self, proto: onnx.ModelProto, arrays: Mapping[str, HostArray], mapped: Sequence[MappedFile] = ()) -> None:
+        self.arrays, self._mapped = arrays, mapped
         try:
             self._onnx = proto.SerializeToString()
         except (EncodeError, ValueError):  # It can still run.
             self._onnx = b""
 
+    def require_unchanged(self) -> None:
+        """Check the mapped files, before anything reads the weights."""
+        for file in self._mapped:
+            file.require_unchanged()
+
+    def fingerprint(self) -> Iterator[bytes | memoryview]:
+        """What tells this model from any other. For weights that are mapped, that is their file and their place."""
+        yield self._onnx
+        for array in self.arrays.values():
+            places = ((x, array.ctypes.data - x.contents.ctypes.data) for x in self._mapped)
+            found = [(x.identity, offset) for x, offset in places if 0 <= offset < x.contents.size]
+            yield repr(found).encode() if found else _raw(array)
+
     def bundle(self, source: str) -> Bundle:
+        self.require_unchanged()
         try:
             is_readable = onnx.ModelProto.FromString(self._onnx).HasField("graph")
         except DecodeError:

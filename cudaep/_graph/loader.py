@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import io
 import os
 import re
 import sys
@@ -12,9 +14,11 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import onnx
+from google.protobuf.message import DecodeError
 
+from cudaep._dtypes import HostArray
 from cudaep._errors import ModelError, UnsupportedError
-from cudaep._graph import tensors
+from cudaep._graph import tensors, wire
 from cudaep._graph.builder import GraphBuilder
 from cudaep._graph.external import LFS_POINTER, Bundle, ExternalData, Stored, is_lfs_pointer
 from cudaep._graph.model import Model
@@ -36,6 +40,7 @@ _LOOKALIKES = {
     # The zero tells it from an ONNX file whose producer's name starts with these letters.
     rb"(?s)...\x00ORTM": "onnxruntime's own ORT format (.ort); pass the .onnx file that it was converted from",
 }
+_LEAST_LARGE_BYTES = 1 << 20
 _MOST_QUOTED = 300
 """The most characters shown of a parser's complaint, which may quote a line of weights."""
 
@@ -48,7 +53,7 @@ def load(model: ModelLike | Bundle) -> Model:
         if proto is model:
             proto = copy.deepcopy(proto)
         proto.ClearField("training_info")
-        stored = Stored(proto, tensors.extract_weights(proto, external))
+        stored = Stored(proto, tensors.extract_weights(proto, external), tuple(external.mapped.values()))
         external = dataclasses.replace(external, decoded=stored.arrays)
         return Model(source, GraphBuilder(proto, external).main_graph(), stored)
     except (ModelError, UnsupportedError) as error:
@@ -73,9 +78,11 @@ def format_of(file: object) -> str:
 
 
 def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
-    path = _path_of(model)
+    path, inline = _path_of(model), {}
     if isinstance(model, onnx.ModelProto):
         proto = model
+    elif (found := _read_large(model)) is not None:
+        proto, inline = found
     elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
         proto = _parse(_contents(model), format_of(model))
     elif isinstance(model, bytes | bytearray | memoryview):
@@ -84,7 +91,19 @@ def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
         return _from_ir(model)
     if not proto.HasField("graph"):
         raise ModelError("expected an ONNX model but found no graph in it; it is truncated or in another format")
-    return proto, ExternalData(None if path is None else Path(path))
+    return proto, ExternalData(None if path is None else Path(path), inline=inline)
+
+
+def _read_large(model: object) -> tuple[onnx.ModelProto, dict[bytes, HostArray]] | None:
+    """A large binary model and its weights, apart. None for any other, and for one that the usual way must refuse."""
+    with contextlib.suppress(OSError, ValueError, DecodeError):
+        is_path = isinstance(model, str | os.PathLike) and format_of(model) == BINARY
+        size = os.path.getsize(model) if is_path else len(model) if isinstance(model, bytes) else 0  # type: ignore[arg-type]
+        if size >= _LEAST_LARGE_BYTES:
+            with open(model, "rb") if is_path else io.BytesIO(model) as file:  # type: ignore[arg-type, call-overload]
+                rest, inline = wire.without_weights(file, size)
+            return onnx.ModelProto.FromString(rest), inline
+    return None
 
 
 def _path_of(model: object) -> str | None:

@@ -64,12 +64,12 @@ def dense(proto: onnx.TensorProto, external: ExternalData, where: str) -> HostAr
             raise ModelError(f"{where}: expected {count} values for its dims {list(shape)} but found {flat.size}")
     elif proto.data_location == onnx.TensorProto.EXTERNAL:
         flat = _from_bytes(external.read(proto, count * dtype.itemsize, where), dtype)
-    elif raw := proto.raw_data:
+    elif len(raw := external.raw_data(proto)):
         if len(raw) != count * dtype.itemsize:
             raise ModelError(
                 f"{where}: expected {count * dtype.itemsize} bytes for {describe(dtype, shape)} but found {len(raw)}"
             )
-        flat = _from_bytes(np.frombuffer(raw, np.uint8), dtype)
+        flat = _from_bytes(raw, dtype)
     else:
         field, stored = _FIELDS.get(dtype, ("int32_data", INT32))
         flat = np.array(getattr(proto, field), stored)
@@ -89,6 +89,9 @@ def _narrow(proto: onnx.TensorProto, dtype: DType, count: int, external: Externa
     if proto.data_location == onnx.TensorProto.EXTERNAL:
         bits = (ml_dtypes.iinfo if dtype in NARROW_INTEGERS else ml_dtypes.finfo)(dtype).bits
         packed = external.read(proto, -(-count * bits // 8), where).tobytes()
+    else:
+        packed = external.raw_data(proto).tobytes()
+    if packed:
         proto = onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=packed)
     try:
         return onnx.numpy_helper.to_array(proto).reshape(-1)
