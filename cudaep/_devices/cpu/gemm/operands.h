@@ -38,7 +38,10 @@ OUTLINE void offsets(const Product *p, int group, int operand, Size first, Size 
 }
 
 INLINE bool is_contiguous(const Product *p, int group, int operand) {
-  return p->counts[group] == 1 && p->axes[group]->strides[operand] == 1;
+  Size covered = 1;
+  for (Size k = p->counts[group] - 1; k >= 0; covered *= p->axes[group][k--].extent)
+    if (p->axes[group][k].strides[operand] != covered && p->axes[group][k].extent != 1) return false;
+  return true;
 }
 
 /* The product of one item of the batch. */
