@@ -1,6 +1,7 @@
 """The compiler: it traces a graph, lowers it to stages, plans their memory, emits source, and links a `Program`."""
 
 from cudaep._compiler.emit.c.target import host_target
+from cudaep._compiler.emit.c.units import translation_units
 from cudaep._compiler.emit.cuda.dialect import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler.lower.costs import Machine
 from cudaep._compiler.pipeline import Request, infer_rows, translate
@@ -19,4 +20,5 @@ __all__ = [
     "host_target",
     "infer_rows",
     "translate",
+    "translation_units",
 ]

@@ -189,7 +189,7 @@ class Device(ABC):
         """
 
     @abstractmethod
-    def load_program(self, source: str) -> Callable[[HostArray], None]:
+    def load_program(self, *units: str) -> Callable[[HostArray], None]:
         """Compile generated source in this device's dialect, through the code cache.
 
         The result queues one launch on a pinned int64 frame: one block of `BLOCK_THREADS` threads on CUDA.

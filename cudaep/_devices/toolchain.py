@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,12 +64,12 @@ def find_compiler(language: Language) -> list[str]:
     )
 
 
-def load_library(language: Language, source: str, flags: Sequence[str]) -> ctypes.CDLL:
-    """The loaded library of some source, built through the cache."""
-    command = find_compiler(language)
-    key = (source, *_identity(command), shlex.join(flags), _processor())
+def load_library(language: Language, source: str | Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
+    """The loaded library of some source, or of several translation units, built through the cache."""
+    command, units = find_compiler(language), [source] if isinstance(source, str) else source
+    key = (*units, *_identity(command), shlex.join(flags), _processor())
     entry = cache.fetch(
-        key, ".so", lambda: cancellation.in_thread(functools.partial(_build, language, command, source, flags))
+        key, ".so", lambda: cancellation.in_thread(functools.partial(_build, language, command, units, flags))
     )
     try:
         return ctypes.CDLL(str(entry.path))
@@ -76,6 +77,10 @@ def load_library(language: Language, source: str, flags: Sequence[str]) -> ctype
         raise DeviceError(
             f"cannot load compiled code: {error}; if that file system forbids execution, set CUDAEP_CACHE_DIR"
         ) from error
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def compiler_identity(language: Language) -> str:
@@ -109,15 +114,24 @@ def _processor() -> str:
 
 
 def _build(
-    language: Language, command: Sequence[str], source: str, flags: Sequence[str], stop: threading.Event
+    language: Language, command: Sequence[str], units: Sequence[str], flags: Sequence[str], stop: threading.Event
 ) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="cudaep-") as scratch:
-            source_path, library = Path(scratch, "source" + language.suffix), Path(scratch, "library.so")
-            source_path.write_text(source, encoding="utf-8")
-            # The flags follow the source because libraries among them must.
-            arguments = [*command, str(source_path), "-o", str(library), *flags]
-            status, log = _run(arguments, scratch, stop)
+            paths = [Path(scratch, f"source{k or ''}{language.suffix}") for k in range(len(units))]
+            for path, unit in zip(paths, units, strict=True):
+                path.write_text(unit, encoding="utf-8")
+
+            def run(output: Path, *arguments: object) -> tuple[int, bytes]:
+                # The flags follow the sources because libraries among them must.
+                return _run([*command, *map(str, arguments), "-o", str(output), *flags], scratch, stop)
+
+            results, library = [], Path(scratch, "library.so")
+            if len(paths) > 1:
+                with ThreadPoolExecutor(usable_cores()) as pool:
+                    results = list(pool.map(lambda path: run(path.with_suffix(".o"), "-c", path), paths))
+                paths = [path.with_suffix(".o") for path in paths]
+            status, log = next((x for x in results if x[0]), None) or run(library, *paths)
             if status == 0:
                 return library.read_bytes()
             complaint = log.decode(errors="replace").replace(scratch + os.sep, "").strip() or f"exit status {status}"

@@ -176,7 +176,9 @@ class Stored:
     Each large tensor of `proto` is a reference to one of `arrays`. The graph shares those, so no weight is held twice.
     """
 
-    def __init__(self, proto: onnx.ModelProto, arrays: Mapping[str, HostArray], mapped: Sequence[MappedFile] = ()) -> None:
+    def __init__(
+        self, proto: onnx.ModelProto, arrays: Mapping[str, HostArray], mapped: Sequence[MappedFile] = ()
+    ) -> None:
         self.arrays, self._mapped = arrays, mapped
         try:
             self._onnx = proto.SerializeToString()

@@ -159,9 +159,9 @@ def symbol(low: int, high: int, source: Any = None) -> Sym:
     return Sym({(Atom("symbol", (), low, high, source),): 1})
 
 
-def abbreviation(definition: Sym, source: Any) -> Sym:
-    """A fresh symbol that stands for `definition`, which `source` computes."""
-    atom = Atom("symbol", (), definition.low, definition.high, source)
+def abbreviation(definition: Sym, source: Any, limits: tuple[int, int] | None = None) -> Sym:
+    """A fresh symbol that stands for `definition`, which `source` computes. It may be known to have closer `limits`."""
+    atom = Atom("symbol", (), *(limits or bounds(definition)), source)
     atom.definition, atom.unknowns = definition, unknowns(definition)
     return Sym({(atom,): 1})
 
@@ -342,6 +342,8 @@ _CALLS = {"select": "select", "minimum": "min", "maximum": "max"}
 def _floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b else 0
+    if b == 1:
+        return a
     wraps = isinstance(a, Sym) and a.wraps
     if isinstance(b, int) and b and not wraps:
         whole = from_terms({monomial: c // b for monomial, c in terms(a).items() if c % b == 0})

@@ -12,6 +12,7 @@ from cudaep._compiler.emit.dialect import Barrier, included
 from cudaep._compiler.emit.nest import Lines, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
 from cudaep._compiler.emit.stretches import Kernel, Stretch
+from cudaep._compiler.lower import reservations
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, Buffer
 from cudaep._compiler.lower.liveness import Liveness
@@ -101,6 +102,7 @@ class _Emitter:
         self._stretch, self._function = kernels[0].stretches[0], _Function(0)
         self._dialect = self._stretch.dialect
         self._liveness = Liveness(lowered.block)
+        self._satisfied = reservations.satisfied(lowered.block, memory)
         counts = inputs, sum(len(x.buffers) for x in lowered.deliveries), len(lowered.parameters)
         self._layout = layout = FrameLayout(sum(counts), len(Slot))
         self._inputs, self._outputs, self._parameters = map(layout.take, counts)
@@ -136,15 +138,19 @@ class _Emitter:
             headers = {name: text for x in made for name, text in x.headers.items()}
             headers |= {"timer.h": included("timer.h")} if timed else {}
             preludes.append("\n".join([*dialect.prelude(layout.size, self._memory), *headers.values()]))
-            called = {name: text for x in made for name, text in x.sources.items()}.values()
+            called = {name: text for x in made for name, text in x.sources.items()}
             name, lines = f"{PROGRAM_ENTRY}_{number}" if number else PROGRAM_ENTRY, self._whole(function, timed)
             if number:
                 assert isinstance(dialect, CudaDialect)
                 # Grids of different sizes cannot count on one barrier's counter.
                 counter = f"#define BARRIER_COUNTER {WORKSPACE_SLOTS + number}"
-                sources[name] = apart(name, "\n".join([counter, preludes[-1], *called, *dialect.entry(lines, name)]))
+                sources[name] = apart(
+                    name, "\n".join([counter, preludes[-1], *called.values(), *dialect.entry(lines, name)])
+                )
+            elif isinstance(dialect, CudaDialect):
+                sources[name] = "\n".join([*called.values(), *dialect.entry(lines), ""])
             else:
-                sources[name] = "\n".join([*called, *dialect.entry(lines), ""])
+                sources |= {**called, name: "\n".join([*dialect.entry(lines), ""])}
             layout.libraries |= (
                 {"share": Slot.SHARE.value} if layout.libraries or any(x.uses_threads for x in made) else {}
             )
@@ -387,10 +393,11 @@ class _Emitter:
         return functools.reduce(lambda text, dim: f"times({text}, {write(dim)})", shape, str(buffer.dtype.itemsize))
 
     def _reserve(self, statement: s.Reserve | s.Copy) -> Lines:
-        if statement.buffer.size is not None:
+        if statement.buffer.size is not None or statement in self._satisfied:
             return []
         slot, size = self._layout.moving[statement.buffer], self._size(statement.buffer, statement.shape)
-        condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size})"
+        keeps_contents = isinstance(statement, s.Reserve) and not statement.fresh
+        condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size}, {int(keeps_contents)})"
         return self._pause(condition, Stop.OUT_OF_ROOM, self._liveness.before(statement))
 
     def _while(self, loop: s.While, writer: ExpressionWriter) -> Lines:

@@ -57,6 +57,8 @@ def _typical(atom: dims.Atom) -> int:
         return (min if atom.op == "minimum" else max)(map(estimate, atom.args))
     if atom.op == "modulo":
         return estimate(atom.args[0]) % max(estimate(atom.args[1]), 1)
+    if atom.op == "floor_divide":
+        return estimate(atom.args[0]) // max(estimate(atom.args[1]), 1)
     source: Variable | None = atom.source
     return min(_TYPICAL_EXTENT, atom.high) if source is None or source.typical is None else source.typical
 

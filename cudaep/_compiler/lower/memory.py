@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
+from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer, magnitude
 from cudaep._compiler.lower.liveness import Liveness, LiveRange, live_ranges
 from cudaep._compiler.program import Shareable
+from cudaep._primitives import dims
 
 _MOST_SET_ASIDE, _LEAST_DEFERRED = 1 << 28, 1 << 16
 """The most bytes that a run takes ahead for branches that it may not reach, and the least that are worth a pause."""
@@ -59,7 +60,8 @@ def plan(program: s.Block, memory_limit: int, has_grid: bool = False) -> Memory:
 
     _coalesce(program, memory, becomes_output)
     memory.ranges = ranges = live_ranges(Liveness(program), may_overlap=False)
-    born = (x.buffer for x in s.every(program) if isinstance(x, s.Reserve | s.Copy) and x.buffer.kind == "temporary")
+    reserved = (x for x in s.every(program) if isinstance(x, s.Reserve | s.Copy) and x.buffer.kind == "temporary")
+    born = {x.buffer: magnitude(dims.product(x.shape)) * x.buffer.dtype.itemsize for x in reserved}
     buffers = list(dict.fromkeys([*swapped, *born]))
     for buffer in swapped:
         # Two that swap hand their memory back and forth, so neither is ever free for a third.
@@ -67,7 +69,9 @@ def plan(program: s.Block, memory_limit: int, has_grid: bool = False) -> Memory:
     for buffer in _deferred(program, [x for x in buffers if x.size], ranges, memory_limit) - swapped.keys():
         buffer.size = None  # Like one that grows, it then gets its memory when it is reserved.
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
-    memory.slots = _first_fit({buffer: 1 for buffer in buffers if buffer.size is None}, ranges)
+    # A slot grows to the largest of its buffers, so the large ones go first, and share a few.
+    growing = sorted((buffer for buffer in buffers if buffer.size is None), key=lambda buffer: -born.get(buffer, 0))
+    memory.slots = _first_fit(dict.fromkeys(growing, 1), ranges)
     fixed = [buffer for buffer in buffers if buffer.size is not None]
     apart = _kept_apart(program, fixed, min(_MOST_APART, memory_limit // 64)) if has_grid else {}
     memory.offsets, memory.arena_size = pack([x for x in fixed if x not in apart], ranges)

@@ -32,6 +32,7 @@ class Builder:
         self._made: dict[Any, Op] = {}
         self._checked: dict[Dim, Region] = {}
         self._abbreviations: dict[Sym, Sym] = {}
+        self._bounded: dict[Sym, Sym] = {}
         self._conditions: dict[Dim, None] = {}
 
     @contextmanager
@@ -90,12 +91,23 @@ class Builder:
         """A variable that holds a long formula. It is computed as soon as it can be, so every later use shares it."""
         if formula not in self._abbreviations:
             region = max((source.region for source in sources([formula])), key=lambda region: region.depth)
-            value = Op("dim", (), formula, INT64, (), [formula])
-            variable = Op("map", [value], "cast", INT64, ())
-            for op in (value, variable):
-                self._record(op, region).level = _level(op)
-            self._abbreviations[formula] = variable.symbol = dims.abbreviation(formula, variable)
+            self._abbreviations[formula] = self._variable(formula, region)
         return self._abbreviations[formula]
+
+    def bounded(self, size: Any, most: int) -> Sym:
+        """A variable that holds a size, which the checks so far keep within [0, `most`]."""
+        found = self._bounded.get(size)
+        if found is None or not self.is_visible(found):
+            found = self._bounded[size] = self._variable(size, self.region, (0, most))
+        return found
+
+    def _variable(self, formula: Sym, region: Region, limits: tuple[int, int] | None = None) -> Sym:
+        value = Op("dim", (), formula, INT64, (), [formula])
+        variable = Op("map", [value], "cast", INT64, ())
+        for op in (value, variable):
+            self._record(op, region).level = _level(op)
+        variable.symbol = dims.abbreviation(formula, variable, limits)
+        return variable.symbol
 
     @staticmethod
     def declare(op: Op, region: Region) -> Op:

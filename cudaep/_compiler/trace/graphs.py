@@ -95,14 +95,16 @@ class GraphTracer:
     def _within_limit(self, results: Sequence[Datum], inputs: Sequence[Datum]) -> Sequence[Datum]:
         given = {dim for x in inputs if isinstance(x, Op) for dim in x.shape}
         operands = {x for x in inputs if isinstance(x, Op)}
-        for x in (x for x in results if isinstance(x, Op) and x not in operands):
+        checked = list(results)
+        for k, x in ((k, x) for k, x in enumerate(results) if isinstance(x, Op) and x not in operands):
             new = [dim for dim in x.dims if dim in x.shape and dim not in given]
             for dim in new:
                 if dim.wraps:
                     self._tracer.require_exact(dim)
             if new or dims.is_static(x.shape):
                 self._tracer.require_room(x.dtype, x.shape)
-        return results
+                checked[k] = self._tracer.bounded(x, new)
+        return checked
 
     def _function(self, node: Node, inputs: list[Datum]) -> list[Datum] | None:
         builder = self._tracer.builder

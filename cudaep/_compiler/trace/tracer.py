@@ -71,6 +71,17 @@ class Tracer(Backend):
             if isinstance(fit := dims.all_of(*fits), dims.Sym) or not fit:
                 self._check(fit, "{}{} is beyond memory_limit={}", (dtype.name, shape, limit))
 
+    def bounded(self, x: Op, sizes: Sequence[Dim]) -> Op:
+        """A tensor that has passed `require_room`, with the bounds that this puts on those `sizes` that come from values.
+
+        Without them, no formula of such a size could be simplified, since any step might wrap.
+        """
+        endless = [dim for dim in sizes if dims.bounds(dim)[1] > 2**62 and any(map(_is_value, dims.unknowns(dim)))]
+        if not endless or self.builder.region.loop_depth:
+            return x
+        shape = [self.builder.bounded(dim, self._memory_limit) if dim in endless else dim for dim in x.shape]
+        return views.view(self.builder, x, shape, views.identity_axes(x.shape))
+
     def constant(self, value: HostArray) -> Op:
         return self.builder.constant(value)
 

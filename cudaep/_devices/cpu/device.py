@@ -197,8 +197,8 @@ class CpuDevice(Device):
         if status[0] == 0 and (values.min() < low or values.max() > high):
             status[:] = ticket, values[(values < low) | (values > high)][0]
 
-    def load_program(self, source: str) -> Callable[[HostArray], None]:
-        library = toolchain.load_library(toolchain.C, source, C_FLAGS)
+    def load_program(self, *units: str) -> Callable[[HostArray], None]:
+        library = toolchain.load_library(toolchain.C, units, C_FLAGS)
         try:
             entry = library[PROGRAM_ENTRY]
         except AttributeError:

@@ -32,7 +32,7 @@ _GEMMS = {
 
 
 def _thread_count() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = toolchain.usable_cores()
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(max(int(asked), 1), usable) if asked.isdecimal() else min(usable, MOST_CPU_THREADS)
 

@@ -142,8 +142,8 @@ class CudaDevice(Device):
         functions = zip(names, self.runtime.load(source, names), strict=True)
         return [Kernel(self, name, function, (shapes or {}).get(name)) for name, function in functions]
 
-    def load_program(self, source: str) -> Callable[[HostArray], None]:
-        (kernel,) = self.load_kernels(source, [PROGRAM_ENTRY])
+    def load_program(self, *units: str) -> Callable[[HostArray], None]:
+        (kernel,) = self.load_kernels("\n".join(units), [PROGRAM_ENTRY])
 
         def launch(frame: HostArray) -> None:
             kernel(1, (_pointer(frame),))

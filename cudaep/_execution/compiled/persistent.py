@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import WORKSPACE_SLOTS
+from cudaep._compiler import WORKSPACE_SLOTS, translation_units
 from cudaep._compiler.program import Entry, HostCall, Persistent, Program, Slot, Stop
 from cudaep._devices import PROGRAM_ENTRY, Array, CudaDevice, Device, Kernel, Total
 from cudaep._devices.cpu import services
@@ -52,7 +52,9 @@ class PersistentExecutable(Executable):
     ) -> None:
         super().__init__(program, device, constants)
         self.code, self.limits = code, limits
-        self.launch = self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(program.source)
+        self.launch = (
+            self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(*translation_units(program))
+        )
         self.slots: dict[int, int] = {
             **code.presets,
             **dict(zip(code.constant_slots, map(device.address, constants), strict=True)),

@@ -14,6 +14,7 @@
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define OUTLINE static __attribute__((noinline, unused))
+#define HIDDEN __attribute__((visibility("hidden")))
 #define BARRIER
 #define FULL_BARRIER
 #define IS_LEADER true

@@ -158,7 +158,7 @@ INLINE float far_cos(float x) {
 #define ARGUMENTS_vv(LANE) x LANE, y LANE
 #if defined(__GNUC__) && !defined(__clang__) && defined(__x86_64__) && defined(__ELF__) && defined(__AVX2__) && \
     defined(__FMA__)
-#define HIDDEN __attribute__((visibility("hidden")))
+#define WEAK __attribute__((weak)) /* Each translation unit that needs a variant defines it. */
 
 #define ANY_16(MASK) __builtin_ia32_movmskps((float4)(MASK))
 #define ANY_32(MASK) __builtin_ia32_movmskps256((float8)(MASK))
@@ -172,7 +172,7 @@ INLINE float far_cos(float x) {
     }                                                                                                       \
     return result;                                                                                          \
   }                                                                                                         \
-  HIDDEN TYPE##COUNT _ZGV##ISA##N##COUNT##FORM##_vector_##NAME(PARAMETERS_##FORM(TYPE##COUNT)) {            \
+  HIDDEN WEAK TYPE##COUNT _ZGV##ISA##N##COUNT##FORM##_vector_##NAME(PARAMETERS_##FORM(TYPE##COUNT)) {       \
     TYPE##COUNT result;                                                                                     \
     _Pragma("omp simd") for (int lane = 0; lane < COUNT; lane++)                                            \
       result[lane] = near_##NAME(ARGUMENTS_##FORM([lane]));                                                 \
@@ -187,7 +187,7 @@ INLINE float far_cos(float x) {
 /* The function on one value is defined under another name, or GCC would make variants of its own from it. */
 #define VARIANTS(NAME, TYPE, FORM, IN_16, IN_32, IN_64)                                                    \
   HIDDEN __attribute__((simd("notinbranch"), const, nothrow)) TYPE vector_##NAME(PARAMETERS_##FORM(TYPE)); \
-  HIDDEN TYPE single_##NAME(PARAMETERS_##FORM(TYPE)) __asm__("vector_" #NAME);                             \
+  HIDDEN WEAK TYPE single_##NAME(PARAMETERS_##FORM(TYPE)) __asm__("vector_" #NAME);                        \
   TYPE single_##NAME(PARAMETERS_##FORM(TYPE)) {                                                            \
     const TYPE near = near_##NAME(ARGUMENTS_##FORM());                                                     \
     return RARELY(near != near) ? far_##NAME(ARGUMENTS_##FORM()) : near;                                   \

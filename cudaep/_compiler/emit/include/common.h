@@ -101,12 +101,12 @@ INLINE float narrow_double(double x) {
 }
 
 /* Move the buffer whose address and capacity are at `slot` to larger memory from the heap, if that has room. */
-OUTLINE bool grow(long long *frame, int slot, long long needed) {
+OUTLINE bool grow(long long *frame, int slot, long long needed, bool keeps_contents) {
   const long long old = frame[slot], capacity = frame[slot + 1], start = frame[HEAP];
   const long long size = (maximum(needed, 2 * capacity) + 63) / 64 * 64;
   const bool fits = size <= frame[HEAP_END] - start;
   FULL_BARRIER;
-  if (fits) copy_bytes((char *)start, (const char *)old, capacity);
+  if (fits && keeps_contents) copy_bytes((char *)start, (const char *)old, capacity);
   if (IS_LEADER && fits) frame[slot] = start, frame[slot + 1] = size, frame[HEAP] = start + size;
   if (IS_LEADER && !fits) frame[NEEDED] = size;
   FULL_BARRIER;
