@@ -11,7 +11,7 @@
 
 typedef void Task(const void *arguments, int part, int parts);
 
-enum { PARTS_PER_THREAD = 4, SPIN_NANOSECONDS = 200000 };
+enum { PARTS_PER_THREAD = 4, SPIN_NANOSECONDS = 200000, QUICK_SPINS = 10000 };
 
 static int wanted = 1, started;
 static atomic_flag in_use = ATOMIC_FLAG_INIT;
@@ -41,11 +41,18 @@ static long long now(void) {
   return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+/* A model's next stage often comes sooner than a system call would return. */
+static bool is_posted_soon(void) {
+  for (int spins = 0; spins < QUICK_SPINS; spins++)
+    if (has_parts(untaken)) return true;
+  return false;
+}
+
 static void *help(void *unused) {
   for (;;) {
     work(false);
     const long long end = now() + SPIN_NANOSECONDS;
-    while (!has_parts(untaken) && now() < end) sched_yield(); /* The caller may be waiting for this core. */
+    while (!is_posted_soon() && now() < end) sched_yield(); /* The caller may be waiting for this core. */
     if (has_parts(untaken)) continue;
     pthread_mutex_lock(&lock);
     sleepers++;

@@ -32,9 +32,17 @@ OUTLINE void pack(const Product *p, Size left, Size columns, Run run, Sum *restr
 }
 
 /* A step takes so many words of a column, on any processor: blocks are too short for wider vectors to gain. */
-enum { WORDS = 8, FEW_ROWS = 6, FETCHED_BYTES = 1024 };
+enum { WORDS = 8, COUNT = 3, FEW_ROWS = 6, FETCHED_BYTES = 1024 };
 typedef float Floats __attribute__((vector_size(4 * WORDS), aligned(1), may_alias));
 typedef int Words __attribute__((vector_size(4 * WORDS), aligned(1), may_alias));
+#define LANE_NUMBERS ((Words){0, 1, 2, 3, 4, 5, 6, 7})
+
+/* Keeps the columns' chains of sums interleaved, where GCC would put one after the other and make each wait. */
+#ifdef __AVX__
+#define IN_ORDER(SUM) __asm__ volatile("" : "+v"(SUM))
+#else
+#define IN_ORDER(SUM)
+#endif
 
 /* A term is masked where it lies in its half of the word, so its factor is divided by its place's value.
  * The factors of one step are a vector for each place, and then each word's sum of them, for the zero points. */
@@ -44,65 +52,81 @@ OUTLINE void arrange(const Product *p, const float *a, Size steps, float *restri
     Floats sum = {0};
     for (int place = 0; place < each; place++) {
       const Size first = step * WORDS * each + place;
-      Floats factors;
-      UNROLLED for (int lane = 0; lane < WORDS; lane++)
-        factors[lane] = first + lane * each < p->sizes[DEPTH] ? a[first + lane * each] : 0;
-      ((Floats *)arranged)[place] = factors * (1.0f / (1 << place * bits % 16));
+      Floats factors = {0};
+      if (first + (WORDS - 1) * each < p->sizes[DEPTH])
+        UNROLLED for (int lane = 0; lane < WORDS; lane++) factors[lane] = a[first + lane * each];
+      else
+        for (int lane = 0; first + lane * each < p->sizes[DEPTH]; lane++) factors[lane] = a[first + lane * each];
+      static const float INVERSES[] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f};
+      ((Floats *)arranged)[place] = factors * INVERSES[place * bits / 4 % 4];
       sum -= factors;
     }
     ((Floats *)arranged)[each] = sum * (p->zeros ? 1 : zero_of(p, 0));
   }
 }
 
-/* One step's terms, added up in each word. `span` is how many of the words share a block. */
-INLINE Floats step_of(int bits, int span, Words packed, const Floats *factors, const float *scales,
-                      const unsigned char *zeros, Floats total) {
+/* Where a column's words, scales and zero points start. */
+typedef struct { const Packed *words; const float *scales; const unsigned char *zeros; } Column;
+
+/* One step of a few columns, from the word `at` on. `span` words share a block, and `count` of them exist. */
+INLINE void add_step(int bits, int span, int count, const Column *columns, Size at, Size block, const Floats *factors,
+                     bool has_zeros, Floats *totals) {
   const int each = 32 / bits;
-  Floats sums[2] = {factors[each]}, scale, zero;
-  UNROLLED for (int lane = 0; lane < WORDS; lane++) scale[lane] = scales[lane / span];
-  if (zeros) {
-    UNROLLED for (int lane = 0; lane < WORDS; lane++) zero[lane] = zeros[lane / span];
-    sums[0] *= zero;
+  Words packed[COUNT] = {0};
+  Floats sums[COUNT];
+  UNROLLED for (int n = 0; n < COUNT; n++) {
+    if (count == WORDS) packed[n] = *(const Words *)(columns[n].words + at);
+    else UNROLLED for (int lane = 0; lane < count; lane++) packed[n][lane] = columns[n].words[at + lane];
+    unsigned zeros = 0;
+    if (has_zeros) memcpy(&zeros, columns[n].zeros + block, count / span);
+    sums[n] = factors[each];
+    if (has_zeros) sums[n] *= __builtin_convertvector(((int)zeros + (Words){0}) >> LANE_NUMBERS / span * 8 & 255, Floats);
   }
-  UNROLLED for (int place = 0; place < each; place++) {
-    const int half = place * bits / 16;
-    const Words terms = (half ? packed >> 16 : packed) & (((1 << bits) - 1) << place * bits % 16);
-    if (place == each / 2) sums[half] = __builtin_convertvector(terms, Floats) * factors[place];
-    else sums[half] += __builtin_convertvector(terms, Floats) * factors[place];
+  UNROLLED for (int place = 0; place < each; place++)
+    UNROLLED for (int n = 0; n < COUNT; n++) {
+      if (place == each / 2) packed[n] >>= 16;
+      sums[n] += __builtin_convertvector(packed[n] & (((1 << bits) - 1) << place * bits % 16), Floats) * factors[place];
+      IN_ORDER(sums[n]);
+    }
+  UNROLLED for (int n = 0; n < COUNT; n++) {
+    Words scale = (Words)(columns[n].scales[block] - (Floats){0});
+    UNROLLED for (int k = 1; k < count / span; k++) {
+      const Words is_own = LANE_NUMBERS / span == k;
+      scale = ((Words)(columns[n].scales[block + k] - (Floats){0}) & is_own) | (scale & ~is_own);
+    }
+    totals[n] += sums[n] * (Floats)scale;
   }
-  return (sums[0] + sums[1]) * scale + total;
 }
 
-INLINE void columns_of(int bits, int span, const Product *p, Size left, Size right) {
-  const Size each = 32 / bits, words = p->blocks * p->block / each, steps = pieces(words, WORDS);
-  const int shift = __builtin_ctzll(p->block / each);
+INLINE void columns_of(int bits, int span, bool has_zeros, const Product *p, Size left, Size right) {
+  const Size each = 32 / bits, length = p->blocks * p->block / each, steps = pieces(length, WORDS);
+  const int shift = __builtin_ctzll(span < WORDS ? span : p->block / each);
   Size to[FEW_ROWS];
   offsets(p, ROWS, OF_C, 0, p->sizes[ROWS], to);
-  for (Size n = left; n < right; n++) {
-    const Packed *column = (const Packed *)p->b + n * words;
-    const float *scales = p->scales + n * p->blocks;
-    const unsigned char *zeros = p->zeros ? p->zeros + n * p->blocks : NULL;
+  for (; left < right; left += COUNT) {
+    Column columns[COUNT];
+    UNROLLED for (int n = 0; n < COUNT; n++) {
+      const Size own = least(left + n, right - 1), first = own * p->blocks;
+      columns[n] = (Column){(const Packed *)p->b + own * length, p->scales + first, has_zeros ? p->zeros + first : NULL};
+    }
     for (Size r = 0; r < p->sizes[ROWS]; r++) {
       const Floats *factors = (const Floats *)p->scratch + r * steps * (each + 1);
-      Floats total = {0};
+      Floats totals[COUNT] = {0};
       Size at = 0;
-      for (; at + WORDS <= words; at += WORDS, factors += each + 1) {
-        __builtin_prefetch((const void *)((size_t)(column + at) + FETCHED_BYTES));
-        total = step_of(bits, span, *(const Words *)(column + at), factors, scales + (at >> shift),
-                        zeros ? zeros + (at >> shift) : NULL, total);
+      for (; at + WORDS <= length; at += WORDS, factors += each + 1) {
+        /* The columns that follow are fetched from end to end. */
+        fetch_beyond(columns[COUNT - 1].words, 4 * (length + COUNT * at) + FETCHED_BYTES);
+        fetch_beyond(columns[COUNT - 1].words, 4 * (length + COUNT * at) + FETCHED_BYTES + LINE);
+        fetch_beyond(columns[COUNT - 1].scales, 4 * (p->blocks + COUNT * (at >> shift)) + FETCHED_BYTES / 4);
+        add_step(bits, span, WORDS, columns, at, at >> shift, factors, has_zeros, totals);
       }
-      if (span < WORDS && at < words) {
-        Words packed = {0};
-        float last_scales[WORDS] = {0};
-        unsigned char last_zeros[WORDS] = {0};
-        UNROLLED for (int lane = 0; lane < WORDS - span; lane++)
-          if (at + lane < words) {
-            packed[lane] = column[at + lane], last_scales[lane / span] = scales[(at + lane) >> shift];
-            if (zeros) last_zeros[lane / span] = zeros[(at + lane) >> shift];
-          }
-        total = step_of(bits, span, packed, factors, last_scales, zeros ? last_zeros : NULL, total);
+      UNROLLED for (int count = span; count < WORDS; count += span)
+        if (at + count == length) add_step(bits, span, count, columns, at, at >> shift, factors, has_zeros, totals);
+      UNROLLED for (int n = 0; n < COUNT; n++) {
+        const union { Floats all; Quarter half[2]; } x = {totals[n]};
+        const Quarter sum = x.half[0] + x.half[1];
+        if (left + n < right) p->c[to[r] + left + n] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
       }
-      p->c[to[r] + n] = ((total[0] + total[4]) + (total[1] + total[5])) + ((total[2] + total[6]) + (total[3] + total[7]));
     }
   }
 }
@@ -111,7 +135,9 @@ static void inner_products(const void *given, int part, int parts) {
   const Product *p = given;
   const Size left = start_of(p->sizes[COLUMNS], part, parts), right = start_of(p->sizes[COLUMNS], part + 1, parts);
   const Size span = least(p->block * p->bits / 32, WORDS);
-#define FORM(BITS, SPAN) if (p->bits == BITS && span == SPAN) columns_of(BITS, SPAN, p, left, right);
+#define FORM(BITS, SPAN)                 \
+  if (p->bits == BITS && span == SPAN)   \
+    p->zeros ? columns_of(BITS, SPAN, true, p, left, right) : columns_of(BITS, SPAN, false, p, left, right);
   FORM(4, 2) else FORM(4, 4) else FORM(4, 8) else FORM(8, 4) else FORM(8, 8)
 }
 

@@ -66,6 +66,10 @@ INLINE const Word *words_of_row(const A *a, const Size *down, Size terms, Term *
   return (const Word *)line;
 }
 
+/* Ask for a cache line, which need not exist. */
+enum { LINE = 64 };
+INLINE void fetch_beyond(const void *start, size_t bytes) { __builtin_prefetch((const void *)((size_t)start + bytes)); }
+
 /* Where part `part` of `parts` starts among `count` things. */
 INLINE Size start_of(Size count, int part, int parts) { return count * part / parts; }
 

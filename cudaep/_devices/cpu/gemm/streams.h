@@ -18,7 +18,12 @@ INLINE void add_rows(int count, const Word *a, const B *b, const Size *given, Si
   Size down[AT_ONCE];
   UNROLLED for (int k = 0; k < count * TERMS; k++) down[k] = given[k];
   UNROLLED for (int k = 0; k < count; k++) factors[k] = splat(a[k]);
+  /* Rows that follow each other without a gap are too short for the processor to see a stream in each. */
+  const bool fetches = count > 1 && down[1] - down[0] == columns;
+  const size_t ahead = AT_ONCE * columns * sizeof(B) + FETCHED_BYTES;
   for (Size n = 0; n < columns; n += LANES) {
+    UNROLLED for (size_t k = 0; k < AT_ONCE * LANES * sizeof(B); k += LINE)
+      if (fetches) fetch_beyond(b + down[0] + AT_ONCE * n, ahead + k);
     Vector total = *(Vector *)(totals + n);
     const B *at = b + least(n, columns - LANES);
     UNROLLED for (int k = 0; k < count; k++) total = multiply_add(factors[k], across(at, down + k * TERMS), total);
@@ -107,7 +112,7 @@ static void inner_products(const void *given, int part, int parts) {
             b[n] = p.b + least(left + n, right - 1) * pitch + first, totals[n] = (Vector){0};
           for (Size k = 0; k < whole; k += STEP)
             UNROLLED for (int n = 0; n < COUNT; n++) {
-              __builtin_prefetch((const void *)((size_t)(b[n] + k) + COUNT * pitch * sizeof(B)));
+              fetch_beyond(b[n] + k, COUNT * pitch * sizeof(B));
               totals[n] = multiply_add(*(const Vector *)(a + k), along(b[n] + k), totals[n]);
             }
           UNROLLED for (int n = 0; n < COUNT; n++) {

@@ -1,7 +1,7 @@
 /* Products of many rows. B is packed into panels a few vectors wide, and A is read where it lies.
  * Packing is also what gathers a convolution's windows, transposes, and unpacks quantised blocks. */
 
-enum { MOST_PANELS = 32, MOST_SHARED_BYTES = 1 << 22, LINE = 64 };
+enum { MOST_PANELS = 32, MOST_SHARED_BYTES = 1 << 22 };
 
 /* Some words of the depth, from the term `first` on. */
 typedef struct { Size first, terms, words; } Run;

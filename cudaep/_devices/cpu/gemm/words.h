@@ -33,13 +33,13 @@ enum { LANES = VECTOR_BYTES / sizeof(Sum), PANEL = WIDTH * LANES };
 typedef long long Size;
 typedef Sum __attribute__((aligned(1), may_alias)) Word;
 typedef Sum Vector __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+typedef Sum Quarter __attribute__((vector_size(16)));
 
 INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 INLINE Size pieces(Size length, Size each) { return (length + each - 1) / each; }
 INLINE Vector splat(Sum x) { return x - (Vector){0}; }
 
 INLINE Sum total_of(Vector x) {
-  typedef Sum Quarter __attribute__((vector_size(16)));
   const union { Vector all; Quarter part[VECTOR_BYTES / 16]; } split = {x};
   Quarter sum = split.part[0];
   UNROLLED for (int k = 1; k < VECTOR_BYTES / 16; k++) sum += split.part[k];
