@@ -48,8 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     opened = common.open_model(arguments)
     session, feeds = opened.session, opened.inputs.feeds
     start = time.perf_counter()
-    opened.run()
-    outputs = opened.run()  # Those of the tier that is timed, which a first run may not have.
+    outputs = benchmark.warm_up(session, opened.run)
     first = time.perf_counter() - start
 
     seconds: dict[str, float] = {}
@@ -69,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     benchmark.print_table({f"cudaep ({session.device})": ours, **seconds})
     rival = min(seconds, key=seconds.__getitem__)
     print(f"\ncudaep is {seconds[rival] / ours:.2f}x as fast as {rival}.")
-    print(f"Its first two runs, which compile whatever is not in the cache, took {first * 1e3:.0f} ms.")
+    print(f"Warming it up, which compiles whatever is not in the cache, took {first * 1e3:.0f} ms.")
 
 
 def _peers(onnxruntime: Any, opened: common.OpenedModel) -> Iterator[tuple[str, Any, dict[str, Any]]]:

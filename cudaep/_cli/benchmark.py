@@ -8,18 +8,30 @@ from __future__ import annotations
 import dataclasses
 import statistics
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from cudaep._devices import CudaDevice, asnumpy
 from cudaep._errors import FeedError
-from cudaep._session import InferenceSession, lock_of
+from cudaep._session import InferenceSession, lock_of, waiting_passes
+
+Result = TypeVar("Result")
 
 NOT_TIMED = "Nothing is timed: the simulator's speed says nothing about a GPU's."
 _FEWEST_RUNS = 5
 
-_WARM_UP_RUNS = 3
-"""Runs before the timing. The second compiles, if the first has not, and the third finds buffers that have grown."""
+_WARM_UP_RUNS = 2
+"""Of the tier that is timed. The first compiles, and the second finds buffers that have grown to their size."""
+
+
+def warm_up(session: InferenceSession, run: Callable[[], Result]) -> Result:
+    """Call `run` until the session has compiled all that it is going to, and give the last result."""
+    settled = 0
+    while True:
+        before, result = waiting_passes(session), run()
+        settled = settled + 1 if waiting_passes(session) == before else 0
+        if settled == _WARM_UP_RUNS:
+            return result
 
 
 def median_seconds(session: Any, feeds: Mapping[str, Any], seconds: float) -> float:
@@ -56,8 +68,8 @@ def measure(benchmark: Any, session: InferenceSession, feeds: Mapping[str, Any],
         raise FeedError(f"expected a cudaep.InferenceSession, found {found}; time that with the benchmark fixture")
     if session.device == "sim":  # Its time would be taken for a GPU's.
         benchmark.disabled = True
-    for _ in range(0 if benchmark.disabled else _WARM_UP_RUNS):
-        run_and_wait(session, feeds, **options)
+    if not benchmark.disabled:
+        warm_up(session, lambda: run_and_wait(session, feeds, **options))
     outputs: list[Any] = benchmark(run_and_wait, session, feeds, **options)
     benchmark.extra_info.update(dataclasses.asdict(session.last_run), device=session.device)
     return outputs

@@ -4,13 +4,14 @@ from cudaep._execution.executor import TIERS, Executor
 from cudaep._execution.profiler import Profiler
 from cudaep._execution.program_cache import LAUNCHES, Decision
 from cudaep._execution.run import EagerState, LoopRecord, Position, Run, RunLock, ValueInfo
-from cudaep._execution.tiering import FIRST_RUN
+from cudaep._execution.tiering import FIRST_RUN, TRIPS_BEFORE_PARTITIONS
 from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Work, for_caller
 
 __all__ = [
     "FIRST_RUN",
     "LAUNCHES",
     "TIERS",
+    "TRIPS_BEFORE_PARTITIONS",
     "Decision",
     "EagerState",
     "Executor",

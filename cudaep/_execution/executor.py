@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +11,12 @@ from cudaep._compiler import Spec
 from cudaep._devices import Array, Device, OutOfMemoryError
 from cudaep._dtypes import describe
 from cudaep._errors import DeviceError, FeedError, UncompilableError
-from cudaep._execution import instances, tiering
+from cudaep._execution import instances, partitioning, tiering
 from cudaep._execution.compiled import BrokenAssumption
 from cudaep._execution.eager.interpreter import EagerModel, Interpreter
 from cudaep._execution.orchestrator import Orchestrator
+from cudaep._execution.partitioned import PartitionedGraphs
+from cudaep._execution.partitioning import Partition
 from cudaep._execution.program_cache import LAUNCHES, ProgramCache, Unit
 from cudaep._execution.run import LoopRecord, Run, RunLock
 from cudaep._execution.values import Raw, Trips, Work, finish
@@ -45,6 +49,8 @@ class Executor:
         weights = Weights(device, model.graph.all_constants().values())
         self.programs = ProgramCache(model, device, weights, tier, launch)
         self._eager = EagerModel(model, device, weights, fallback)
+        self.partitions = PartitionedGraphs(model.graph, self.programs, self._eager.constants.known, tier == "compiled")
+        self._warned: set[str] = set()
         self._instances: dict[Any, Any] = {}
         self._draws, self._runs = draws or Draws(), 0
         self.defaults = self._eager.constants.defaults
@@ -55,7 +61,7 @@ class Executor:
     def __del__(self) -> None:
         # The device can give the memory back to the driver only after all that holds it has gone.
         if hasattr(self, "lock"):
-            del self.programs, self._eager, self._instances
+            del self.programs, self.partitions, self._eager, self._instances
             self.device.trim()
 
     def outputs(
@@ -106,7 +112,33 @@ class Executor:
         return self._eagerly(run, graph, inputs)
 
     def _eagerly(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
-        return Interpreter(self._eager, run, self._loop).run(graph, inputs)
+        drive_graph = functools.partial(self.partitions.run, self._partition)
+        return Interpreter(self._eager, run, self._loop, drive_graph).run(graph, inputs)
+
+    def _partition(self, run: Run, partition: Partition, inputs: Sequence[Raw], around: Trips) -> Work[Any]:
+        return self._compiled(run, partition, inputs, around, None, False)
+
+    def _without_program(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
+        """The outputs of a graph that was to be compiled."""
+        reason = None if self.programs.disabled else self.programs.decision(graph)
+        if not isinstance(reason, str):
+            return (yield from self._eagerly(run, graph, inputs))
+        self.partitions.refused(graph, reason)
+        if self.tier != "compiled" or reason in self._warned:
+            return (yield from self._eagerly(run, graph, inputs))
+        # A loop that cannot be compiled on its own either is an error, which needs no warning before it.
+        node = partitioning.culprit(graph.nodes, reason)
+        if not (is_in_loop := node is not None and partitioning.holds_loop(node)):
+            self._warn(reason)
+        outputs = yield from self._eagerly(run, graph, inputs)
+        if is_in_loop:
+            self._warn(reason)
+        return outputs
+
+    def _warn(self, reason: str) -> None:
+        self._warned.add(reason)
+        message = f"tier='compiled' runs a part of the graph eagerly, since it cannot be one program: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def foresee(self, inputs: Sequence[Raw]) -> Sequence[Spec]:
         """The types of the outputs that a run on these inputs is certain to have, or none."""
@@ -130,6 +162,7 @@ class Executor:
             if (outputs := (yield from self._compiled(interpreter.current, node, inputs, around))) is not None:
                 given = iter(outputs)
                 return [None if value is None else interpreter.boundary.computed(next(given)) for value in node.outputs]
+            self.partitions.uncompilable.add(node.path)
         results = yield from Orchestrator(interpreter, node, values, around).run()
         assert results is not None
         return results
@@ -143,7 +176,8 @@ class Executor:
         made = record.trips if (record := run.records.get(node.path)) else 0
 
         def has_program() -> bool:
-            found = self.programs.find(node, interpreter.boundary.loop_inputs(node, values))
+            if isinstance(found := self.programs.find(node, interpreter.boundary.loop_inputs(node, values)), str):
+                self.partitions.uncompilable.add(node.path)
             return not isinstance(found, str)
 
         patience = max(tiering.trips_worth_compiling(node) - made, 0)
@@ -200,7 +234,9 @@ class Executor:
                 return outputs
             run.instances.clear()
             run.counters.trips, run.snapshots = trips, snapshots
-        return (yield from self._eagerly(run, unit, inputs)) if may_be_eager and isinstance(unit, Graph) else None
+        if may_be_eager and isinstance(unit, Graph):
+            return (yield from self._without_program(run, unit, inputs))
+        return None
 
     def _timed(self, run: Run, unit: Unit, inputs: Sequence[Raw]) -> Any:
         assert run.profiler is not None

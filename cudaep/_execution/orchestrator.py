@@ -17,6 +17,7 @@ from typing import Any
 
 from cudaep import _primitives as p
 from cudaep._devices import Array
+from cudaep._devices.forking import cached_property
 from cudaep._devices.meter import item_bytes
 from cudaep._dtypes import FLOATS, ON_HOST, describe
 from cudaep._execution.eager import host_rows
@@ -51,7 +52,7 @@ class Orchestrator:
         limit, going = self._read_limit_and_condition()
         if patience < limit and self._is_counted():
             patience = 0
-        first = state = list(map(self._on_device, loop.state))
+        first = state = [self._on_device(k, x) for k, x in enumerate(loop.state)]
         loop.scanned = [x if isinstance(x, HostValue) else self._rows_first(x) for x in loop.scanned]
         columns: list[list[Any]] = [[] for _ in loop.scan_outputs]
         trip, launches, host_syncs = 0, run.counters.launches, run.counters.host_syncs
@@ -105,11 +106,17 @@ class Orchestrator:
             condition = makers[condition].inputs[0]
         return condition not in makers and condition not in body.inputs[2:]
 
-    def _on_device(self, carried: Datum) -> Datum:
+    def _on_device(self, position: int, carried: Datum) -> Datum:
         """A carried value on the device, even if it starts constant. Counters and shapes may stay on the host."""
         if isinstance(carried, EagerTensor) and carried.dtype in FLOATS and carried.size != 1:
+            if self._boundary.is_constant(carried) and position in self._passed_through:
+                return carried  # A weight, which the programs in the body take as a constant.
             return self._backend.wrap(self._backend.on_device(carried))
         return carried
+
+    @cached_property
+    def _passed_through(self) -> set[int]:
+        return self._loop.passed_through
 
     def _rows_first(self, scanned: Any) -> Any:
         """A scan input whose rows are contiguous, so that no trip has to gather its own."""

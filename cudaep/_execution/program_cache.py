@@ -21,6 +21,8 @@ from cudaep._errors import DeviceError, Error, FeedError, StoppedError, Uncompil
 from cudaep._execution import measuring, tiering
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
 from cudaep._execution.compiled.loading import machine_of
+from cudaep._execution.partitioning import Partition
+from cudaep._execution.patterns import Pattern
 from cudaep._execution.program_files import ProgramFiles
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, RawSequence, spec_of
@@ -31,13 +33,15 @@ from cudaep._primitives import dims
 LAUNCHES = ("block", "grid", "staged")
 
 Unit: TypeAlias = Graph | Node
-"""A unit of compilation: the whole graph or, where that cannot be compiled, one loop with all that is in it."""
+"""A unit of compilation: the whole graph or, where that cannot be compiled, a `Partition` or one whole loop."""
 
 Decision: TypeAlias = Program | str
 """A unit's program, or why it has none."""
 
 _MOST_PROGRAMS = 12
 """For one unit, under "auto". Compiling more would cost more than it saves."""
+
+_MOST_PROGRAMS_OF_PARTITION = 6
 
 _MOST_REMEMBERED = 1024
 _MOST_DISPROVED = 4
@@ -70,8 +74,8 @@ class _Variants:
     """That of the latest run that reached the unit."""
     unserved: Hashable = None
     """The latest inputs for which there was no program with run-time sizes."""
-    short_timeout: float = 0
-    """Compiling has not fitted into a timeout of about this length."""
+    latest: tuple[Pattern, Executable] | None = None
+    """The program with run-time sizes that was last chosen, which new sizes most likely fit too."""
 
     def has_changed(self, what: Hashable, size: int) -> bool:
         if self.first_seen.setdefault(what, size) != size:
@@ -129,13 +133,21 @@ class _Variants:
         changed = {name for name, what, size in named if self.has_changed(what, size)}
         self.changing.update(what for name, what, _ in named if name in changed)
 
+    def remember(self, key: Hashable, found: Executable | str) -> Executable | str:
+        if len(self.by_inputs) >= _MOST_REMEMBERED:
+            self.by_inputs.clear()
+        self.by_inputs[key] = found
+        return found
+
     def clear(self) -> None:
         self.allowance += len(self.by_specs)
+        self.latest = None
         self.by_inputs, self.by_specs, self.requests, self.timed, self.unmeasured = {}, {}, {}, {}, set()
 
     def replace(self, old: Executable, new: Executable) -> None:
         self.by_inputs = {key: new if x is old else x for key, x in self.by_inputs.items()}
         self.by_specs = {key: new if x is old else x for key, x in self.by_specs.items()}
+        self.latest = None
         del self.requests[old]
 
 
@@ -154,6 +166,8 @@ class ProgramCache:
         self._graph, self._of_graph = model.graph, self._variants(model.graph)
         self._verdicts: dict[str, str] = {}
         """The latest measured strategy of each loop, which a watched copy of the graph follows."""
+        self._short_timeout = 0.0
+        """Compiling has not fitted into a timeout of about this length."""
         self.chooses = launch == "auto"
         """Whether the strategies are left to prices and measurements."""
         self.limits = LaunchLimits()
@@ -186,10 +200,14 @@ class ProgramCache:
             variants.decision = found if isinstance(found, str) else found.program
         return found
 
+    def decision(self, unit: Unit) -> Decision | None:
+        """What a unit got in the latest run that reached it."""
+        return variants.decision if (variants := self._units.get(unit)) else None
+
     def decisions(self) -> dict[Unit, Decision]:
         """What each unit of the model's own graph got in the latest run that reached it."""
         units: list[Unit] = [self._graph, *(node for node in self._graph.walk() if node.subgraphs)]
-        return {unit: x.decision for unit in units if (x := self._units.get(unit)) and x.decision is not None}
+        return {unit: found for unit in units if (found := self.decision(unit)) is not None}
 
     def preview(self, graph: Graph, specs: Sequence[Spec], sizes: Mapping[str, int]) -> Decision:
         """What inputs of these types would get. `sizes` are typical of the dimensions that are only named."""
@@ -216,7 +234,8 @@ class ProgramCache:
         """Leave inputs of these types to the eager tier from now on, if the unit's programs are optional."""
         variants = self._units[unit]
         if variants.is_optional:
-            variants.by_inputs[_keys(inputs)] = variants.decision = reason
+            variants.decision = reason
+            variants.remember(_keys(inputs), reason)
         return variants.is_optional
 
     def give_up(self, unit: Unit, strategy: str, error: DeviceError) -> bool:
@@ -230,28 +249,31 @@ class ProgramCache:
         return True
 
     def _variants(self, unit: Unit) -> _Variants:
-        if (variants := self._units.get(unit)) is None:
-            is_run_once = isinstance(unit, Graph) and not any(isinstance(node, Map) for node in unit.nodes)
-            variants = self._units[unit] = _Variants(self._most_programs, self._starts_eagerly and is_run_once)
-        return variants
+        return self._units.get(unit) or self._units.setdefault(unit, self._new_variants(unit))
+
+    def _new_variants(self, unit: Unit) -> _Variants:
+        if isinstance(unit, Partition):
+            return _Variants(_MOST_PROGRAMS_OF_PARTITION, is_optional=True)
+        is_repeated = isinstance(unit, Node) or any(isinstance(node, Map) for node in unit.nodes)
+        return _Variants(self._most_programs, is_optional=self._starts_eagerly and not is_repeated)
 
     def _add(
-        self, unit: Unit, variants: _Variants, key: Hashable, inputs: Sequence[Raw], is_run: bool
+        self, unit: Unit, variants: _Variants, key: tuple[Hashable, ...], inputs: Sequence[Raw], is_run: bool
     ) -> Executable | str:
+        if variants.latest is not None and variants.latest[0].matches(key):
+            return variants.remember(key, variants.latest[1])
         exact = list(map(spec_of, inputs))
         specs, sizes = variants.generalised(exact, _as_graph(unit))
         found = self._variant(unit, variants, specs, sizes)
-        if isinstance(found, str):
-            if sizes and variants.is_optional and key != variants.unserved:
-                # A program for these sizes alone is wasted unless they stay.
-                variants.unserved = key if is_run else variants.unserved
-                return found
-            # Some graphs branch on a dimension in a way that only a constant can settle.
-            found = self._variant(unit, variants, tuple(exact), {})
-        if len(variants.by_inputs) == _MOST_REMEMBERED:
-            variants.by_inputs.clear()
-        variants.by_inputs[key] = found
-        return found
+        if isinstance(found, Executable):
+            variants.latest = (Pattern(specs), found) if sizes else None
+            return variants.remember(key, found)
+        if sizes and variants.is_optional and key != variants.unserved:
+            # A program for these sizes alone is wasted unless they stay.
+            variants.unserved = key if is_run else variants.unserved
+            return found
+        # Some graphs branch on a dimension in a way that only a constant can settle.
+        return variants.remember(key, self._variant(unit, variants, tuple(exact), {}))
 
     def _variant(
         self, unit: Unit, variants: _Variants, specs: tuple[Spec, ...], sizes: Mapping[str, int]
@@ -259,10 +281,27 @@ class ProgramCache:
         if specs not in variants.by_specs:
             if variants.allowance <= 0:
                 return "its inputs keep changing in ways that each need a program of their own"
-            with _compiling(), _sparing_timeout(variants):
+            with _compiling(), self._sparing_timeout(variants):
                 variants.by_specs[specs] = self._attempt(unit, variants, specs, sizes)
             variants.allowance -= 1
         return variants.by_specs[specs]
+
+    @contextmanager
+    def _sparing_timeout(self, variants: _Variants) -> Iterator[None]:
+        """A compilation that, if it is optional, leaves half of the run's time for the eager tier."""
+        run = cancellation.current_run.get()
+        if not (variants.is_optional and isinstance(run, Run) and run.timeout):
+            yield
+            return
+        if run.timeout > self._short_timeout:
+            try:
+                with run.half_of_time():
+                    yield
+                return
+            except StoppedError:
+                run.poll(is_compiling=True)
+                self._short_timeout = 2 * run.timeout
+        raise UncompilableError(f"compiling it takes more than half of timeout={run.timeout:g} s")
 
     def _attempt(
         self, unit: Unit, variants: _Variants, specs: tuple[Spec, ...], sizes: Mapping[str, int]
@@ -388,7 +427,7 @@ class ProgramCache:
         return True
 
 
-def _keys(inputs: Sequence[Raw]) -> Hashable:
+def _keys(inputs: Sequence[Raw]) -> tuple[Hashable, ...]:
     # A plain tuple equals a `TensorSpec`, and is made in a third of the time.
     return tuple([(x.dtype, x.shape) if type(x) is np.ndarray else _key(x) for x in inputs])
 
@@ -423,24 +462,6 @@ def _compiling() -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("cudaep was compiling the model")
         raise
-
-
-@contextmanager
-def _sparing_timeout(variants: _Variants) -> Iterator[None]:
-    """A compilation that, if it is optional, leaves half of the run's time for the eager tier."""
-    run = cancellation.current_run.get()
-    if not (variants.is_optional and isinstance(run, Run) and run.timeout):
-        yield
-        return
-    if run.timeout > variants.short_timeout:
-        try:
-            with run.half_of_time():
-                yield
-            return
-        except StoppedError:
-            run.poll(is_compiling=True)
-            variants.short_timeout = 2 * run.timeout
-    raise UncompilableError(f"compiling it takes more than half of timeout={run.timeout:g} s")
 
 
 _warned: set[str] = set()

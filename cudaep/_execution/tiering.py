@@ -8,6 +8,9 @@ from cudaep._ops import bodies
 FIRST_RUN = "a first run does not wait for the compiler"
 """Why a graph that may well compile has run eagerly."""
 
+TRIPS_BEFORE_PARTITIONS = 32
+"""A loop that cannot be compiled makes so many trips, in all its runs, before parts of its body are."""
+
 _RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 
 _MOST_NODES_AROUND_LOOPS = 256

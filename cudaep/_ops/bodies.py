@@ -28,6 +28,8 @@ def single(datum: Datum, dtype: DType, what: str) -> Tensor:
     message = "expected {} to be one {} element, found {}"
     if not isinstance(datum, Tensor) or datum.dtype != dtype:
         raise OperandError(message.format(what, dtype, datum))
+    if not datum.shape:
+        return datum
     p.require(dims.equal(datum.size, 1), message, what, dtype, datum)
     return p.squeeze(datum, range(datum.rank))
 

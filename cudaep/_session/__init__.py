@@ -1,5 +1,5 @@
 """`InferenceSession`, and what it does with the caller's feeds, arrays and pickles."""
 
-from cudaep._session.session import InferenceSession, lock_of
+from cudaep._session.session import InferenceSession, lock_of, waiting_passes
 
-__all__ = ["InferenceSession", "lock_of"]
+__all__ = ["InferenceSession", "lock_of", "waiting_passes"]

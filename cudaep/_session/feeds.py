@@ -63,8 +63,21 @@ class _Input:
     def __init__(self, value: Value, device: Device) -> None:
         self.name, self.type, self._device = value.name, value.type or ValueType(), device
         self.accepted: tuple[DType, tuple[int, ...]] | None = None
+        self._rank, self._fixed = -1, list[tuple[int, int]]()
+        if self.type.kind == "tensor" and not self.type.host and self.type.dtype in SUPPORTED:
+            shape = self.type.shape
+            self._rank = -1 if shape is None or len(shape) > MAX_RANK else len(shape)
+            self._fixed = [(axis, size) for axis, size in enumerate(shape or ()) if isinstance(size, int) and size >= 0]
 
     def bind(self, feed: Any) -> Raw:
+        # A step model has dozens of inputs whose lengths change in every call.
+        if type(feed) is np.ndarray and len(shape := feed.shape) == self._rank and feed.dtype == self.type.dtype:
+            for axis, size in self._fixed:
+                if shape[axis] != size:
+                    break
+            else:
+                self.accepted = feed.dtype, shape
+                return feed
         if feed is None and self.type.optional:
             return None
         if self.type.host:

@@ -263,6 +263,11 @@ def lock_of(session: InferenceSession) -> RunLock:
     return session._executor.lock
 
 
+def waiting_passes(session: InferenceSession) -> int:
+    """A count that grows with every run in which something is eager that later runs may compile."""
+    return session._executor.partitions.waiting_passes
+
+
 def _whole_number(name: str, value: Any, least: int) -> int:
     """An argument as an `int`. 1e6 is as good as 1_000_000."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

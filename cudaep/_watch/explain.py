@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from cudaep._compiler.program import RUN_TIME, LoopPlacement, Persistent, Program, SequenceSpec, Spec, TensorSpec
 from cudaep._dtypes import ON_HOST, describe
-from cudaep._execution import FIRST_RUN, Decision, EagerState, Executor, LoopRecord, Raw, ValueInfo
+from cudaep._execution import (
+    FIRST_RUN,
+    TRIPS_BEFORE_PARTITIONS,
+    Decision,
+    EagerState,
+    Executor,
+    LoopRecord,
+    Raw,
+    ValueInfo,
+)
 from cudaep._graph import Graph, Node, plural
 from cudaep._ops import bodies
 from cudaep._watch.report import Report, ReportEntry, Row, as_html, as_text
@@ -152,7 +161,9 @@ class _Outline:
         entries = list(self._entries(graph, unit))
         if isinstance(whole, str):
             why = "for the same reason" if entries and entries[-1].why.endswith(whole) else f"because {whole}"
-            entries.append(ReportEntry("The graph around the loops" if entries else "No loops", "eager", why))
+            entry = ReportEntry("The graph around the loops" if entries else "No loops", "eager", why)
+            later = None if whole == FIRST_RUN else "From the second run on, the other nodes are compiled"
+            entries.append(self._partitioned(entry, graph, "the graph", later))
         elif not any(map(bodies.is_loop, graph.walk())):
             if unit is not None:
                 entries.append(ReportEntry("No loops", "compiled", f"in one program{self._how(unit)}"))
@@ -220,7 +231,27 @@ class _Outline:
             entry = ReportEntry(subject, "eager", f"because {own}", self._counted(record))
             if record is not None and record.state is not None:
                 entry.values = _eager_rows(node, record.state, self._is_cuda)
+            later = f"What can be compiled of its body is, after {TRIPS_BEFORE_PARTITIONS} trips in all"
+            self._partitioned(entry, node.attributes["body"], f"'{node.path}'", later)
         entry.children = list(self._entries(node.attributes["body"], unit))
+        return entry
+
+    def _partitioned(self, entry: ReportEntry, graph: Graph, name: str, later: str | None) -> ReportEntry:
+        """An eager entry, with what is compiled of its graph. `later` is said if that has yet to happen."""
+        partitions = self._executor.partitions
+        if self._basis.is_foreseen or self._disabled:
+            return entry
+        if later and partitions.is_waiting(graph):
+            entry.facts.append(later)
+        for inner, where in _with_branches(graph):
+            if (summary := partitions.summary(inner)) is None:
+                continue
+            entry.tier, programs = "partly compiled", plural(len(summary.programs), "program")
+            entry.facts.append(f"{summary.compiled_nodes} of {len(inner.nodes)} nodes{where} run in {programs}")
+            entry.facts += [f"Eager: {why}" for why in summary.obstacles if not entry.why.endswith(why)]
+            for k, program in enumerate(summary.programs):
+                self._unit(f"partition {k} of {name}{where}", program)
+        entry.facts = list(dict.fromkeys(entry.facts))
         return entry
 
     def _obstacle(self, loop: Node) -> str | None:
@@ -281,6 +312,14 @@ class _Outline:
             f"Per trip: {launches} launch{'es' * (launches != '1')} and {waits} synchronisation{'s' * (waits != '1')} "
             f"({record.launches} and {record.host_syncs} in {plural(record.trips, 'trip')} of the latest run)"
         )
+
+
+def _with_branches(graph: Graph, where: str = "") -> Iterator[tuple[Graph, str]]:
+    """A graph and the branches in it that are in no further loop, each with the words that locate it."""
+    yield graph, where
+    for node in filter(bodies.is_branch, graph.nodes):
+        for name in ("then_branch", "else_branch"):
+            yield from _with_branches(node.attributes[name], f" in the {name} of '{node.path}'")
 
 
 def _rows(

@@ -10,7 +10,13 @@ from typing import NamedTuple
 from cudaep._graph import printable
 from cudaep._watch.tables import RULE, escaped, html_table, page, remark, text_table
 
-_COLOURS = {"compiled": "46,160,67", "eager": "230,150,20", "refused": "230,60,60", "undecided": "128,128,128"}
+_COLOURS = {
+    "compiled": "46,160,67",
+    "partly compiled": "150,160,40",
+    "eager": "230,150,20",
+    "refused": "230,60,60",
+    "undecided": "128,128,128",
+}
 
 
 Row = tuple[str, str, str, str]

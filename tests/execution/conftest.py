@@ -1,1 +1,1 @@
-from tests.session.fixtures import load, tier  # noqa: F401
+from tests.session.fixtures import load, own_registry, tier  # noqa: F401

@@ -144,8 +144,16 @@ class Boundary:
             if known and known.value.dtype == datum.dtype and np.array_equal(known.value, datum.host):
                 return known
             self._constants.steady[value] = None
-        tensors: list[Any] = tensors_of(datum)
-        return _raw(datum, [x.host if x.array is None and x.size == 1 else self._backend.on_device(x) for x in tensors])
+        return _raw(datum, list(map(self.operand, tensors_of(datum))))
+
+    def operand(self, x: EagerTensor | None) -> Raw:
+        """A tensor as a program takes it: on the device, unless it is one element on the host."""
+        if x is None or x.array is not None:
+            return None if x is None else x.array
+        return x.host if x.size == 1 else self._backend.on_device(x)
+
+    def is_constant(self, datum: Datum) -> bool:
+        return id(datum) in self._known
 
     def infer_rows(self, node: Node, values: Mapping[Value, Datum]) -> list[tuple[DType, tuple[int, ...]]]:
         raws = self.loop_inputs(node, values)

@@ -17,7 +17,7 @@ from cudaep._devices.forking import cached_property
 from cudaep._dtypes import BFLOAT16, NARROW, SUPPORTED, HostArray
 from cudaep._errors import OperandError, UnsupportedError
 from cudaep._execution.eager.backend import EagerBackend, EagerTensor, tensors_of
-from cudaep._graph import Model, Node, Value
+from cudaep._graph import Model, Node, Value, ValueType
 from cudaep._graph.declared import parse_type, tensor_name, value_type
 from cudaep._graph.schemas import find_schema
 from cudaep._graph.serialization import as_model, as_proto
@@ -36,7 +36,8 @@ class Fallback:
 
     def __init__(self, model: Model, device: Device, allowed: bool) -> None:
         self._model, self._is_gpu, self._allowed = model, device.is_gpu, allowed
-        self._sessions: dict[tuple[Node, tuple[str | None, ...]], Any] = {}
+        self._sessions: dict[tuple[Node, tuple[object, ...]], Any] = {}
+        self._names: dict[Node, dict[Value, str]] = {}
         self._announced: set[str] = set()
         lacking = lacks(model.graph)
         if not lacking:
@@ -61,7 +62,7 @@ class Fallback:
                 else "each such node waits for the device, copies its inputs to the host and its outputs back"
             )
             message = f"cudaep runs {', '.join(new)} on onnxruntime's CPU provider: {copies}, and a loop that holds one"
-            warnings.warn(f"{message} runs eagerly. fallback=False forbids this", RuntimeWarning, stacklevel=6)
+            warnings.warn(f"{message} is driven from Python. fallback=False forbids this", RuntimeWarning, stacklevel=6)
 
     @cached_property
     def _constants(self) -> Mapping[Value, HostArray]:
@@ -76,20 +77,15 @@ class Fallback:
         self, backend: EagerBackend, node: Node, values: Mapping[Value, Datum], lack: UnsupportedError
     ) -> list[Datum]:
         """A node's results. `lack` is why cudaep did not run it."""
-        if obstacle := self._obstacle():
-            raise UnsupportedError(f"{lack}; {obstacle.replace('them', 'it')}")
-        if not _onnxruntime_has(node):
-            raise lack
-        self._announce([title(node)])
-        # A subgraph reads outer values by their names.
-        captured = {value for graph in node.subgraphs for value in graph.captures}
-        names = {value: value.name if value in captured else f"input {k}" for k, value in enumerate(node.reads)}
+        if (names := self._names.get(node)) is None:
+            names = self._names[node] = self._admit(node, lack)
         fed = {name: values[value] for value, name in names.items() if value not in self._constants}
-        backend.fetch([x for datum in fed.values() for x in tensors_of(datum)])
-        types = {name: _type_of(datum) for name, datum in fed.items()}
-        key = node, tuple(types.values())
+        if self._is_gpu:
+            backend.fetch([x for datum in fed.values() for x in tensors_of(datum)])
+        key = node, tuple([x.dtype if type(x) is EagerTensor else _type_of(x) for x in fed.values()])
         # onnxruntime's exceptions have no base but Exception.
         if key not in self._sessions:
+            types = {name: _type_of(datum) for name, datum in fed.items()}
             try:
                 self._sessions[key] = _open(self._one_node_model(node, names, types))
             except Exception as error:
@@ -101,6 +97,17 @@ class Fallback:
             raise OperandError(f"onnxruntime, which runs it, failed: {error}") from None
         given = map(self._import, results, declared)
         return [None if value is None else next(given) for value in node.outputs]
+
+    def _admit(self, node: Node, lack: UnsupportedError) -> dict[Value, str]:
+        """What onnxruntime is to call the values that a node reads, unless it may not or cannot run the node."""
+        if obstacle := self._obstacle():
+            raise UnsupportedError(f"{lack}; {obstacle.replace('them', 'it')}")
+        if not _onnxruntime_has(node):
+            raise lack
+        self._announce([title(node)])
+        # A subgraph reads outer values by their names.
+        captured = {value for graph in node.subgraphs for value in graph.captures}
+        return {value: value.name if value in captured else f"input {k}" for k, value in enumerate(node.reads)}
 
     def _one_node_model(
         self, node: Node, names: Mapping[Value, str], types: Mapping[str, str | None]
@@ -120,8 +127,7 @@ class Fallback:
     def _import(self, result: Any, spelled: str) -> Datum:
         if result is None:
             return None
-        declared = value_type(parse_type(spelled), "its output")
-        assert declared is not None
+        declared = _output_type(spelled)
         if declared.dtype is None or declared.dtype not in SUPPORTED:
             return HostValue(result, spelled)
         if declared.kind == "sequence":
@@ -131,6 +137,13 @@ class Fallback:
     def _tensor(self, array: HostArray) -> EagerTensor:
         """A result, to be uploaded when a node on the device wants it, so that a chain of these copies nothing."""
         return EagerTensor(None, array) if self._is_gpu else EagerTensor(array, array, derived=True)
+
+
+@functools.cache
+def _output_type(spelled: str) -> ValueType:
+    declared = value_type(parse_type(spelled), "its output")
+    assert declared is not None
+    return declared
 
 
 def _onnxruntime() -> Any:
@@ -178,7 +191,8 @@ def _type_of(datum: Datum) -> str | None:
 
 
 def _export(datum: Datum) -> Any:
+    if isinstance(datum, EagerTensor):
+        return np.asarray(datum.host, order="C")
     if isinstance(datum, HostValue):
         return datum.value
-    arrays = [np.asarray(x.host, order="C") for x in tensors_of(datum)]
-    return arrays if isinstance(datum, TensorSequence) else arrays[0]
+    return list(map(_export, tensors_of(datum)))

@@ -29,6 +29,8 @@ Step = tuple[Node, Callable[[Node, Sequence[Datum]], Sequence[Datum]] | None, li
 """A node, its operator unless it has a body, and the values that nothing reads after it."""
 
 LoopDriver = Callable[["Interpreter", Node, dict[Value, Datum], Trips], Work[Sequence[Datum]]]
+GraphDriver = Callable[["Interpreter", Graph, dict[Value, Datum], Trips], Work[None]]
+Observer = Callable[[Sequence[Value | None], Sequence[Datum]], None]
 
 
 class EagerModel:
@@ -51,10 +53,13 @@ class EagerModel:
 
 
 class Interpreter:
-    """The eager tier for the `current` run. It leaves each Loop and Scan to `drive_loop`."""
+    """The eager tier for the `current` run.
 
-    def __init__(self, model: EagerModel, current: Run, drive_loop: LoopDriver) -> None:
-        self._model, self.current, self._drive_loop = model, current, drive_loop
+    It leaves each Loop and Scan to `drive_loop`, and each graph to `drive_graph`, which may compile parts of it.
+    """
+
+    def __init__(self, model: EagerModel, current: Run, drive_loop: LoopDriver, drive_graph: GraphDriver) -> None:
+        self._model, self.current, self._drive_loop, self._drive_graph = model, current, drive_loop, drive_graph
         self.backend = EagerBackend(model.device, current.draws, current.poll, model.weights)
         self.boundary = Boundary(self.backend, model.constants)
 
@@ -80,8 +85,15 @@ class Interpreter:
         self, graph: Graph, inputs: Sequence[Datum], values: dict[Value, Datum], around: Trips = ()
     ) -> Work[list[Datum]]:
         """A graph's outputs. `values` holds the constants, and what the enclosing graphs have computed."""
-        backend, profiler = self.backend, self.current.profiler
         values.update(zip(graph.inputs, inputs, strict=True))
+        yield from self._drive_graph(self, graph, values, around)
+        return [values[value] for value in graph.outputs]
+
+    def nodes(
+        self, graph: Graph, values: dict[Value, Datum], around: Trips, observe: Observer | None = None
+    ) -> Work[None]:
+        """Run a graph's nodes on `values`, and leave its outputs there."""
+        backend, profiler = self.backend, self.current.profiler
         steps = self._model.steps(graph) if profiler is None else self._timed(graph, profiler, around)
         for node, operator, spent in steps:
             backend.place = place = Location(node.path, node.op_type, around)
@@ -121,9 +133,10 @@ class Interpreter:
             for value, result in zip(node.outputs, results, strict=False):
                 if value is not None:
                     values[value] = result
+            if observe is not None:
+                observe(node.outputs, results)
             for value in spent:
                 del values[value]
-        return [values[value] for value in graph.outputs]
 
     def _function(
         self, node: Node, operands: Sequence[Datum], values: dict[Value, Datum], around: Trips
@@ -137,7 +150,9 @@ class Interpreter:
             except UnsupportedError as error:
                 raise UnsupportedError(self.backend.place.explain(str(error))) from None
         values.update(self._model.constants.of_function(body))
-        return _ops.spread(node, (yield from self.graph(body, operands, values, around)))
+        values.update(zip(body.inputs, operands, strict=True))
+        yield from self.nodes(body, values, around)
+        return _ops.spread(node, [values[value] for value in body.outputs])
 
     def _timed_function(
         self, profiler: Profiler, node: Node, operands: Sequence[Datum], values: dict[Value, Datum], around: Trips
