@@ -20,7 +20,7 @@ from cudaep._graph import declared, serialization, tensors
 from cudaep._graph.external import ExternalData
 from cudaep._graph.model import Graph, Node, Value, ValueType
 from cudaep._graph.names import domain_name, plural, text
-from cudaep._graph.passes import HostConstants, runnable_order, upgrade_scan
+from cudaep._graph.passes import NIBBLES, HostConstants, runnable_order, upgrade_scan
 from cudaep._graph.schemas import body_input_count, check_bodies, find_schema, first_schema, implied_opset
 
 FunctionKey = tuple[str, str, str]  # Domain, name and overload.
@@ -36,6 +36,9 @@ MAX_BODY_DEPTH = 32
 
 MAX_NODES = 1_000_000
 """The most nodes of a model, with every function call inlined."""
+
+_OF_BLOCK_GATHERS = {"gather_axis", "quantize_axis", "block_size", "bits"}
+"""With another attribute GatherBlockQuantized goes to the fallback, which needs its table as the model has it."""
 
 Size = Counter[str | None]
 """A number of nodes under None, and under the name of each attribute how often a graph passed in it is copied."""
@@ -283,8 +286,12 @@ class GraphBuilder:
             if outputs[0] is not None:
                 self._add_constant(outputs[0], array, path, contents)
             return
-        if (domain, op_type) == ("", "DequantizeLinear"):
-            inputs = tuple(value and self._host_constants.unpack(value, contents.constants) for value in inputs)
+        if op_type == "DequantizeLinear" and domain in ("", "com.microsoft"):
+            inputs = self._unpacked(inputs, contents)
+        elif (domain, op_type) == ("com.microsoft", "GatherBlockQuantized") and values.keys() <= _OF_BLOCK_GATHERS:
+            packed = self._host_constants.pack(inputs[0], contents.constants) if inputs and inputs[0] else None
+            if packed:
+                inputs, values[NIBBLES] = (packed[0], *self._unpacked(inputs[1:], contents)), packed[1]
         # Loop, Scan and If are always cudaep's own, and their bodies may hold most of a model's weights.
         encoded = tuple(
             serialization.encode(name, attribute.proto, self._external, bool(schema and schema.has_body))
@@ -294,6 +301,9 @@ class GraphBuilder:
         node = Node(op_type, domain, opset, path, inputs, outputs, values, encoded, scope.opsets)
         check_bodies(node)
         contents.nodes.append(upgrade_scan(node))
+
+    def _unpacked(self, inputs: Operands, contents: _Contents) -> Operands:
+        return tuple(value and self._host_constants.unpack(value, contents.constants) for value in inputs)
 
     def _splice(self, graph: Graph, path: str, inputs: Operands, outputs: Operands, contents: _Contents) -> None:
         """Put a graph that is built already in the place of the node that stands in for it."""

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from onnx import helper
 
@@ -15,6 +16,11 @@ from cudaep._graph.model import Graph, Node, Value
 from cudaep._graph.tensors import frozen
 
 _SCAN_OPSET = 18
+
+NIBBLES = "__nibbles"
+"""The attribute that holds the last dimension of a table that `HostConstants.pack` has packed. No model can set it."""
+
+_NIBBLE_HOLDERS = {np.dtype(ml_dtypes.int4): np.int8, np.dtype(ml_dtypes.uint4): np.uint8}
 
 
 def runnable_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
@@ -63,6 +69,7 @@ class HostConstants:
     def __init__(self) -> None:
         self._arrays: dict[Value | None, HostArray] = {}
         self._unpacked: dict[Value, HostArray] = {}
+        self._packed: dict[Value, HostArray] = {}
 
     def node(self, value: Value, array: HostArray, path: str) -> Node:
         self._arrays[value] = array
@@ -77,6 +84,22 @@ class HostConstants:
             self._unpacked[value] = frozen(array.astype(unpacked(array.dtype)))
         constants[wide := Value(value.name)] = self._unpacked[value]
         return wide
+
+    def pack(self, value: Value, constants: dict[Value, HostArray]) -> tuple[Value, int] | None:
+        """For a table of 4-bit integers, a new constant with two to a byte along the last axis, and that axis's length.
+
+        The first of a pair is in the low bits. The bytes are signed if the elements are.
+        """
+        array = self._arrays.get(value)
+        if array is None or array.dtype not in _NIBBLE_HOLDERS or not array.ndim:
+            return None
+        if value not in self._packed:
+            raw = array.view(np.uint8)
+            pairs = raw[..., ::2] & 15
+            pairs[..., : array.shape[-1] // 2] |= raw[..., 1::2] << 4
+            self._packed[value] = frozen(pairs.view(_NIBBLE_HOLDERS[array.dtype]))
+        constants[packed := Value(value.name)] = self._packed[value]
+        return packed, array.shape[-1]
 
     def without_unused(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
         if not self._arrays:

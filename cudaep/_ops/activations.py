@@ -84,10 +84,16 @@ def shrink(node: Node, x: Tensor) -> Tensor:
     return p.where(p.apply("absolute", wide) > max(limit, 2**52), p.where(wide < 0, x + whole, x - whole), y)
 
 
-def _gelu(node: Node, x: Tensor) -> Tensor:
-    if choice(node, "approximate", ("none", "tanh")) == "tanh":
-        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+def exact_gelu(x: Tensor) -> Tensor:
     return x * 0.5 * (1 + p.apply("erf", x * math.sqrt(0.5)))
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+
+
+def _gelu(node: Node, x: Tensor) -> Tensor:
+    return tanh_gelu(x) if choice(node, "approximate", ("none", "tanh")) == "tanh" else exact_gelu(x)
 
 
 @operator("Gelu")

@@ -1,10 +1,13 @@
-"""Einsum, as products of two operands at a time, from left to right."""
+"""Einsum, as products of two operands at a time, in the cheapest order."""
 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cudaep import _primitives as p
@@ -12,10 +15,19 @@ from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.operands import expect_one_type, widen
 from cudaep._ops.registry import operator
-from cudaep._primitives import Tensor
+from cudaep._primitives import Tensor, dims
 
 Labels = tuple[str, ...]
 """A letter for each axis. The axes under an ellipsis are numbered from its end: ".2", ".1"."""
+
+Sizes = tuple[tuple[str, int], ...]
+Pair = tuple[int, int]
+
+_TYPICAL_LENGTH = 256
+"""What a length that is known only at run time counts as."""
+
+_MOST_SEARCHED, _MOST_CANDIDATES = 5, 16
+"""Every order of so many terms is tried. Until so few are left, the cheapest product among the first ones goes next."""
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -38,11 +50,58 @@ def einsum(node: Node, *inputs: Tensor) -> Tensor:
     dtype = expect_one_type(*inputs)
     labels, output = _parse(node.attributes["equation"], tuple(x.rank for x in inputs))
     terms = [_diagonals(_Term(widen(x), names)) for x, names in zip(inputs, labels, strict=True)]
-    result = terms[0]
-    for position, term in enumerate(terms[1:], 1):
-        needed = set(output).union(*labels[position + 1 :])
-        result = _multiply(_summed(result, {*needed, *term.labels}), _summed(term, {*needed, *result.labels}), needed)
-    return p.cast(_summed(result, output).arranged(output), dtype)
+    for first, second in _order(tuple(map(_sizes, terms)), output) if len(terms) > 2 else [(0, 1)] * (len(terms) - 1):
+        b, a = terms.pop(second), terms.pop(first)
+        needed = set(output).union(*(term.labels for term in terms))
+        terms.insert(0, _multiply(_summed(a, {*needed, *b.labels}), _summed(b, {*needed, *a.labels}), needed))
+    return p.cast(_summed(terms[0], output).arranged(output), dtype)
+
+
+def _sizes(term: _Term) -> Sizes:
+    limits = map(dims.bounds, term.tensor.shape)
+    return tuple(
+        zip(
+            term.labels,
+            (max(low, min(high, _TYPICAL_LENGTH)) if low < high else low for low, high in limits),
+            strict=True,
+        )
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _order(terms: tuple[Sizes, ...], output: Labels) -> list[Pair]:
+    """The positions of the two terms of each product, whose result then goes first."""
+    order: list[Pair] = []
+    remaining = list(map(dict, terms))
+    while len(remaining) > _MOST_SEARCHED:
+        _, pair, remaining = min(_products(remaining, output), key=lambda product: product[0])
+        order.append(pair)
+    return order + _cheapest(remaining, output)[1]
+
+
+def _cheapest(terms: list[dict[str, int]], output: Labels) -> tuple[int, list[Pair]]:
+    """The least cost of all the products, and their order. A tie goes to the order of the equation."""
+    plans = []
+    for cost, pair, remaining in _products(terms, output):
+        more, order = _cheapest(remaining, output)
+        plans.append((cost + more, [pair, *order]))
+    return min(plans, default=(0, []))
+
+
+def _products(terms: list[dict[str, int]], output: Labels) -> Iterator[tuple[int, Pair, list[dict[str, int]]]]:
+    """Each product that could come next: its multiplications and stores, its factors, and the terms after it."""
+    uses = Counter(label for labels in (*terms, output) for label in labels)
+    for first, second in itertools.combinations(range(min(len(terms), _MOST_CANDIDATES)), 2):
+        a, b = terms[first], terms[second]
+        # A label of one term alone is summed beforehand.
+        axes = {label: max(a.get(label, 0), b.get(label, 0)) for label in a | b if uses[label] > 1}
+        result = {label: size for label, size in axes.items() if uses[label] > (label in a) + (label in b)}
+        others = [*terms[:first], *terms[first + 1 : second], *terms[second + 1 :]]
+        yield _elements(axes) + _elements(result), (first, second), [result, *others]
+
+
+def _elements(sizes: dict[str, int]) -> int:
+    return math.prod(sizes.values())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,16 +1,20 @@
-"""onnxruntime's layer normalisations, most of them fused with the sum before them."""
+"""onnxruntime's layer and group normalisations, most of them fused with the sum before them."""
 
 from __future__ import annotations
 
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOAT32
 from cudaep._graph import Node
-from cudaep._ops.normalization import inverse_root, inverse_root_mean_square, moments, trailing_axes
-from cudaep._ops.operands import expect_floats, expect_rank, type_attribute, wants, widen
+from cudaep._ops.activations import swish
+from cudaep._ops.normalization import inverse_root, inverse_root_mean_square, moments, normalized_groups, trailing_axes
+from cudaep._ops.operands import expect_floats, expect_rank, on_floats, type_attribute, wants, widen, with_bias
 from cudaep._ops.registry import MICROSOFT, operator
+from cudaep._ops.signatures import Only
+from cudaep._ops.sliding import channels_first, channels_last
 from cudaep._primitives import Tensor
 
 _EPSILON = {"epsilon": 1e-12}
+_GROUPS = {"groups": int, "activation": int, "epsilon": 1e-5, "channels_last": 1}
 
 
 @operator("SimplifiedLayerNormalization", attributes={"axis": -1, "epsilon": 1e-5, "stash_type": 1})
@@ -30,11 +34,10 @@ def _per_feature(values: Tensor, x: Tensor, what: str) -> Tensor:
 def _residual(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     expect_floats(x)
     expect_rank(x, 2, "the input", or_more=True)
-    total = widen(x) + p.broadcast_to(widen(skip), x.shape)
-    return total if bias is None else total + _per_feature(bias, x, "bias")
+    return with_bias(widen(x) + p.broadcast_to(widen(skip), x.shape), bias)
 
 
-def _normalized(node: Node, x: Tensor, gamma: Tensor, beta: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def normalized(node: Node, x: Tensor, gamma: Tensor, beta: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The layer normalisation of the last axis, its mean, and the inverse of its standard deviation."""
     centre, deviation, variance = moments(x, [x.rank - 1])
     inverse = inverse_root(node, variance)
@@ -47,7 +50,7 @@ def skip_layer_normalization(
     node: Node, x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor | None = None, bias: Tensor | None = None
 ) -> list[Tensor]:
     total = _residual(x, skip, bias)
-    y, centre, inverse = _normalized(node, total, gamma, beta)
+    y, centre, inverse = normalized(node, total, gamma, beta)
     return [p.cast(y, x.dtype), p.cast(centre, FLOAT32), p.cast(inverse, FLOAT32), p.cast(total, x.dtype)]
 
 
@@ -59,3 +62,26 @@ def skip_simplified_layer_normalization(
     inverse = inverse_root_mean_square(node, total, [x.rank - 1])
     y = total * inverse * _per_feature(gamma, x, "gamma")
     return [p.cast(y, x.dtype), p.full(inverse.shape, 0, FLOAT32), p.cast(inverse, FLOAT32), p.cast(total, x.dtype)]
+
+
+def _group_norm(node: Node, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    is_last = node.attributes["channels_last"]
+    y = normalized_groups(node, channels_first(x) if is_last else x, gamma, beta, node.attributes["groups"])
+    y = swish(y, 1) if node.attributes["activation"] else y
+    return channels_last(y) if is_last else y
+
+
+@operator("GroupNorm", domain=MICROSOFT, attributes=_GROUPS)
+@on_floats
+def group_norm(node: Node, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    return _group_norm(node, x, gamma, beta)
+
+
+@operator("SkipGroupNorm", domain=MICROSOFT, attributes={**_GROUPS, "channels_last": Only(1)})
+@on_floats
+def skip_group_norm(
+    node: Node, x: Tensor, gamma: Tensor, beta: Tensor, skip: Tensor, bias: Tensor | None = None
+) -> list[Tensor]:
+    expect_rank(x, 4, "X")
+    total = _residual(x, p.unsqueeze(skip, [1, 2]) if skip.rank == 2 else skip, bias)
+    return [_group_norm(node, total, gamma, beta), total]

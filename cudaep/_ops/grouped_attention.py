@@ -6,13 +6,15 @@ import math
 from typing import NamedTuple
 
 from cudaep import _primitives as p
-from cudaep._dtypes import INT64, INTEGERS
+from cudaep._dtypes import INT64
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.attention import attend, capped, join_heads, rotate, scores_of, split_heads
 from cudaep._ops.movement import cut
 from cudaep._ops.operands import (
     along,
+    as_extent,
+    as_integers,
     exact_division,
     expect_floats,
     expect_one_type,
@@ -46,7 +48,7 @@ def _step(seqlens_k: Tensor, batch: Dim, length: Dim, total: Dim, held: Dim) -> 
     """The step that brings `length` tokens to a cache of `held`, for `total` in the longest sequence."""
     p.require(total >= length, "expected a total_sequence_length of at least {}, found {}", length, total)
     p.require(dims.all_of(batch > 0, length > 0), "expected at least one token, found {}", (batch, length))
-    lasts = _integers(p.conform(flattened(seqlens_k), [batch], "seqlens_k"), "seqlens_k")
+    lasts = as_integers(p.conform(flattened(seqlens_k), [batch], "seqlens_k"), "seqlens_k")
     extremes = [seqlens_k] if batch == 1 else [p.reduce(op, lasts) for op in ("minimum", "maximum")]
     found = [last for (last,) in p.read_dims(*extremes)]
     is_prompt = dims.equal(total, length)
@@ -54,24 +56,13 @@ def _step(seqlens_k: Tensor, batch: Dim, length: Dim, total: Dim, held: Dim) -> 
     high = dims.minimum(dims.maximum(held, total), held + length) - 1
     for last in found:
         p.require(dims.all_of(last >= low, last <= high), "expected seqlens_k in [{}, {}], found {}", low, high, last)
-    # The clamps change nothing after those checks, but tell the compiler that sizes cannot overflow.
-    least, most = (_extent(dims.select(is_prompt, 0, last + 1 - length)) for last in (found[0], found[-1]))
+    least, most = (as_extent(dims.select(is_prompt, 0, last + 1 - length)) for last in (found[0], found[-1]))
     if least == most:
         # The compiler sees that a view of an iota is consecutive, and stores the rows in parallel.
         places = p.broadcast_to(p.narrow(p.iota(least + length), 0, least, length), [batch, length])
     else:
         places = along((lasts + 1 - length) * dims.select(is_prompt, 0, 1), 0, 2) + p.iota(length)
     return _Step(places, lasts + 1, least, most, is_prompt)
-
-
-def _extent(size: Dim) -> Dim:
-    return dims.minimum(dims.maximum(size, 0), dims.MAX_EXTENT)
-
-
-def _integers(x: Tensor, what: str) -> Tensor:
-    if x.dtype not in INTEGERS:
-        raise OperandError(f"expected integers for {what}, found {x}")
-    return p.cast(x, INT64)
 
 
 def _updated(past: Tensor, new: Tensor, step: _Step, capacity: Dim) -> Tensor:
@@ -208,7 +199,9 @@ def _given_positions(position_ids: Tensor, step: _Step) -> Tensor:
     expect_rank(position_ids, 2, "position_ids")
     batch, length = step.places.shape
     p.require(position_ids.shape[1] >= length, "expected {} position_ids in a row, found {}", length, position_ids)
-    given = _integers(p.conform(p.narrow(position_ids, 1, 0, length), [batch, length], "position_ids"), "position_ids")
+    given = as_integers(
+        p.conform(p.narrow(position_ids, 1, 0, length), [batch, length], "position_ids"), "position_ids"
+    )
     return p.where(p.scalar(step.is_prompt, INT64) > 0, p.pick(p.pick(given, 0, 0), 0, 0) + step.places, given)
 
 
@@ -248,7 +241,7 @@ def rotary_embedding(node: Node, x: Tensor, position_ids: Tensor, cos: Tensor, s
         heads = split_heads(x, count, "the input")
     batch, _, length, size = heads.shape
     cos = p.conform(cos, [cos.shape[0], exact_division(width or size, 2, "the rotated size")], "cos_cache")
-    positions = _integers(position_ids, "position_ids")
+    positions = as_integers(position_ids, "position_ids")
     if positions.rank < 2:
         positions = single(positions, "position_ids of rank 1") + p.iota(length)
     angles = _angles(cos, sin, p.broadcast_to(positions, [batch, length]))

@@ -86,12 +86,17 @@ def instance_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -
 @operator("GroupNormalization")
 @on_floats
 def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    # Opset 18 has a scale and a bias for each group, and opset 21 for each channel.
+    return normalized_groups(node, x, scale, bias, node.attributes["num_groups"], per_channel=node.opset >= 21)
+
+
+def normalized_groups(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, groups: int, per_channel: bool = True
+) -> Tensor:
     expect_rank(x, 2, "the input", or_more=True)
-    groups = node.attributes["num_groups"]
     channels = exact_division(x.shape[1], groups, "the number of channels")
     grouped = p.reshape(x, replaced(x.shape, 1, groups, channels))
-    # Opset 18 has a scale and a bias for each group, and opset 21 for each channel.
-    each = channels if node.opset >= 21 else 1
+    each = channels if per_channel else 1
     scale, bias = (
         along(p.reshape(p.conform(values, [groups * each], what), [groups, each]), 1, grouped.rank)
         for values, what in ((scale, "scale"), (bias, "bias"))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar, cast
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOATS, HALVES, INTEGERS, DType, extremes, widened
+from cudaep._dtypes import FLOATS, HALVES, INT64, INTEGERS, DType, extremes, widened
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._graph.declared import element_type
@@ -69,6 +69,25 @@ def single(x: Tensor, what: str) -> Tensor:
         return x
     p.require(dims.equal(x.size, 1), "expected {} to have one element, found {}", what, x)
     return p.squeeze(x, range(x.rank))
+
+
+def as_integers(x: Tensor, what: str) -> Tensor:
+    if x.dtype not in INTEGERS:
+        raise OperandError(f"expected integers for {what}, found {x}")
+    return p.cast(x, INT64)
+
+
+def as_extent(size: Dim) -> Dim:
+    """A size that a check has shown to be valid, under bounds that tell the compiler so."""
+    return dims.minimum(dims.maximum(size, 0), dims.MAX_EXTENT)
+
+
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    """The tensor plus a vector along its last axis, if there is one."""
+    if bias is None:
+        return x
+    expect_rank(x, 1, "the input", or_more=True)
+    return x + p.cast(p.conform(bias, x.shape[-1:], "the bias"), x.dtype)
 
 
 def read_single(x: Tensor, what: str) -> Dim:

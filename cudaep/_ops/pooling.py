@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cudaep import _primitives as p
-from cudaep._dtypes import extremes
+from cudaep._dtypes import INT64, extremes
 from cudaep._graph import Node
-from cudaep._ops.operands import expect_count, expect_rank, expect_sizes, flattened, on_floats, wants
+from cudaep._ops.operands import expect_count, expect_rank, expect_sizes, flattened, on_floats, wants, widen
 from cudaep._ops.reductions import mean
 from cudaep._ops.registry import operator
 from cudaep._ops.sliding import Widths, Window, pad_last
 from cudaep._primitives import Dim, Tensor, dims
+
+_FEW_COMPARISONS = 2**18
 
 
 class _Pool:
@@ -42,22 +44,51 @@ class _Pool:
         return p.reduce("add", self.windows(x, 0), self.axes)
 
 
+def window_maxima(node: Node, x: Tensor) -> Tensor:
+    pool = _Pool(node, x)
+    # The reduction would widen half precision once for each window that holds it.
+    wide = widen(x)
+    return p.cast(p.reduce("maximum", pool.windows(wide, extremes(wide.dtype)[0]), pool.axes), x.dtype)
+
+
+def _first_maxima(pool: _Pool, x: Tensor, largest: Tensor) -> Tensor:
+    """The lowest position in `x` that holds each window's maximum. Padding has none, so it wins no tie."""
+    values, last = pool.windows(x, extremes(x.dtype)[0]), x.size - 1
+    numbers = pool.windows(p.reshape(p.iota(x.size), x.shape), dims.INT64_MAX)
+    target, sizes = p.unsqueeze(largest, pool.axes), pool.window.sizes
+
+    def lowest(values: Tensor, numbers: Tensor) -> Tensor:
+        return p.reduce("minimum", p.where(p.equal(values, target) | p.is_nan(values), numbers, last), pool.axes)
+
+    # The comparisons of overlapping windows may far outnumber the input, so a loop takes some taps at a time.
+    part = list(sizes)
+    if dims.is_static(values.shape):
+        room = max(_FEW_COMPARISONS, 4 * x.size) // max(largest.size, 1)
+        for axis in reversed(range(len(sizes))):
+            part[axis] = max(min(sizes[axis], room), 1)
+            room //= sizes[axis]
+    counts = list(map(dims.ceil_divide, sizes, part))
+
+    def step(index: Dim, state: list[Tensor]) -> list[Tensor]:
+        some = [values, numbers]
+        for axis, size, width, count in zip(pool.axes, sizes, part, counts, strict=True):
+            start, index = dims.minimum(index % count * width, size - width), index // count
+            some = [p.narrow(taps, axis, start, width) for taps in some]
+        return [p.minimum(state[0], lowest(*some))]
+
+    return p.repeat(dims.product(counts), step, [p.full(largest.shape, dims.INT64_MAX, INT64)])[0]
+
+
 @operator("MaxPool")
 def max_pool(node: Node, x: Tensor) -> list[Tensor | None]:
-    pool = _Pool(node, x)
-    windows = pool.windows(x, extremes(x.dtype)[0])
-    largest = p.reduce("maximum", windows, pool.axes)
+    largest = window_maxima(node, x)
     if not wants(node, 1):
         return [largest, None]
-    # Taking the lowest matching position, not the first, keeps padding from winning a tie.
-    numbers, last = p.iota(x.size), x.size - 1
-    matches = p.equal(windows, p.unsqueeze(largest, pool.axes)) | p.is_nan(windows)
-    candidates = p.reshape(numbers, x.shape)
-    indices = p.reduce("minimum", p.where(matches, pool.windows(candidates, dims.INT64_MAX), last), pool.axes)
+    indices = _first_maxima(_Pool(node, x), x, largest)
     if node.attributes["storage_order"]:
-        column_major = p.reshape(numbers, [*x.shape[:2], *x.shape[:1:-1]])
+        column_major = p.reshape(p.iota(x.size), [*x.shape[:2], *x.shape[:1:-1]])
         table = flattened(p.transpose(column_major, [0, 1, *range(x.rank - 1, 1, -1)]))
-        indices = p.take(table, p.minimum(indices, last), 0)
+        indices = p.take(table, p.minimum(indices, x.size - 1), 0)
     return [largest, indices]
 
 

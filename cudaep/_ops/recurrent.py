@@ -19,6 +19,9 @@ Activation = Callable[[Tensor], Tensor]
 Cell = Callable[[Tensor, list[Tensor]], list[Tensor]]
 """From one time step's share of the gates, and the state, to the next state. The hidden state comes first."""
 
+Multiply = Callable[[Tensor, Tensor, str, int], Tensor]
+"""The product of some rows and a transposed matrix, which is the "W" or the "R" of the direction with this index."""
+
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "relu": (lambda x: p.maximum(x, 0), {}),
     "tanh": (tanh, {}),
@@ -121,6 +124,25 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
 ) -> list[Tensor | None]:
+    return run_lstm(node, _matmul, x, w, r, b, sequence_lens, initial_h, initial_c, peepholes)
+
+
+def _matmul(rows: Tensor, weights: Tensor, name: str, direction: int) -> Tensor:
+    return p.matmul(rows, weights)
+
+
+def run_lstm(
+    node: Node,
+    multiply: Multiply,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    sequence_lens: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+) -> list[Tensor | None]:
     def make_cell(direction: _Direction) -> tuple[Cell, Tensor | None]:
         f, g, h = direction.activations
         peeps = None
@@ -130,7 +152,7 @@ def lstm(
 
         def cell(inputs: Tensor, state: list[Tensor]) -> list[Tensor]:
             # The order is input, output, forget, cell.
-            parts = direction.gates(inputs + p.matmul(state[0], direction.recurrence), 4)
+            parts = direction.gates(inputs + multiply(state[0], direction.recurrence, "R", direction.index), 4)
 
             def gate(k: int, memory: Tensor) -> Tensor:
                 return f(_clip(node, parts[k] if peeps is None else parts[k] + peeps[k] * memory))
@@ -143,7 +165,7 @@ def lstm(
         return cell, direction.bias
 
     initial = {"initial_h": initial_h, "initial_c": initial_c}
-    return _run(node, make_cell, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, sequence_lens, initial)
+    return _run(node, make_cell, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, sequence_lens, initial, multiply)
 
 
 def _run(
@@ -157,6 +179,7 @@ def _run(
     b: Tensor | None,
     sequence_lens: Tensor | None,
     initial: dict[str, Tensor | None],
+    multiply: Multiply = _matmul,
 ) -> list[Tensor | None]:
     expect_rank(x, 3, "X")
     expect_rank(r, 3, "R")
@@ -177,7 +200,7 @@ def _run(
     for index, backward in enumerate(backwards):
         biases = None if b is None else cut(p.pick(b, 0, index), 0, [gates * hidden] * 2)
         cell, bias = make_cell(_Direction(index, p.transpose(p.pick(r, 0, index), [1, 0]), biases, activations[index]))
-        inputs = p.matmul(x, p.transpose(p.pick(w, 0, index), [1, 0]))
+        inputs = multiply(x, p.transpose(p.pick(w, 0, index), [1, 0]), "W", index)
         start = [p.pick(state, batch_first, index) for state in states]
         results.append(
             _unroll(cell, inputs if bias is None else inputs + bias, start, lengths, backward, wants(node, 0))

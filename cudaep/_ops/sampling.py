@@ -18,6 +18,9 @@ from cudaep._primitives import Dim, Tensor, dims
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 _SIGNIFICANT_BITS = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
 
+_FEW = 4
+"""With more classes and more samples than this, a binary search replaces comparing each with each."""
+
 
 def _mix(z: Tensor) -> Tensor:
     """SplitMix64's finaliser."""
@@ -96,6 +99,22 @@ def bernoulli(node: Node, x: Tensor) -> Tensor:
     return p.cast(success, type_attribute(node, "dtype", x.dtype))
 
 
+def _count_up_to(ascending: Tensor, targets: Tensor) -> Tensor:
+    """How many elements of a row are no greater than each of that row's targets."""
+    length = ascending.shape[1]
+    longest = dims.bounds(length)[1]
+    if min(longest, dims.bounds(targets.shape[1])[1]) <= _FEW:
+        return p.reduce("add", p.cast(p.unsqueeze(ascending, [1]) <= p.unsqueeze(targets, [2]), INT64), [2])
+    rows, bits = p.positions(targets.shape, 0), longest.bit_length()
+
+    def step(index: Dim, state: list[Tensor]) -> list[Tensor]:
+        tried = state[0] + p.apply("left_shift", p.scalar(1, INT64), bits - 1 - index)
+        is_passed = (tried <= length) & (p.gather(ascending, [rows, p.minimum(tried, length) - 1]) <= targets)
+        return [p.where(is_passed, tried, state[0])]
+
+    return p.repeat(bits, step, [p.full(targets.shape, 0, INT64)])[0]
+
+
 @operator("Multinomial")
 def multinomial(node: Node, logits: Tensor) -> Tensor:
     expect_floats(logits)
@@ -107,9 +126,10 @@ def multinomial(node: Node, logits: Tensor) -> Tensor:
     largest = p.reduce("maximum", wide, [1], keepdims=True)
     # Infinite logits share all the probability, though their difference from the largest is NaN.
     weights = p.where(p.equal(wide, largest), 1, p.apply("exp", wide - largest))
-    running = p.unsqueeze(p.cumulative("add", weights, 1), [1])
-    target = _uniform(_key(node), [batch, samples, 1], wide.dtype) * p.narrow(running, 2, classes - 1, 1)
-    passed = p.reduce("add", p.cast(running <= target, INT64), [2])
+    running = p.cumulative("add", weights, 1)
+    passed = _count_up_to(
+        running, _uniform(_key(node), [batch, samples], wide.dtype) * p.narrow(running, 1, classes - 1, 1)
+    )
     return p.cast(p.minimum(passed, classes - 1), type_attribute(node, "dtype"))
 
 

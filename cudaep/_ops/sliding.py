@@ -7,10 +7,22 @@ from collections.abc import Sequence
 from cudaep import _primitives as p
 from cudaep._errors import OperandError
 from cudaep._graph import Node
-from cudaep._ops.operands import choice, expect_count
+from cudaep._ops.operands import choice, expect_count, expect_rank
 from cudaep._primitives import Dim, Tensor, dims
 
 Widths = list[tuple[Dim, Dim]]
+
+WINDOW_ATTRIBUTES = {"auto_pad": "NOTSET", "kernel_shape": [int], "strides": [int], "dilations": [int], "pads": [int]}
+"""What an operator without a schema declares in order to have a `Window`."""
+
+
+def channels_first(x: Tensor) -> Tensor:
+    expect_rank(x, 3, "a tensor with its channels last", or_more=True)
+    return p.move_axis(x, -1, 1)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return p.move_axis(x, 1, -1)
 
 
 def per_axis(node: Node, name: str, count: int, least: int) -> Sequence[int]:

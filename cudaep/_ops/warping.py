@@ -12,6 +12,7 @@ from cudaep._graph import Node
 from cudaep._ops.convolution import biased, kernel_window
 from cudaep._ops.operands import (
     along,
+    as_extent,
     choice,
     exact_division,
     expect_count,
@@ -19,6 +20,7 @@ from cudaep._ops.operands import (
     expect_one_type,
     expect_rank,
     expect_sizes,
+    flattened,
     on_floats,
     replaced,
     saturating_cast,
@@ -32,6 +34,8 @@ _FARTHEST = 2.0**30
 """Coordinates are held within this, so that they fit an integer."""
 
 _CUBIC = -0.75
+
+_FEWEST_LANES = 32
 
 
 def _taps(coordinate: Tensor, mode: str) -> tuple[Tensor, Tensor]:
@@ -159,7 +163,8 @@ def deform_conv(
 def roi_align(node: Node, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Tensor:
     """RoiAlign, as a loop over the samples of a bin.
 
-    Regions differ in their number of samples, so each step takes one sample of every bin that has one left.
+    Regions differ in their number of samples, so a large one is dealt out to several lanes. Each step takes one sample
+    of every bin of every lane.
     """
     expect_rank(x, 4, "X")
     expect_one_type(x, rois)
@@ -178,31 +183,51 @@ def roi_align(node: Node, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Ten
         sizes.append(size)
         counts.append(p.full(size.shape, ratio, x.dtype) if ratio > 0 else p.maximum(p.apply("ceil", size), 0))
     samples = counts[0] * counts[1]
-    most = ratio * ratio if ratio > 0 else _most(samples)
+    steps: Dim = ratio * ratio
+    limits, firsts, owners = samples, p.scalar(0, x.dtype), None
+    if ratio <= 0 and shape[0] != 0:
+        steps, owners, skipped = _lanes(flattened(samples))
+        firsts, limits, image = (
+            along(p.cast(skipped, x.dtype), 0, 3),
+            p.gather(samples, [owners]),
+            p.gather(image, [owners]),
+        )
+        starts, sizes, counts = ([p.gather(values, [owners]) for values in pair] for pair in (starts, sizes, counts))
+    # An eager gather from a transposed view would copy the images at every step.
+    moved = p.move_axis(x, 1, -1)
+    images = p.reshape(flattened(moved), moved.shape)
 
     def step(index: Dim, state: list[Tensor]) -> list[Tensor]:
-        number = p.scalar(index, x.dtype)
+        number = firsts + p.scalar(index, x.dtype)
         row = p.apply("floor", number / counts[1])
         within = zip(starts, (row, number - row * counts[1]), sizes, counts, strict=True)
         points = [start + (k + 0.5) * size / count for start, k, size, count in within]
         held = [p.minimum(p.maximum(at, 0), length - 1) for at, length in zip(points, x.shape[2:], strict=True)]
-        pixels = _weighted(p.move_axis(x, 1, -1), [image], held, "linear", "border")
+        pixels = _weighted(images, [image], held, "linear", "border")
         near = [(at >= -1) & (at <= length) for at, length in zip(points, x.shape[2:], strict=True)]
-        value = p.where(
-            p.unsqueeze(near[0] & near[1], [3]), p.reduce("add" if is_mean else "maximum", pixels, [3, 4]), 0
-        )
-        joined = state[0] + value if is_mean else p.where(number > 0, p.maximum(state[0], value), value)
-        return [p.where(p.unsqueeze(number < samples, [3]), joined, state[0])]
+        value = p.where(p.unsqueeze(near[0] & near[1], [3]), p.reduce(combine, pixels, [3, 4]), 0)
+        return [p.where(p.unsqueeze(number < limits, [3]), p.apply(combine, state[0], value), state[0])]
 
-    (y,) = p.repeat(most, step, [p.full([*shape, x.shape[1]], 0, x.dtype)])
-    return p.move_axis(y / p.unsqueeze(p.maximum(samples, 1), [3]) if is_mean else y, -1, 1)
+    combine, nothing = ("add", 0.0) if is_mean else ("maximum", -math.inf)
+    (y,) = p.repeat(steps, step, [p.full([image.shape[0], *shape[1:], x.shape[1]], nothing, x.dtype)])
+    if owners is not None:
+        y = p.scatter(p.full([*shape, x.shape[1]], nothing, x.dtype), [owners], y, combine)
+    samples = p.unsqueeze(samples, [3])
+    return p.move_axis(y / p.maximum(samples, 1) if is_mean else p.where(samples > 0, y, 0), -1, 1)
 
 
-def _most(samples: Tensor) -> Dim:
-    largest = p.maximum(p.reduce("maximum", samples), 0)
-    (most,) = p.to_dims(p.cast(p.where(largest < 2**24, largest, -1), INT64))
-    p.require(most >= 0, "expected regions of a finite size, with fewer than 2**24 samples in a bin")
-    return most
+def _lanes(samples: Tensor) -> tuple[Dim, Tensor, Tensor]:
+    """The number of steps, and each lane's region and first sample. Steps times lanes is about the samples' total."""
+    regions, is_valid = samples.shape[0], samples < 2**24
+    whole = p.cast(p.where(is_valid, samples, 0), INT64)
+    mean = p.maximum((p.reduce("add", whole) - 1) / dims.maximum(regions, _FEWEST_LANES) + 1, 1)
+    shares = p.maximum((whole + mean - 1) / mean, 1)
+    found = p.read_dims(p.reduce("minimum", is_valid), mean, p.reduce("add", shares))
+    are_valid, steps, lanes = (as_extent(value) for (value,) in found)
+    p.require(are_valid, "expected regions of a finite size, with fewer than 2**24 samples in a bin")
+    leaders = p.cumulative("add", shares, 0) - shares
+    owners = p.cumulative("add", p.scatter(p.full([lanes], 0, INT64), [leaders], p.full([regions], 1, INT64)), 0) - 1
+    return steps, owners, (p.iota(lanes) - p.gather(leaders, [owners])) * mean
 
 
 @operator("MaxRoiPool")
@@ -214,15 +239,26 @@ def max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
     p.require(min(pooled) > 0, "expected a positive pooled_shape, found {}", pooled)
     rois = p.conform(rois, [rois.shape[0], 5], "rois")
     images = p.check_indices(p.cast(p.pick(rois, 1, 0), INT64), x.shape[0])
+    images = p.where(images < 0, images + x.shape[0], images)
     # Halves round away from zero.
     scaled = rois * node.attributes["spatial_scale"]
     corners = p.where(scaled < 0, p.apply("ceil", scaled - 0.5), p.apply("floor", scaled + 0.5))
 
+    # Rounding may give the last bin one pixel more than its region has.
+    lows, highs = (
+        p.minimum(p.cast(p.where(edge > 0, p.minimum(edge, _FARTHEST), 0), INT64), p.from_dims(x.shape[:1:-1]))
+        for edge in (p.narrow(corners, 1, 1, 2), p.maximum(p.narrow(corners, 1, 1, 2), p.narrow(corners, 1, 3, 2)) + 2)
+    )
+
     def step(index: Dim, state: list[Tensor]) -> list[Tensor]:
-        y, region, filled = p.gather(x, [p.pick(images, 0, index)]), p.pick(corners, 0, index), []
+        (image,), low, high = p.read_dims(*(p.pick(values, 0, index) for values in (images, lows, highs)))
+        y, region, filled = p.pick(x, 0, image), p.pick(corners, 0, index), []
+        firsts = [as_extent(first) for first in reversed(low)]
+        spans = [as_extent(last - first) for first, last in zip(firsts, reversed(high), strict=True)]
+        y = p.narrow(p.narrow(y, 1, firsts[0], spans[0]), 2, firsts[1], spans[1])
         for axis, bins in enumerate(pooled):
             start, end = p.pick(region, 0, 2 - axis), p.pick(region, 0, 4 - axis)
-            pixel, k = (p.cast(p.positions([x.shape[2 + axis], bins], side), x.dtype) for side in (0, 1))
+            pixel, k = p.cast(along(p.iota(spans[axis]) + firsts[axis], 0, 2), x.dtype), p.cast(p.iota(bins), x.dtype)
             size = p.maximum(end - start + 1, 1) / bins
             covers = (pixel - start >= p.apply("floor", k * size)) & (pixel - start < p.apply("ceil", (k + 1) * size))
             # The axis that is pooled leaves second place, and its bins go last.

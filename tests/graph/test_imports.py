@@ -29,7 +29,8 @@ def on_onnxruntime(model):
         "y = ai.onnx.ml.LabelEncoder<keys_floats = [2.0], values_floats = [7.0]>(x)",
         """y = Loop(two, yes, x) <body = g (int64 i, bool c, float[3] v) => (bool d, float[3] w) {
           d = Identity(c)
-          w = If(c) <then_branch = t () => (float[3] p) { p = com.microsoft.FastGelu(v) },
+          w = If(c) <then_branch = t () => (float[3] p) {
+                       at = Constant<value = int64[3, 1] {2, 0, 1}>() p = com.microsoft.GatherND(v, at) },
                      else_branch = e () => (float[3] q) { q = Neg(v) }>
         }>""",
     ],

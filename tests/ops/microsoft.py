@@ -9,21 +9,23 @@ from tests.ops.node_cases import assert_same
 from tests.ops.one_node import DEVICES, Case
 from tests.ops.symbolic import SymbolicSession
 
-_random = np.random.default_rng(0)
-
 
 def case(op_type, *inputs, **attributes):
     return Case(op_type, 1, *inputs, domain="com.microsoft", **attributes)
 
 
-def noise(*shape, dtype=np.float32):
-    """Normal samples that differ from call to call, so that no operand can stand in for another of its shape."""
-    return np.asarray(_random.standard_normal(shape)).astype(dtype)
+class Samples:
+    """Operands that differ from call to call, so that none can stand in for another. Each module has its own."""
 
+    def __init__(self):
+        self._random = np.random.default_rng(0)
 
-def codes(*shape, dtype=np.uint8, bits=8):
-    low = 0 if np.iinfo(dtype).min == 0 else -(2 ** (bits - 1))
-    return _random.integers(low, low + 2**bits, shape).astype(dtype)
+    def noise(self, *shape, dtype=np.float32):
+        return np.asarray(self._random.standard_normal(shape)).astype(dtype)
+
+    def codes(self, *shape, dtype=np.uint8, bits=8):
+        low = 0 if np.iinfo(dtype).min == 0 else -(2 ** (bits - 1))
+        return np.asarray(self._random.integers(low, low + 2**bits, shape)).astype(dtype)
 
 
 def assert_matches(found, expected):

@@ -30,7 +30,7 @@ def i64(values):
 class Case:
     """One node, and a value for each input: an array, a list of arrays, or None to omit it."""
 
-    def __init__(self, op_type, opset, *inputs, outputs=1, domain="", **attributes):
+    def __init__(self, op_type, opset, /, *inputs, outputs=1, domain="", **attributes):
         self.op_type, self.opset, self.domain = op_type, opset, domain
         names = ["" if value is None else f"in{k}" for k, value in enumerate(inputs)]
         self.feeds = {

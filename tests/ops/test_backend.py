@@ -48,7 +48,7 @@ def test_inputs_by_order_by_name_or_alone_and_outputs_on_the_host(device):
 
 def test_run_model_passes_the_session_s_options_on():
     with pytest.raises(cudaep.Error, match="fallback=False"):
-        backend.run_model(Case("Gelu", 1, f32([1]), domain="com.microsoft").model, [f32([1])], fallback=False)
+        backend.run_model(Case("Trilu", 1, f32([[1]]), domain="com.microsoft").model, [f32([[1]])], fallback=False)
 
 
 def test_run_node_follows_the_opset():

@@ -39,5 +39,5 @@ def test_the_function_bodies_are_listed():
 def test_the_worked_example_runs(monkeypatch):
     monkeypatch.setattr(registry, "_versions", dict(registry._versions))
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "adding-an-operator.md").read_text(), re.DOTALL)[1], {})
-    case = Case("BiasGelu", 1, floats(2, 3), floats(3), domain="com.microsoft")
+    case = Case("CDist", 1, floats(2, 3), floats(4, 3), domain="com.microsoft", metric="euclidean")
     node_cases.assert_same(case.run("sim"), case.run_onnxruntime(), rtol=1e-5, atol=1e-6)

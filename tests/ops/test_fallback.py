@@ -48,9 +48,9 @@ CLASSIFIER = """(float[n, 2] x) => (string[n] label, seq(map(string, float)) odd
 }"""
 
 CONTRIB_IN_A_LOOP = """(int64 n, float[3, 4] x) => (float[3, 4] y, float[T, 3, 4] all, float[3, 4] z)
-  <float[4] bias = {1, 0, -1, 2}> {
+  <float[4, 4] points = {1, 0, -1, 2, 0, 0, 1, 1, 2, 0, 0, 0, -1, -1, 0, 1}> {
   [mixed] y, all = Loop(n, , x) <body = g (int64 i, bool c, float[3, 4] v) => (bool d, float[3, 4] w, float[3, 4] r) {
-    d = Identity(c)  t = Tanh(v)  [gelu] u = com.microsoft.BiasGelu(t, bias)  w = Add(u, v)  r = Neg(w)
+    d = Identity(c)  t = Tanh(v)  [apart] u = com.microsoft.CDist(t, points)  w = Add(u, v)  r = Neg(w)
   }>
   [pure] z = Loop(n, , y) <body = h (int64 j, bool e, float[3, 4] a) => (bool f, float[3, 4] b) {
     f = Identity(e)  b = Add(a, x)
@@ -78,15 +78,14 @@ def test_the_warning_and_the_counters_tell_the_copies():
 
 def test_a_contrib_operator_makes_its_own_loop_eager_and_no_other(device):
     model = parse(CONTRIB_IN_A_LOOP)
-    session = opened(model, "com.microsoft.BiasGelu", device=device)
+    session = opened(model, "com.microsoft.CDist", device=device)
     assert_as_onnxruntime(session, model, {"n": np.array(3), "x": floats(3, 4)})
     assert (
-        "'mixed': eager, because node 'mixed/body/gelu' (BiasGelu): cudaep lacks com.microsoft.BiasGelu"
-        in session.explain()
+        "'mixed': eager, because node 'mixed/body/apart' (CDist): cudaep lacks com.microsoft.CDist" in session.explain()
     )
     assert "'pure': compiled" in session.explain()
     assert session.run(["all"], {"n": 0, "x": floats(3, 4)})[0].shape == (0, 3, 4)
-    with pytest.raises(cudaep.Error, match=r"'mixed' cannot be compiled.*BiasGelu"):
+    with pytest.raises(cudaep.Error, match=r"'mixed' cannot be compiled.*CDist"):
         opened(model, device=device, tier="compiled").run(None, {"n": 3, "x": floats(3, 4)})
 
 
@@ -151,10 +150,10 @@ def test_a_map_is_fed_as_a_dict(device):
 
 def test_constant_operands_stay_with_onnxruntime_but_an_overridable_one_is_fed():
     model = parse(
-        "(float[4] x, float[4] b) => (float[4] y) <float[4] b = {1, 2, 3, 4}> { y = com.microsoft.BiasGelu(x, b) }"
+        "(float[1, 4] x, float[1, 4] b) => (float[1, 1] y) <float[1, 4] b = {1, 2, 3, 4}> { y = com.microsoft.CDist(x, b) }"
     )
     session = opened(model, device="sim")
-    for feeds in ({"x": floats(4)}, {"x": floats(4), "b": -floats(4)}):
+    for feeds in ({"x": floats(1, 4)}, {"x": floats(1, 4), "b": -floats(1, 4)}):
         assert_as_onnxruntime(session, model, feeds)
 
 
@@ -174,10 +173,10 @@ def test_a_tensor_attribute_in_external_data_is_read_from_the_model_s_folder(tmp
 
 
 LACKING = """(float[4] x, string[1] s) => (y) {
-  [one] a = com.microsoft.Gelu(x)  [two] b = nobody.Knows(a)  [three] t = Size(s)
+  [one] a = com.microsoft.Trilu(x)  [two] b = nobody.Knows(a)  [three] t = Size(s)
   y = If(b) <then_branch = t () => (p) { [four] p = nobody.Cares(a) }, else_branch = e () => (q) { q = Neg(a) }>
 }"""
-ALL_LACKING = "Size on tensor(string) (node 'three'), com.microsoft.Gelu at opset 1 (node 'one'), "
+ALL_LACKING = "Size on tensor(string) (node 'three'), com.microsoft.Trilu at opset 1 (node 'one'), "
 UNKNOWN = "nobody.Cares at opset 1 (node 'If#3/then_branch/four'), nobody.Knows at opset 1 (node 'two'); "
 
 
@@ -206,8 +205,8 @@ def test_forbidding_holds_for_what_shows_only_in_a_run():
 
 
 def test_a_failure_in_onnxruntime_names_the_node_and_the_trip(device):
-    model = parse(CONTRIB_IN_A_LOOP.replace("float[4] bias = {1, 0, -1, 2}", "float[3] bias = {1, 0, -1}"))
-    with pytest.raises(cudaep.Error, match=r"'mixed/body/gelu' \(BiasGelu\), trip 0 of 'mixed': onnxruntime"):
+    model = parse(CONTRIB_IN_A_LOOP.replace("float[4, 4] points", "float[2, 8] points"))
+    with pytest.raises(cudaep.Error, match=r"'mixed/body/apart' \(CDist\), trip 0 of 'mixed': onnxruntime"):
         opened(model, device=device).run(None, {"n": 3, "x": floats(3, 4)})
 
 
@@ -219,7 +218,8 @@ def test_a_failure_in_onnxruntime_names_the_node_and_the_trip(device):
         ("Loop", "", 21, True),
         ("SequenceMap", "", 17, True),
         ("SequenceMap", "", 16, False),
-        ("Gelu", "com.microsoft", 1, False),
+        ("Gelu", "com.microsoft", 1, True),
+        ("CDist", "com.microsoft", 1, False),
         ("ZipMap", "ai.onnx.ml", 1, False),
     ],
 )

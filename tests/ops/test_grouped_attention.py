@@ -8,8 +8,10 @@ import pytest
 import cudaep
 from cudaep._errors import UnsupportedError
 from tests.compiler.support import by_onnxruntime, count_translations
-from tests.ops.microsoft import assert_matches, case, check, check_compiled, noise
+from tests.ops.microsoft import Samples, assert_matches, case, check, check_compiled
 from tests.ops.one_node import i32, i64
+
+noise = Samples().noise
 
 HEADS, KV_HEADS, SIZE = 4, 2, 16
 
@@ -113,7 +115,7 @@ def fed(subject, **feeds):
         (grouped(1, 2, [3], None, noise(1, 1, 1, 2)), "expected attention_bias to cover 3 keys"),
         (grouped(1, 2, [3], num_heads=3), "expected the hidden size of query to be a multiple of 3"),
         (grouped(1, 2, [3], num_heads=None), "expected the attribute 'num_heads', but it is absent"),
-        (grouped(1, 2, [3], scale="big"), "expected the attribute 'scale' to be a float, found 'big'"),
+        (grouped(1, 2, [3], scale="big"), "expected the attribute 'scale' to be one float, found 'big'"),
         (rotary(noise(1, 3, 8), [7], 4), "position 9 is outside cos_cache"),
         (case("RotaryEmbedding", noise(1, 3, 8)), "expected at least 4 inputs, found 1"),
     ],

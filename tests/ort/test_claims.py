@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 import cudaep.ort
+from cudaep._ops import registry
 from cudaep.ort import _claims
 from cudaep.ort._kernels import LoopHelper
 from cudaep.ort._regions import FusedNode
@@ -170,7 +171,8 @@ def test_regions_in_sibling_branches_are_kept_apart(device, loop):
     agrees(loop_of(body, zero=0, two=f32(2, 2)), device, loop, alone=False)
 
 
-def test_a_function_body_of_onnx_is_fused_in_either_mode(device, loop, made):
+def test_a_function_body_of_onnx_is_fused_in_either_mode(device, loop, made, monkeypatch):
+    monkeypatch.delitem(registry._versions, ("", "DynamicQuantizeLinear"))
     session = plugin(parse("(float[2] x) => (uint8[2] y) { y, s, z = DynamicQuantizeLinear(x) }"), device, loop)
     assert session.run(None, {"x": f32(1, 5)})[0].tolist() == [51, 255]
     assert len(made(FusedNode)) == 1

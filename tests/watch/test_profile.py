@@ -8,6 +8,7 @@ import pytest
 import cudaep
 from cudaep._devices import sim
 from cudaep._execution import profiler
+from cudaep._ops import registry
 from tests.compiler.support import STOP_EVERYWHERE
 from tests.session.support import WAYS, assert_fails, assert_same, f32, lookup, menagerie, parse, ramp, run
 
@@ -114,7 +115,8 @@ def test_a_trace_from_sim_has_no_durations(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["c", "eager on cpu"])
-def test_a_function_body_counts_as_its_node(way):
+def test_a_function_body_counts_as_its_node(way, monkeypatch):
+    monkeypatch.delitem(registry._versions, ("", "DynamicQuantizeLinear"))
     model = parse("(float[2, 20] x) => (y) { [pack] y, scale, zero = DynamicQuantizeLinear(x) }")
     profile = opened(way, model).profile({"x": ramp(2, 20)})
     assert calls(profile) == {"pack": {1}}
@@ -122,7 +124,7 @@ def test_a_function_body_counts_as_its_node(way):
 
 
 def test_a_node_that_onnxruntime_runs_has_its_row():
-    model = parse("(float[2, 2] x) => (y) { [bend] y = com.microsoft.Gelu(x) }")
+    model = parse("(float[2, 2] x) => (y) { [bend] y = com.microsoft.Trilu(x) }")
     model.opset_import.add(domain="com.microsoft", version=1)
     with pytest.warns(RuntimeWarning, match="onnxruntime"):
         session = opened("eager on cpu", model)
