@@ -98,7 +98,7 @@ def _fields(table: Tensor, at: Sequence[Tensor], bits: int) -> Tensor:
         return p.cast(p.gather(table, at), INT32)
     each = 8 // bits
     holders = p.cast(p.gather(table, [*at[:-1], at[-1] / each]), INT32)
-    fields = p.apply("right_shift", holders, p.cast(at[-1] & (each - 1), INT32) * bits) & (2**bits - 1)
+    fields: Tensor = p.apply("right_shift", holders, p.cast(at[-1] & (each - 1), INT32) * bits) & (2**bits - 1)
     sign = 1 << bits - 1
     return fields if table.dtype == UINT8 else (fields ^ sign) - sign
 

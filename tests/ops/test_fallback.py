@@ -150,7 +150,8 @@ def test_a_map_is_fed_as_a_dict(device):
 
 def test_constant_operands_stay_with_onnxruntime_but_an_overridable_one_is_fed():
     model = parse(
-        "(float[1, 4] x, float[1, 4] b) => (float[1, 1] y) <float[1, 4] b = {1, 2, 3, 4}> { y = com.microsoft.CDist(x, b) }"
+        """(float[1, 4] x, float[1, 4] b) => (float[1, 1] y) <float[1, 4] b = {1, 2, 3, 4}> {
+          y = com.microsoft.CDist(x, b) }"""
     )
     session = opened(model, device="sim")
     for feeds in ({"x": floats(1, 4)}, {"x": floats(1, 4), "b": -floats(1, 4)}):

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import cudaep
+from cudaep._compiler.lower import statements
 from cudaep._errors import UnsupportedError
-from tests.compiler.support import by_onnxruntime, count_translations
+from tests.compiler.support import by_onnxruntime, count_translations, in_loops, planned
 from tests.ops.microsoft import Samples, assert_matches, case, check, check_compiled
 from tests.ops.one_node import i32, i64
+from tests.ops.test_fallback import parse
 
 noise = Samples().noise
 
@@ -87,6 +89,29 @@ def test_one_program_serves_every_step(monkeypatch):
     for subject in cases:
         assert_matches(session.run(None, subject.feeds), by_onnxruntime(model, subject.feeds))
     assert len(translations) <= 2
+
+
+DECODING = """(int64 n, float[1, 1, 64] x, float[1, 2, P, 16] k, float[1, 2, P, 16] v) => (y, keys, values)
+  <int32 one = {1}, int64[1] front = {0}> {
+  y, keys, values = Loop(n, , x, k, v) <body = g (
+    int64 i, bool c, float[1, 1, 64] a, float[1, 2, A, 16] past_k, float[1, 2, A, 16] past_v
+  ) => (bool d, float[1, 1, 64] b, float[1, 2, B, 16] new_k, float[1, 2, B, 16] new_v) {
+    d = Identity(c)  last = Cast<to = 6>(i)  total = Add(last, one)  lasts = Unsqueeze(last, front)
+    qkv = Concat<axis = 2>(a, a)
+    b, new_k, new_v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+      qkv, , , past_k, past_v, lasts, total)
+  }>
+}"""
+
+
+@pytest.mark.parametrize("held", [0, 9])
+def test_a_loop_updates_its_cache_in_place(held):
+    model, past = parse(DECODING), np.zeros((1, KV_HEADS, held, SIZE), np.float32)
+    feeds = {"n": np.array(6), "x": noise(1, 1, HEADS * SIZE), "k": past, "v": past}
+    assert_matches(cudaep.InferenceSession(model, "cpu", "compiled").run(None, feeds), by_onnxruntime(model, feeds))
+    program = planned(model, feeds)
+    assert in_loops(program, statements.Stage)
+    assert not in_loops(program, statements.Copy)
 
 
 def test_unwritten_rows_of_a_buffer_are_not_read(device):
