@@ -12,6 +12,7 @@ from cudaep._compiler.emit.dialect import Barrier, included
 from cudaep._compiler.emit.nest import Lines, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
 from cudaep._compiler.emit.stretches import Kernel, Stretch
+from cudaep._compiler.lower import reservations
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, Buffer
 from cudaep._compiler.lower.liveness import Liveness
@@ -36,6 +37,7 @@ class FrameLayout:
     argument_count: int
     size: int
     constants: dict[Buffer, int] = field(default_factory=dict)
+    libraries: dict[str, int] = field(default_factory=dict)
     moving: dict[Buffer, int] = field(default_factory=dict)
     """A buffer that grows has its address there, and its capacity in the next slot. One that only swaps, its offset."""
     presets: dict[int, int] = field(default_factory=dict)
@@ -60,7 +62,6 @@ class PersistentCode(NamedTuple):
     kernels: dict[str, str]
     layout: FrameLayout
     checks: list[s.Check]
-    services: set[Slot]
     entries: list[Entry]
     calls: dict[int, HostCall]
     loops: list[str]
@@ -101,6 +102,7 @@ class _Emitter:
         self._stretch, self._function = kernels[0].stretches[0], _Function(0)
         self._dialect = self._stretch.dialect
         self._liveness = Liveness(lowered.block)
+        self._satisfied = reservations.satisfied(lowered.block, memory)
         counts = inputs, sum(len(x.buffers) for x in lowered.deliveries), len(lowered.parameters)
         self._layout = layout = FrameLayout(sum(counts), len(Slot))
         self._inputs, self._outputs, self._parameters = map(layout.take, counts)
@@ -112,7 +114,6 @@ class _Emitter:
         """Where the present stretch keeps the offsets of the buffers that swap in shared memory."""
         # The caller may give an output the memory of an input, which other threads may still be reading.
         self._overwrites = {lowered.block[step] for step in lowered.shareable.overwrites}
-        self._services: set[Slot] = set()
         self._calls: dict[int, HostCall] = {}
         self._variables = lowered.variable_names()
         self._order = {scalar: k for k, scalar in enumerate(self._variables)}
@@ -137,16 +138,22 @@ class _Emitter:
             headers = {name: text for x in made for name, text in x.headers.items()}
             headers |= {"timer.h": included("timer.h")} if timed else {}
             preludes.append("\n".join([*dialect.prelude(layout.size, self._memory), *headers.values()]))
-            called = {name: text for x in made for name, text in x.sources.items()}.values()
+            called = {name: text for x in made for name, text in x.sources.items()}
             name, lines = f"{PROGRAM_ENTRY}_{number}" if number else PROGRAM_ENTRY, self._whole(function, timed)
             if number:
                 assert isinstance(dialect, CudaDialect)
                 # Grids of different sizes cannot count on one barrier's counter.
                 counter = f"#define BARRIER_COUNTER {WORKSPACE_SLOTS + number}"
-                sources[name] = apart(name, "\n".join([counter, preludes[-1], *called, *dialect.entry(lines, name)]))
+                sources[name] = apart(
+                    name, "\n".join([counter, preludes[-1], *called.values(), *dialect.entry(lines, name)])
+                )
+            elif isinstance(dialect, CudaDialect):
+                sources[name] = "\n".join([*called.values(), *dialect.entry(lines), ""])
             else:
-                sources[name] = "\n".join([*called, *dialect.entry(lines), ""])
-            self._services.update(*(x.services for x in made))
+                sources |= {**called, name: "\n".join([*dialect.entry(lines), ""])}
+            layout.libraries |= (
+                {"share": Slot.SHARE.value} if layout.libraries or any(x.uses_threads for x in made) else {}
+            )
             shared_bytes = max(x.shared.size for x in kernel.stretches)
             entries.append(
                 Entry(name, kernel.strategy, kernel.blocks, kernel.threads, shared_bytes, function.first_point)
@@ -156,7 +163,6 @@ class _Emitter:
             sources,
             layout,
             self._checks,
-            self._services,
             entries,
             self._calls,
             self._loops,
@@ -350,21 +356,16 @@ class _Emitter:
         raise AssertionError(statement)
 
     def _call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
-        fallback, found = self._stage(call), self._dialect.library(call)
         if isinstance(self._dialect, CudaDialect):
-            return [*self._host_call(call, writer), *braced("if (frame[NEEDED])", [fallback])]
-        if found is None or found[1] == 0:
-            return [fallback]
-        slot, condition = found
-        self._services.add(slot)
-        arguments = [f"frame[{slot.name}]", *map(writer.dim, call.sizes)]
-        for x in call.operands:
-            arguments += [f"&{writer.element(Access(x.buffer, x.offset))}", *map(writer.dim, x.strides)]
-        function = f"call_{call.library}_{type_name(call.dtype)}"
-        return [
-            f"if ({writer.dim(condition)} && {arguments[0]}) {function}({', '.join(arguments)});",
-            f"else {fallback}",
-        ]
+            return [*self._host_call(call, writer), *braced("if (frame[NEEDED])", [self._stage(call)])]
+        if call.library not in (slots := self._layout.libraries):
+            slots[call.library] = self._layout.take(1)
+        operands = ", ".join(f"&{writer.element(Access(x.buffer, x.offset))}" for x in call.operands)
+        sizes = ", ".join(map(writer.dim, call.sizes))
+        made = f"CALL({slots[call.library]}, ((void *[]){{{operands}}}), ((const long long[]){{{sizes}}}));"
+        if call not in self._stretch.stages:
+            return [made]
+        return [f"if ({writer.dim(call.is_valid)}) {made}", f"else {self._stage(call)}"]
 
     def _host_call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
         """The stop at which the host calls a library, as no kernel can."""
@@ -392,10 +393,11 @@ class _Emitter:
         return functools.reduce(lambda text, dim: f"times({text}, {write(dim)})", shape, str(buffer.dtype.itemsize))
 
     def _reserve(self, statement: s.Reserve | s.Copy) -> Lines:
-        if statement.buffer.size is not None:
+        if statement.buffer.size is not None or statement in self._satisfied:
             return []
         slot, size = self._layout.moving[statement.buffer], self._size(statement.buffer, statement.shape)
-        condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size})"
+        keeps_contents = isinstance(statement, s.Reserve) and not statement.fresh
+        condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size}, {int(keeps_contents)})"
         return self._pause(condition, Stop.OUT_OF_ROOM, self._liveness.before(statement))
 
     def _while(self, loop: s.While, writer: ExpressionWriter) -> Lines:

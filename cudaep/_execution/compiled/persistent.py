@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import WORKSPACE_SLOTS
+from cudaep._compiler import WORKSPACE_SLOTS, translation_units
 from cudaep._compiler.program import Entry, HostCall, Persistent, Program, Slot, Stop
 from cudaep._devices import PROGRAM_ENTRY, Array, CudaDevice, Device, Kernel, Total
 from cudaep._devices.cpu import services
@@ -31,12 +31,6 @@ _BUDGET, _CYCLES, _FIRST_ARGUMENT = int(Slot.BUDGET), int(Slot.CYCLES), 8 * len(
 _HEAP, _HEAP_END = int(Slot.HEAP), int(Slot.HEAP_END)
 _FINISHED, _REPORTED, _BEFORE_TRIP = int(Stop.FINISHED), int(Stop.REPORT), int(Stop.BUDGET_USED)
 _MOST = 2**60
-
-_LIBRARIES: dict[Slot, Callable[[], int]] = {
-    Slot.SHARE: services.share_address,
-    Slot.SGEMM: lambda: services.gemm_address("s"),
-    Slot.DGEMM: lambda: services.gemm_address("d"),
-}
 
 _AIMED_SECONDS = 0.025
 """A launch cannot be interrupted, so this is about how long Ctrl-C, a timeout or a display has to wait."""
@@ -58,11 +52,13 @@ class PersistentExecutable(Executable):
     ) -> None:
         super().__init__(program, device, constants)
         self.code, self.limits = code, limits
-        self.launch = self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(program.source)
+        self.launch = (
+            self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(*translation_units(program))
+        )
         self.slots: dict[int, int] = {
             **code.presets,
             **dict(zip(code.constant_slots, map(device.address, constants), strict=True)),
-            **{int(slot): _LIBRARIES[slot]() for slot in code.libraries},
+            **{slot: services.address(name) for name, slot in code.libraries.items()},
         }
 
     def _load_kernels(self) -> Callable[[Any], None]:
