@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,18 +23,17 @@ from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
 from cudaep._compiler.lower.rows.parallelise import parallelise
 from cudaep._compiler.lower.statements import Lowered
-from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec
-from cudaep._compiler.trace import forms, views
+from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec, UnionSpec
+from cudaep._compiler.trace import forms, loops, views
 from cudaep._compiler.trace.graphs import GraphTracer
-from cudaep._compiler.trace.ir import InputDim, Op
+from cudaep._compiler.trace.ir import InputDim, Op, traced
 from cudaep._compiler.trace.printer import format_trace
 from cudaep._compiler.trace.tracer import Tracer
 from cudaep._devices.meter import GPU_LIMIT
 from cudaep._dtypes import INT64, DType
 from cudaep._errors import UncompilableError
 from cudaep._graph import Graph, Node
-from cudaep._ops import bodies
-from cudaep._primitives import Datum, Dim, ListSequence, StackedSequence, dims
+from cudaep._primitives import Datum, Dim, ListSequence, RaggedSequence, StackedSequence, dims
 from cudaep._primitives.backend import using
 
 
@@ -83,7 +83,10 @@ class _Inputs:
             return self._builder.constant(spec.value)
         if isinstance(spec, SequenceSpec):
             items = list(map(self._tensor, spec.items))
+            if spec.ragged:
+                return RaggedSequence(items[0], items[1], spec.ragged)
             return StackedSequence(items[0]) if spec.stacked else ListSequence(spec.dtype, items)
+        assert not isinstance(spec, UnionSpec)
         return None if spec is None else self._tensor(spec)
 
     def _tensor(self, spec: TensorSpec) -> Op:
@@ -133,7 +136,7 @@ def planned(graph: Graph, request: Request) -> Planned:
     inputs = _Inputs(tracer, dict(sizes))
     with _tracing(tracer):
         results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
-        traced = format_trace(tracer.builder.root, forms.all_leaves(results))
+        trace = format_trace(tracer.builder.root, forms.all_leaves(results))
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results)
     fuse(lowered.block)
@@ -145,12 +148,12 @@ def planned(graph: Graph, request: Request) -> Planned:
     else:
         schedule = strategies.on_cpu(lowered, machine, CDialect(host_target()))
     lowered.shareable = memory.shareable(lowered.block)
-    stacked = frozenset(k for k, spec in enumerate(specs) if isinstance(spec, SequenceSpec) and spec.stacked)
+    packed = {k: x for k, x in enumerate(specs) if isinstance(x, SequenceSpec) and (x.stacked or x.ragged)}
     dimensions = tuple((op.detail.position, op.detail.axis) for op in parameters)
-    taken = Inputs(inputs.count, stacked, frozenset(inputs.resized), dimensions)
+    taken = Inputs(inputs.count, packed, frozenset(inputs.resized), dimensions)
     used = ", then ".join(f"'{x}'" for x in [x.strategy for x in schedule.kernels] or ["staged"])
     listing = (
-        f"Traced:\n{traced}\nLowered, for the strategy {used}:\n{format_lowered(lowered, schedule.memory_in_loops)}"
+        f"Traced:\n{trace}\nLowered, for the strategy {used}:\n{format_lowered(lowered, schedule.memory_in_loops)}"
     )
     return Planned(lowered, schedule, taken, listing)
 
@@ -173,11 +176,13 @@ def infer_rows(node: Node, specs: Sequence[Spec], *vaguer: Sequence[Spec]) -> li
     inputs, graphs = _Inputs(tracer, {}), GraphTracer(tracer)
     with _tracing(tracer):
         graphs.values.update(zip(node.reads, map(inputs.make, specs), strict=True))
-        model = bodies.iteration(node, [None if value is None else graphs.values[value] for value in node.inputs])
+        model = graphs.iteration(node, [None if value is None else graphs.values[value] for value in node.inputs])
         try:
-            rows = graphs.trip(model, inputs.make(TensorSpec(INT64, ())).as_dim((0, 2**48)), model.state).rows  # type: ignore[union-attr]
+            number, body = traced(inputs.make(TensorSpec(INT64, ()))).as_dim((0, 2**48)), partial(graphs.trip, model)
+            rows = loops.rows_of_first(tracer.builder, body(number, [*model.state]), body, model.state)
         except UncompilableError:
             rows = None
     if rows is None and vaguer:
         return infer_rows(node, *vaguer)
-    return [model.row_after_no_trips(k, rows[k] if rows else None) for k in range(len(model.scan_outputs))]
+    known = [row if isinstance(row, Op) else None for row in rows or ()]
+    return [model.row_after_no_trips(k, known[k] if known else None) for k in range(len(model.scan_outputs))]

@@ -34,11 +34,29 @@ RUN_TIME = "?"
 
 @dataclass(frozen=True)
 class SequenceSpec:
-    """A sequence's type. A `stacked` sequence is the rows of its one item, so its length can vary at run time."""
+    """A sequence's type. A `stacked` sequence is the rows of its one item, so its length can vary at run time.
+
+    A ragged one has its tensors end to end in its first item, and their table in its second. That has a row of zeros,
+    then for each tensor where it ends, its rank, and its dimensions padded with zeros.
+    """
 
     dtype: DType
     items: tuple[TensorSpec, ...]
     stacked: bool = False
+    ragged: tuple[tuple[int | None, ...], ...] = ()
+    """Of a ragged sequence, the constant dimensions that its tensors of each rank have in common."""
+
+
+@dataclass(frozen=True)
+class UnionSpec:
+    """The type of an output that is one of several `members`, which differ in rank or in being an empty optional.
+
+    Its tensors are the `marker`, which has no elements and whose length says which member it is, then each member's.
+    """
+
+    marker: TensorSpec
+    members: tuple[Spec, ...]
+    is_static = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +66,7 @@ class Known:
     value: HostArray
 
 
-Spec: TypeAlias = TensorSpec | SequenceSpec | Known | None
+Spec: TypeAlias = TensorSpec | SequenceSpec | UnionSpec | Known | None
 """None is an empty optional."""
 
 
@@ -56,8 +74,8 @@ class Inputs(NamedTuple):
     """How a program takes its inputs: as `count` tensors, which are those of its inputs that are not `Known`."""
 
     count: int  # type: ignore[assignment]
-    stacked: frozenset[int]
-    """The inputs that are sequences, and come as one tensor."""
+    packed: Mapping[int, SequenceSpec]
+    """The inputs that are stacked or ragged sequences, and so come as one tensor or two."""
     resized: frozenset[int]
     """The tensors that have a run-time dimension."""
     dimensions: tuple[tuple[int, int], ...]

@@ -7,7 +7,7 @@ import math
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -17,6 +17,7 @@ import numpy as np
 from cudaep._compiler import Program, Request, SequenceSpec, Spec, TensorSpec
 from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError
 from cudaep._devices.forking import cached_property
+from cudaep._dtypes import INT64
 from cudaep._errors import DeviceError, FeedError, UncompilableError
 from cudaep._execution import measuring
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
@@ -26,6 +27,7 @@ from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Model, Node, Value
 from cudaep._primitives import dims
+from cudaep._primitives.sequences import PartialShape, common_shapes, table_width
 
 LAUNCHES = ("block", "grid", "staged")
 
@@ -60,6 +62,8 @@ class _Variants:
     """The programs that have rivals, and have yet to be run."""
     first_seen: dict[Hashable, int] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)
+    ragged: dict[int, tuple[PartialShape, ...]] = field(default_factory=dict)
+    """The inputs that are sequences of several shapes, with what all their items have had in common."""
     disproved: frozenset[str] = frozenset()
     decision: Decision | None = None
     """That of the latest run that reached the unit."""
@@ -89,11 +93,25 @@ class _Variants:
             return TensorSpec(spec.dtype, tuple(shape))
 
         def sequence(where: int, spec: SequenceSpec) -> SequenceSpec:
-            length = len(spec.items)
-            if (self.has_changed(where, length) or length > _MOST_LISTED_ITEMS) and len(set(spec.items)) == 1:
+            length, shapes = len(spec.items), dict.fromkeys(x.shape for x in spec.items)
+            is_listed = not self.has_changed(where, length) and length <= _MOST_LISTED_ITEMS
+            if not is_listed and (len(shapes) > 1 or where in self.ragged):
+                return ragged(where, spec, shapes)
+            if not is_listed and shapes:
                 shape = (named(where, where, length), *tensor((where, None), spec.items[0]).shape)
                 return SequenceSpec(spec.dtype, (TensorSpec(spec.dtype, shape),), stacked=True)
             return SequenceSpec(spec.dtype, tuple(tensor((where, k), x) for k, x in enumerate(spec.items)))
+
+        def ragged(where: int, spec: SequenceSpec, shapes: Iterable[Any]) -> SequenceSpec:
+            # It stays ragged, so that this program also serves items that happen to agree.
+            common = self.ragged[where] = common_shapes([*self.ragged.get(where, ()), *shapes])
+            total = sum(math.prod(map(int, x.shape)) for x in spec.items)
+            if max(total, *(dim for shape in shapes for dim in shape), 0) > dims.MAX_EXTENT:
+                return spec
+            self.first_seen.setdefault(what := (where, "elements"), total)
+            elements = TensorSpec(spec.dtype, (named(what, what, total),))
+            table = TensorSpec(INT64, (named(where, where, len(spec.items) + 1), table_width(common)))
+            return SequenceSpec(spec.dtype, (elements, table), ragged=common)
 
         specs = []
         for position, (spec, value) in enumerate(zip(exact, graph.inputs, strict=True)):
@@ -332,8 +350,9 @@ def _strategies_of(device: Device, launch: str) -> tuple[str, ...]:
 
 
 def _key(raw: Raw) -> Hashable:
-    if isinstance(raw, RawSequence) and len(shapes := {x.shape for x in raw}) == 1:
-        return raw.dtype, len(raw), *shapes
+    if isinstance(raw, RawSequence):
+        shapes = [x.shape for x in raw]
+        return raw.dtype, len(raw), tuple(shapes[:1] if len(set(shapes)) == 1 else shapes)
     return spec_of(raw)
 
 

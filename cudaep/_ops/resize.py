@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -30,18 +31,22 @@ _REPEATING = {
 }
 """With these, the nearest neighbours at a whole factor are each element that many times."""
 
+_Scale: TypeAlias = float | Tensor
+"""A number, or a float32 scalar that is known only at run time."""
+
 
 @dataclass(frozen=True)
 class _ResizedAxis:
     """One axis of a Resize, with its length before and after.
 
-    `ratio` is the scale as a numerator and a denominator. `region` is the part to crop, as fractions.
+    `ratio` is the scale as a numerator and a denominator. Only compiled code has a tensor there. `region` is the part
+    to crop, as fractions.
     """
 
     index: int
     length: Dim
     resized: Dim
-    ratio: tuple[Dim | float, Dim]
+    ratio: tuple[Dim | _Scale, Dim]
     region: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -51,27 +56,38 @@ class _ResizedAxis:
     @property
     def whole_factor(self) -> int | None:
         numerator, denominator = self.ratio
+        if isinstance(numerator, Tensor):
+            return None
         if isinstance(numerator, float):
             return int(numerator) if numerator.is_integer() else None
         factor = dims.exact_quotient(numerator, denominator)
         return factor if isinstance(factor, int) and self.resized == self.length * factor else None
 
+    @property
+    def is_unchanged(self) -> Tensor | None:
+        """For a scale that is known only at run time, whether the axis is to be left alone."""
+        return None if self.region or not isinstance(self.ratio[0], Tensor) else p.equal(self.ratio[0], 1)
 
-def _real(value: Dim | float) -> Tensor:
-    return p.scalar(value, FLOAT32)
+
+def _real(value: Dim | _Scale) -> Tensor:
+    return value if isinstance(value, Tensor) else p.scalar(value, FLOAT32)
 
 
 @operator("Upsample", since=7)
 @operator("Resize", since=10)
 def upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
     mode = choice(node, "mode", ("nearest", "linear"))
-    factors = node.attributes["scales"] if scales is None else _read_scales(scales)
+    factors = node.attributes["scales"] if scales is None else _read_scales(scales, range(x.rank), x.rank)
     axes = _by_scales(x, range(x.rank), factors)
     if mode == "linear":
         return _interpolate(node, x, axes, "asymmetric")
     for axis, factor in zip(axes, factors, strict=True):
         # These opsets leave the rounding open. onnxruntime rounds up where it shrinks.
-        x = _nearest(x, [axis], "asymmetric", "ceil" if factor < 1 else "floor")
+        if isinstance(factor, Tensor):
+            source = _coordinates(axis, "asymmetric")
+            x = _read(x, axis, p.where(factor < 1, p.apply("ceil", source), p.apply("floor", source)))
+        else:
+            x = _nearest(x, [axis], "asymmetric", "ceil" if factor < 1 else "floor")
     return x
 
 
@@ -84,7 +100,7 @@ def resize(
     # Opset 11 cannot omit an input that another follows, so an empty tensor stands in.
     scales, sizes = (None if given is None or given.size == 0 else given for given in (scales, sizes))
     if scales is not None and sizes is None:
-        axes = _by_scales(x, chosen, _read_scales(scales))
+        axes = _by_scales(x, chosen, _read_scales(scales, chosen, x.rank))
     elif sizes is not None and scales is None:
         axes = _by_sizes(node, x, chosen, p.to_dims(sizes))
     else:
@@ -103,27 +119,49 @@ def resize(
     return y
 
 
-def _read_scales(scales: Tensor) -> list[float]:
+def _read_scales(scales: Tensor, chosen: Sequence[int], rank: int) -> list[_Scale]:
     expect_floats(scales)
-    return [float(scale) for scale in p.to_numpy(scales).flat]
+    if not p.is_tracing() or p.known(scales) is not None:
+        return [float(scale) for scale in p.to_numpy(scales).flat]
+    message = "expected scales to have length {}, found {}"
+    p.require(dims.equal(scales.size, len(chosen)), message, len(chosen), scales.size)
+    row = p.reshape(scales, [len(chosen)])
+    # An image's batch and channels are hardly ever resized, and what follows gains by keeping their lengths.
+    return [_read_scale(p.pick(row, 0, k), axis < 2 < rank) for k, axis in enumerate(chosen)]
 
 
-def _by_scales(x: Tensor, chosen: Sequence[int], scales: Sequence[float]) -> list[_ResizedAxis]:
+def _read_scale(scale: Tensor, is_likely_one: bool) -> _Scale:
+    if (known := p.known(scale)) is not None:
+        return float(known)
+    return 1.0 if is_likely_one and p.assume(p.to_dims(p.equal(scale, 1))[0]) else p.cast(scale, FLOAT32)
+
+
+def _by_scales(x: Tensor, chosen: Sequence[int], scales: Sequence[_Scale]) -> list[_ResizedAxis]:
     expect_count(scales, len(chosen), "scales")
-    if not all(0 < scale < dims.MAX_EXTENT for scale in scales):
-        raise OperandError(f"expected positive, finite scales, found {list(scales)}")
+    for axis, scale in zip(chosen, scales, strict=True):
+        if isinstance(scale, Tensor):
+            (is_valid,) = p.to_dims((scale > 0) & (scale < dims.MAX_EXTENT))
+            p.require(is_valid, "expected positive, finite scales, found another for axis {}", axis)
+        elif not 0 < scale < dims.MAX_EXTENT:
+            raise OperandError(f"expected positive, finite scales, found {list(scales)}")
     pairs = zip(chosen, scales, strict=True)
     return [_ResizedAxis(axis, x.shape[axis], _scaled(x.shape[axis], scale), (scale, 1)) for axis, scale in pairs]
 
 
-def _scaled(length: Dim, scale: float) -> Dim:
+def _scaled(length: Dim, scale: _Scale) -> Dim:
     """A length times a scale, rounded to float32 first, as in onnxruntime, so that 0.7 of 10 is 7."""
-    numerator, denominator = scale.as_integer_ratio()
-    if denominator <= 16:
-        return length * numerator // denominator
-    if isinstance(length, int):
-        return int(np.float32(length) * np.float32(scale))
-    return dims.maximum(p.to_dims(p.cast(_real(length) * scale, INT64))[0], 0)
+    if not isinstance(scale, Tensor):
+        numerator, denominator = scale.as_integer_ratio()
+        if denominator <= 16:
+            return length * numerator // denominator
+        if isinstance(length, int):
+            return int(np.float32(length) * np.float32(scale))
+    return _whole(_real(length) * scale)
+
+
+def _whole(x: Tensor) -> Dim:
+    """A float that is not negative, truncated."""
+    return dims.maximum(p.to_dims(p.cast(x, INT64))[0], 0)
 
 
 def _by_sizes(node: Node, x: Tensor, chosen: Sequence[int], sizes: Sequence[Dim]) -> list[_ResizedAxis]:
@@ -181,7 +219,7 @@ def _coordinates(axis: _ResizedAxis, transform: str) -> Tensor:
 
 
 def _read(x: Tensor, axis: _ResizedAxis, positions: Tensor) -> Tensor:
-    """The elements at whole float positions, with the edges repeated."""
+    """The elements at whole positions, with the edges repeated."""
     return p.gather(x, [p.maximum(p.minimum(p.cast(positions, INT64), axis.length - 1), 0)], axis.index)
 
 
@@ -193,11 +231,14 @@ def _nearest(x: Tensor, axes: Sequence[_ResizedAxis], transform: str, rounding: 
             continue
         source = _coordinates(axis, transform)
         if rounding == "round_prefer_floor":
-            x = _read(x, axis, p.apply("ceil", source - 0.5))
+            source = p.apply("ceil", source - 0.5)
         elif rounding == "round_prefer_ceil":
-            x = _read(x, axis, p.apply("floor", source + 0.5))
+            source = p.apply("floor", source + 0.5)
         else:
-            x = _read(x, axis, p.apply(rounding, source))
+            source = p.apply(rounding, source)
+        if axis.is_unchanged is not None:
+            source = p.where(axis.is_unchanged, p.iota(axis.resized), p.cast(source, INT64))
+        x = _read(x, axis, source)
     return replicate(x, repeats, each=True)
 
 
@@ -205,7 +246,7 @@ def _interpolate(node: Node, x: Tensor, axes: Sequence[_ResizedAxis], transform:
     y = widen(x) if x.dtype in FLOATS else p.cast(x, FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
     for axis in _changed(axes):
         positions, weights = _taps(node, axis, _coordinates(axis, transform))
-        weights = p.cast(weights, y.dtype)
+        before, weights = y, p.cast(weights, y.dtype)
         if isinstance(positions.shape[0], int) and positions.shape[0] <= 4:
             # A short sum that is written out fuses with its neighbours.
             first, *rest = (
@@ -215,6 +256,9 @@ def _interpolate(node: Node, x: Tensor, axes: Sequence[_ResizedAxis], transform:
             y = sum(rest, first)
         else:
             y = p.reduce("add", _read(y, axis, positions) * along(weights, axis.index, x.rank + 1), [axis.index])
+        if axis.is_unchanged is not None:
+            # A weight of 0 would turn a neighbour's infinity into NaN.
+            y = p.where(axis.is_unchanged, _read(before, axis, p.iota(axis.resized)), y)
     return saturating_cast(y if x.dtype in FLOATS else p.apply("rint", y), x.dtype)
 
 
@@ -237,6 +281,9 @@ def _taps(node: Node, axis: _ResizedAxis, source: Tensor) -> tuple[Tensor, Tenso
 def _widened_radius(axis: _ResizedAxis, radius: int) -> Dim:
     """The filter's radius under antialiasing, which stretches it by as much as the axis shrinks."""
     numerator, denominator = axis.ratio
+    if isinstance(numerator, Tensor):
+        stretched = _whole(p.apply("ceil", radius / p.minimum(p.cast(numerator, FLOAT64), 1)))
+        return dims.select(axis.resized > 0, dims.maximum(stretched, radius), radius)
     if isinstance(numerator, float):
         return math.ceil(radius / min(numerator, 1)) if axis.resized != 0 else radius
     return dims.maximum(dims.ceil_divide(radius * denominator, dims.maximum(numerator, 1)), radius)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT32, INT64, OBJECT, ON_HOST
+from cudaep._dtypes import FLOAT32, INT64, INTEGERS, OBJECT, ON_HOST
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._graph.declared import tensor_name
 from cudaep._ops.movement import cut
-from cudaep._ops.operands import read_single, replaced, type_attribute
+from cudaep._ops.operands import flattened, read_single, replaced, type_attribute
 from cudaep._ops.registry import operator
 from cudaep._primitives import (
     Datum,
@@ -16,12 +16,16 @@ from cudaep._primitives import (
     HostSequence,
     HostValue,
     ListSequence,
+    RaggedSequence,
     StackedSequence,
     Sym,
     Tensor,
     TensorSequence,
     dims,
 )
+
+_MOST_LISTED, _MOST_LISTED_CONSTANTS = 8, 64
+"""Compiled code has a tensor for each part of a split into so few, by lengths that are computed or constant."""
 
 
 def _sequence(datum: Datum) -> TensorSequence:
@@ -88,18 +92,42 @@ def concat_from_sequence(node: Node, sequence: Datum) -> Tensor:
 def split_to_sequence(node: Node, x: Tensor, split: Tensor | None = None) -> TensorSequence:
     axis = p.normalize_axis(node.attributes["axis"], x.rank)
     if split is not None and split.rank:
-        return ListSequence(x.dtype, cut(x, axis, p.to_dims(split)))
+        return _split_by_lengths(x, axis, split)
     length, size = x.shape[axis], 1 if split is None else read_single(split, "split")
     p.require(size > 0, "expected a positive split, found {}", size)
     # The specification ignores keepdims beside a split, but PyTorch writes `unbind` as a split of 1 without them.
-    keepdims = node.attributes["keepdims"] or not p.assume(dims.equal(size, 1))
-    count = length // size
-    if isinstance(count, Sym) and p.assume(dims.equal(length % size, 0)):
-        rows = p.reshape(x, replaced(x.shape, axis, count, size)) if keepdims else x
-        return StackedSequence(p.move_axis(rows, axis, 0))
+    keepdims = node.attributes["keepdims"] or not (p.assume(dims.equal(size, 1)) or p.decide(dims.equal(size, 1)))
+    size = size if keepdims else 1
+    count, rest = length // size, length % size
+    if isinstance(rest, Sym) or not _is_listed(count, _MOST_LISTED_CONSTANTS):
+        if not p.assume(dims.equal(rest, 0)):
+            starts = p.iota(dims.maximum(count + (rest > 0), 0)) * size
+            return RaggedSequence.split(x, axis, p.minimum(length - starts, size))
+        return _split_evenly(x, axis, count, size) if keepdims else StackedSequence(p.move_axis(x, axis, 0))
     p.expect_items(int(count))
-    parts = cut(x, axis, [size] * int(count) + ([length % size] if length % size else []))
+    parts = cut(x, axis, [size] * int(count) + ([rest] if rest else []))
     return ListSequence(x.dtype, parts if keepdims else [p.squeeze(part, [axis]) for part in parts])
+
+
+def _split_by_lengths(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
+    count, most = lengths.size, _MOST_LISTED if p.known(lengths) is None else _MOST_LISTED_CONSTANTS
+    if lengths.dtype not in INTEGERS or _is_listed(count, most):
+        return ListSequence(x.dtype, cut(x, axis, p.to_dims(lengths)))
+    # PyTorch writes `repeat_interleave` with a split into ones.
+    if (size := p.uniform(lengths)) is not None and size > 0:
+        message = "cannot split a length of {} into parts that add up to {}"
+        p.require(dims.equal(count * size, x.shape[axis]), message, x.shape[axis], count * size)
+        return _split_evenly(x, axis, count, size)
+    return RaggedSequence.split(x, axis, p.cast(flattened(lengths), INT64))
+
+
+def _split_evenly(x: Tensor, axis: int, count: Dim, size: Dim) -> TensorSequence:
+    return StackedSequence(p.move_axis(p.reshape(x, replaced(x.shape, axis, count, size)), axis, 0))
+
+
+def _is_listed(count: Dim, most: int) -> bool:
+    """Whether each of so many parts gets a tensor of its own."""
+    return isinstance(count, int) and (count <= most or not p.is_tracing())
 
 
 @operator("Optional", tensors_only=False, host_types=ON_HOST)

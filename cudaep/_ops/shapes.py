@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from cudaep import _primitives as p
 from cudaep._dtypes import INT64, ON_HOST
-from cudaep._errors import OperandError, UncompilableError
+from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.operands import expect_sizes, listed
 from cudaep._ops.registry import operator
-from cudaep._primitives import Datum, Dim, Sym, Tensor, dims
+from cudaep._primitives import Datum, Dim, Tensor, dims
 
 
 @operator("Identity", tensors_only=False, host_types=ON_HOST)
@@ -67,13 +67,7 @@ def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 def _is_one(dim: Dim) -> bool:
-    if not isinstance(dim, Sym):
-        return dim == 1
-    if p.assume(dims.negate(dims.equal(dim, 1))):
-        return False
-    if p.assume(dims.equal(dim, 1)):
-        return True
-    raise UncompilableError("it has no axes, so the rank of its result changes at run time")
+    return not p.assume(dims.negate(dims.equal(dim, 1))) and p.decide(dims.equal(dim, 1))
 
 
 @operator("Unsqueeze")

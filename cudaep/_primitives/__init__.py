@@ -2,7 +2,19 @@
 
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Operand, Tensor
-from cudaep._primitives.creation import constant, draw, from_dims, iota, known, read_dims, scalar, to_dims, to_numpy
+from cudaep._primitives.creation import (
+    constant,
+    draw,
+    from_dims,
+    iota,
+    is_tracing,
+    known,
+    read_dims,
+    scalar,
+    to_dims,
+    to_numpy,
+    uniform,
+)
 from cudaep._primitives.dims import Dim, Shape, Sym
 from cudaep._primitives.elementwise import apply, bit_cast, cast, equal, is_nan, maximum, minimum, where
 from cudaep._primitives.formulas import Term, pointwise, takes_formulas
@@ -10,6 +22,7 @@ from cudaep._primitives.guards import (
     assume,
     check_range,
     conform,
+    decide,
     expect_items,
     normalize_axes,
     normalize_axis,
@@ -40,7 +53,15 @@ from cudaep._primitives.movement import (
     windows,
 )
 from cudaep._primitives.reduction import argreduce, argsort, cumulative, dot, matmul, reduce
-from cudaep._primitives.sequences import Datum, HostSequence, HostValue, ListSequence, StackedSequence, TensorSequence
+from cudaep._primitives.sequences import (
+    Datum,
+    HostSequence,
+    HostValue,
+    ListSequence,
+    RaggedSequence,
+    StackedSequence,
+    TensorSequence,
+)
 
 __all__ = [
     "Datum",
@@ -49,6 +70,7 @@ __all__ = [
     "HostValue",
     "ListSequence",
     "Operand",
+    "RaggedSequence",
     "Shape",
     "StackedSequence",
     "Sym",
@@ -70,6 +92,7 @@ __all__ = [
     "conform",
     "constant",
     "cumulative",
+    "decide",
     "dims",
     "dot",
     "draw",
@@ -82,6 +105,7 @@ __all__ = [
     "gather",
     "iota",
     "is_nan",
+    "is_tracing",
     "known",
     "matmul",
     "maximum",
@@ -113,6 +137,7 @@ __all__ = [
     "to_dims",
     "to_numpy",
     "transpose",
+    "uniform",
     "unsqueeze",
     "where",
     "windows",

@@ -101,6 +101,7 @@ class Backend(ABC):
     """The primitives. Each is documented at the function of the same name in this package."""
 
     takes_formulas = False
+    is_tracing = False
 
     @abstractmethod
     def constant(self, value: HostArray) -> Tensor: ...
@@ -167,6 +168,16 @@ class Backend(ABC):
 
     def pointwise(self, formula: Any, operands: Sequence[Any], dtype: DType, shape: Shape) -> Tensor:
         raise NotImplementedError("this tier takes no formulas")
+
+    def decide(self, condition: Dim) -> bool:
+        raise UncompilableError("it branches on a size that is known only at run time")
+
+    def read_extents(self, x: Any) -> list[Dim]:
+        """The elements of a small int64 tensor, which are known to lie in [0, `dims.MAX_EXTENT`]."""
+        return self.read_dims([x])[0]
+
+    def uniform(self, x: Any) -> int | None:
+        return None
 
     def expect_items(self, count: int) -> None:  # noqa: B027
         """Fail if a Python list of so many tensors is too long for this tier. By default none is."""

@@ -60,6 +60,16 @@ def known(x: Tensor) -> HostArray | None:
     return current().known(x)
 
 
+def uniform(x: Tensor) -> int | None:
+    """The value of all of a tensor's integers, if that is known at no cost. For shortcuts only, as `known` is."""
+    return current().uniform(x)
+
+
+def is_tracing() -> bool:
+    """Whether primitives are being recorded, so that what a run computes cannot be read."""
+    return current().is_tracing
+
+
 def iota(count: Dim) -> Tensor:
     """The int64 numbers 0, 1, ..., count - 1. `count` is not negative."""
     return current().iota(count)

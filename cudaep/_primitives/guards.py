@@ -48,6 +48,14 @@ def assume(condition: Dim) -> bool:
     return current().assume(condition) if isinstance(condition, Sym) else bool(condition)
 
 
+def decide(condition: Dim) -> bool:
+    """Whether a condition holds, for a caller whose results have another rank or form if it does.
+
+    Compiled code has the whole operator once for each answer, in the arms of an If.
+    """
+    return current().decide(condition) if isinstance(condition, Sym) else bool(condition)
+
+
 def same_dim(a: Dim, b: Dim, message: str, *details: Any) -> Dim:
     """Require two dimensions to be equal, and give the better known."""
     if a == b:

@@ -4,7 +4,6 @@ Each case is a compilation, so a sample runs by default. CUDAEP_ALL_NODE_CASES=1
 """
 
 import os
-import re
 
 import numpy as np
 import pytest
@@ -17,14 +16,12 @@ from tests.session.support import parse, run
 
 _EVERY = {"cpu": 13, "sim": 61, "cuda": 29}
 _ALWAYS = {"test_affine_grid_3d", "test_bitcast_float32_to_int32", "test_linear_attention_gated_delta"}
-_RAGGED = r"test_(loop13_seq|loop16_seq_none|sequence_map_(add_2|extract|identity_2|identity_1_sequence_1).*)"
-"""Their loops keep tensors of different shapes in a sequence, which only the eager tier can."""
 
 
 def _sample(device):
     names = [case.values[0] for case in node_cases.parameters() if not case.marks]
     chosen = {*names[:: 1 if os.environ.get("CUDAEP_ALL_NODE_CASES") else _EVERY[device]], *_ALWAYS}
-    return [(device, name) for name in sorted(chosen) if not re.fullmatch(_RAGGED, name)]
+    return [(device, name) for name in sorted(chosen)]
 
 
 @pytest.mark.parametrize(("device", "name"), [case for device in DEVICES for case in _sample(device)])

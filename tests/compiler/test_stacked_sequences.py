@@ -6,7 +6,6 @@ import pytest
 import cudaep
 from cudaep._compiler import Machine, Request, TensorSpec, translate
 from cudaep._dtypes import FLOAT32, INT64
-from cudaep._errors import UncompilableError
 from cudaep._graph import load
 from tests.compiler.support import assert_close, by_onnxruntime, noise
 from tests.session.support import parse
@@ -67,6 +66,10 @@ def test_an_empty_sequence_is_an_error_where_an_item_is_needed(device, use, mess
         session.run(None, {"rows": noise(0, 2, 3), "x": noise(2, 3), "at": 0})
 
 
-def test_an_item_of_another_shape_is_declined():
-    with pytest.raises(UncompilableError, match="different shapes"):
-        _translate(_model("turned = Transpose(x)  r = SequenceInsert(q, turned)  y = SequenceAt(r, at)"))
+def test_an_item_of_another_shape_makes_it_ragged():
+    model = _model("turned = Transpose(x)  r = SequenceInsert(q, turned)  y = SequenceAt(r, at)")
+    _translate(model)
+    session = cudaep.InferenceSession(model, device="cpu", tier="compiled")
+    for length, at in ((2, 0), (3, -1), (5, 4), (0, 0)):
+        feeds = {"rows": noise(length, 2, 3), "x": noise(2, 3), "at": np.array(at)}
+        assert_close(session.run(None, feeds), by_onnxruntime(model, feeds))

@@ -8,17 +8,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from cudaep._compiler import program
-from cudaep._compiler.program import RUN_TIME, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler.program import RUN_TIME, SequenceSpec, Spec, TensorSpec, UnionSpec
 from cudaep._compiler.trace import forms
-from cudaep._compiler.trace.ir import Check
-from cudaep._primitives import Datum, StackedSequence, Sym, Tensor, TensorSequence
+from cudaep._compiler.trace.ir import Check, TaggedUnion, Traced
+from cudaep._primitives import RaggedSequence, StackedSequence, Sym, Tensor, TensorSequence
 
 
-def spec_of(datum: Datum) -> Spec:
+def spec_of(datum: Traced) -> Spec:
     """The type of a traced value."""
     items = tuple(
         TensorSpec(x.dtype, tuple(d if isinstance(d, int) else RUN_TIME for d in x.shape)) for x in forms.leaves(datum)
     )
+    if isinstance(datum, TaggedUnion):
+        return UnionSpec(items[0], tuple(map(spec_of, datum.members)))
+    if isinstance(datum, RaggedSequence):
+        return SequenceSpec(datum.dtype, items, ragged=datum.shapes)
     if isinstance(datum, TensorSequence):
         return SequenceSpec(datum.dtype, items, isinstance(datum, StackedSequence))
     return items[0] if items else None

@@ -16,17 +16,17 @@ from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.values import Values, natural_order
 from cudaep._compiler.program import Spec, Watched
 from cudaep._compiler.trace import forms, freezing
-from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region, flatten
+from cudaep._compiler.trace.ir import Branch, Held, Loop, Op, Region, Traced, flatten
 from cudaep._devices import cancellation
 from cudaep._dtypes import BOOL, INT64
 from cudaep._graph import MAP
-from cudaep._primitives import Datum, dims
+from cudaep._primitives import dims
 from cudaep._primitives.randomness import INSTANCE_DISTANCE, LAST_START
 
 _TYPICAL_TRIPS = 100
 
 
-def lower(root: Region, parameters: Sequence[Op], results: Sequence[Datum]) -> s.Lowered:
+def lower(root: Region, parameters: Sequence[Op], results: Sequence[Traced]) -> s.Lowered:
     """The statements of a traced program, which is used up: its symbols come to stand for the new variables."""
     outputs = forms.all_leaves(results)
     for loop in (op.detail for op in flatten(root) if op.kind == "loop"):
@@ -264,6 +264,8 @@ class _Lowering:
         for side, region in enumerate(branch.regions):
             with self._values.nested() as block:
                 self._region(region)
+                # An arm that always faults gives nothing. Its results would be live from the start of the program.
+                block += [s.Reserve(home, (0,)) for m, home, _ in tensors if side not in m.values]
                 self._hand_over([(home, m.values[side], order) for m, home, order in tensors if side in m.values])
                 self._assign(
                     [(m.result, self._read(m.values[side])) for m in live if side in m.values and not m.result.shape]

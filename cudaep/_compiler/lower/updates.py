@@ -6,6 +6,9 @@ turns out to be dead, which makes the update happen in place.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower.places import Order, Place, dense, domain, leading, order_of, stage_axes, temporary
 from cudaep._compiler.lower.statements import Copy, Reserve, Stage, Store
@@ -57,16 +60,20 @@ def _may_repeat(chosen: list[e.Expr], axes: tuple[int, ...]) -> tuple[int, ...]:
 
 def append(values: Values, op: Op) -> Place | None:
     """Emit a concatenation whose first part is a buffer that can simply go on. None if it is no such one."""
-    head, axis = op.args[0], op.detail
+    parts, axis = op.args, op.detail
+    # Several appends in a row are one, unless something needs what lies between them in memory.
+    while parts[0].kind == "concat" and parts[0].detail == axis and parts[0] not in values.places:
+        parts = (*parts[0].args, *parts[1:])
+    head = parts[0]
     old = values.peek(head)
     if old is None or old.buffer.size is not None or op in values.schedule.selected:
         return None
     order = leading([axis], order_of(old.strides))
     if not old.is_dense(head.shape, order):
         return None
-    _set_aside(values, list(op.args[1:]), old.buffer)
+    _set_aside(values, list(parts[1:]), old.buffer)
     place = _extend(values, head, old, op.shape, order)
-    _store_tail(values, op, place)
+    _store_tail(values, parts, axis, place)
     return place
 
 
@@ -79,9 +86,9 @@ def _extend(values: Values, head: Op, old: Place, shape: Shape, order: Order) ->
     return dense(buffer, shape, order)
 
 
-def _store_tail(values: Values, op: Op, place: Place) -> None:
-    for before, part in zip(op.args, op.args[1:], strict=False):
-        place = place.shifted(op.detail, before.shape[op.detail])
+def _store_tail(values: Values, parts: Sequence[Op], axis: int, place: Place) -> None:
+    for before, part in itertools.pairwise(parts):
+        place = place.shifted(axis, before.shape[axis])
         values.store(part, place)
 
 
@@ -114,7 +121,7 @@ class Restack:
             return self._place
         if not self._homes and not self._start(values):
             return None
-        _store_tail(values, op, self._homes[op])
+        _store_tail(values, op.args, op.detail, self._homes[op])
         return self._homes[op]
 
     def _start(self, values: Values) -> bool:

@@ -17,6 +17,13 @@ _COMPARED_BY_CONTENT = 512
 """A larger constant is known by its address instead."""
 
 
+class Undecided(Exception):
+    """The signal that what is being traced depends on a run-time condition, and must be traced for each answer."""
+
+    def __init__(self, condition: Dim) -> None:
+        self.condition = condition
+
+
 class Builder:
     """The trace so far, and the region that it is being recorded into."""
 
@@ -61,6 +68,19 @@ class Builder:
             # Cheap work may be done on a placeholder, without the predicate of what that stands for.
             pending += op.needs if _is_cheap(op) else ()
         return True
+
+    def answer(self, condition: Dim) -> bool | None:
+        """Whether a condition holds in the current region, or None if that shows only at run time."""
+        if not isinstance(condition, Sym):
+            return bool(condition)
+        known = _known_in(self.region)
+        return True if condition in known else False if dims.negate(condition) in known else None
+
+    def decide(self, condition: Dim) -> bool:
+        """The `answer`, or `Undecided`."""
+        if (answer := self.answer(condition)) is None:
+            raise Undecided(condition)
+        return answer
 
     def constant(self, value: HostArray) -> Op:
         """The one operation that stands for this array."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from cudaep._dtypes import INT64, DType, HostArray, extremes
 from cudaep._primitives import Datum, Dim, Shape, Sym, Tensor, dims
@@ -152,6 +152,35 @@ def live_ops(root: Region, outputs: Sequence[Op]) -> set[Op]:
     return live
 
 
+@dataclass(frozen=True, eq=False)
+class TaggedUnion:
+    """A value that is one of several `members`, which differ in rank, in type, or in being an empty optional.
+
+    Those that it is not hold placeholders. The tag is the length of `marker`, a tensor with no elements, so whatever
+    carries, joins or delivers a size does the same for a tag.
+    """
+
+    marker: Op
+    members: tuple[Datum, ...]
+
+    @property
+    def tag(self) -> Dim:
+        """The position of the member that it is."""
+        return self.marker.shape[0]
+
+    def holds(self, position: int) -> Dim:
+        """The condition that it is this member. That of an If's result is the If's own, where that can be."""
+        if len(self.members) > 2:
+            return dims.equal(self.tag, position)
+        low, high = dims.bounds(self.tag)
+        is_second = self.tag if low >= 0 and high <= 1 else dims.negate(dims.equal(self.tag, 0))
+        return is_second if position else dims.negate(is_second)
+
+
+Traced: TypeAlias = Datum | TaggedUnion
+"""Whatever an ONNX value can hold while tracing. Operators see only one member of a union at a time."""
+
+
 class InputDim(NamedTuple):
     """A run-time dimension of an input: the tensor, the axis, and a size that it was seen to have."""
 
@@ -218,7 +247,7 @@ class Carry:
 class Held(NamedTuple):
     """A carried value as the body sees it. One with a `step` has no `carries`: it follows from the trip number."""
 
-    value: Datum
+    value: Traced
     step: int | None
     carries: list[Carry]
 
@@ -239,6 +268,10 @@ class Loop:
     trips: Op = field(init=False)
     proceed: Op = field(init=False)
     carries: list[Carry] = field(default_factory=list)
+    has_unions: bool = False
+    """Whether a carried value has been seen to change its rank, or to fill an optional."""
+    is_peeled: bool = False
+    """Whether the body is traced twice, for the first trip and for the others."""
     activity: Op | None = None
     """A reduction that asks whether any row is active, if the other rows stay as they are."""
     state: list[Held] = field(default_factory=list)

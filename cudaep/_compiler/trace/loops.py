@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cudaep import _primitives as p
-from cudaep._compiler.trace import forms, views
+from cudaep._compiler.trace import branches, forms, views
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.ir import PACK_LIMIT, Carry, Held, Loop, Op, Region, sources, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Carry, Held, Loop, Op, Region, TaggedUnion, Traced, sources, traced
 from cudaep._dtypes import BOOL, INT32, INT64, DType
 from cudaep._errors import UncompilableError
 from cudaep._graph import MAP
 from cudaep._ops.bodies import Iteration
-from cudaep._primitives import Datum, Dim, Shape, Tensor, dims
+from cudaep._ops.operands import flattened
+from cudaep._primitives import Dim, Shape, Sym, Tensor, dims
 
 _MOST_TRIPS = 2**48
 """Days of running. The bound keeps index arithmetic on the trip number provably free of overflow."""
@@ -27,15 +28,18 @@ _MOST_BYTES_AHEAD = 1 << 26
 """Scan outputs are sized from a constant trip count only up to this. M is often just the largest int64."""
 
 
+Rows = Sequence[Tensor | TaggedUnion] | None
+
+
 class Trip(NamedTuple):
     """The results of one trip of a body. `rows` is None if it always faults."""
 
     proceed: Tensor | None
-    state: list[Datum]
-    rows: Sequence[Tensor] | None
+    state: list[Traced]
+    rows: Rows
 
 
-Body = Callable[[Dim, list[Datum]], Trip]
+Body = Callable[[Dim, list[Traced]], Trip]
 
 
 @dataclass
@@ -46,7 +50,7 @@ class _Guess:
     """
 
     name: str
-    first: Datum
+    first: Traced
     step: int | None = None
     may_have_step: bool = True
     varying: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -57,17 +61,17 @@ class _Guess:
 def trace_loop(
     builder: Builder,
     loop: Loop,
-    state: Sequence[Datum],
+    state: Sequence[Traced],
     body: Body,
     is_exact: bool = False,
     model: Iteration | None = None,
     invariant: Collection[int] = (),
-) -> list[Datum]:
+) -> list[Traced]:
     """Record a loop, and give its final state followed by its scan outputs.
 
     The body is first traced as if every carried value kept its shape. If the next state shows that one changes its
     shape, or only counts, or never changes, the body is traced again on that assumption, until a pass confirms what it
-    assumed.
+    assumed. One that changes its rank, or fills an optional, becomes a union of all that it can be.
 
     `is_exact` says that the limit is the length of some tensor, so that the scan outputs may be sized from it. `model`
     is None for a loop inside an operator. `invariant` lists the carried values that are known never to change.
@@ -77,7 +81,7 @@ def trace_loop(
         _Guess(f"the carried value '{name}'", first, 0 if k in invariant else None)
         for k, (name, first) in enumerate(zip(names, state, strict=True))
     ]
-    first_rows: Sequence[Tensor] | None = None
+    first_rows: Rows = None
     start = dims.newest(dims.symbol(0, 0))
     if not builder.region.loop_depth:
         builder.passes = itertools.count()
@@ -88,7 +92,7 @@ def trace_loop(
         with builder.inside(loop.body):
             try:
                 trip = body(loop.trip.as_dim(), attempt.state)
-                first_rows = first_rows if number else trip.rows
+                first_rows = first_rows if number else rows_of_first(builder, trip, body, attempt.state)
                 following = [
                     forms.match(builder, new, old, guess.name)
                     for new, old, guess in zip(trip.state, attempt.state, guesses, strict=True)
@@ -102,7 +106,23 @@ def trace_loop(
             return attempt.results()
         for guess, new in zip(guesses, following, strict=True):
             guess.first = forms.match(builder, guess.first, new, guess.name)
+            loop.has_unions |= isinstance(new, TaggedUnion)
     raise UncompilableError(f"the shapes of its carried values do not settle in {_MOST_PASSES} passes")
+
+
+def first_trip(builder: Builder, body: Body, state: Sequence[Traced]) -> Trip:
+    """The results of trip 0, for their forms alone. It is traced into a region that is no part of the program."""
+    with builder.inside(region := Region(builder.region)):
+        try:
+            return body(0, list(state))
+        finally:
+            region.is_open = False
+
+
+def rows_of_first(builder: Builder, trip: Trip, body: Body, state: Sequence[Traced]) -> Rows:
+    """The rows that the first trip would give, from a `trip` of any number. That number may settle their ranks."""
+    has_unions = any(isinstance(row, TaggedUnion) for row in trip.rows or ())
+    return first_trip(builder, body, state).rows if has_unions else trip.rows
 
 
 class _Pass:
@@ -121,7 +141,9 @@ class _Pass:
         self._trips = loop.trips.as_dim((0, most))
         self._groups: dict[int, Carry] = {}
         self._carries: dict[tuple[int, int], list[Carry]] = {}
-        self._outputs: list[Callable[[], Tensor]] = []
+        self._outputs: list[Callable[[], Traced]] = []
+        self._last_tags: dict[int, int] = {}
+        """The member that a union is in the end, if every trip makes it that one and there is sure to be a trip."""
         with builder.inside(loop.body):
             self.state = [self._enter(k, guess) for k, guess in enumerate(guesses)]
 
@@ -140,7 +162,7 @@ class _Pass:
         carry.result.as_dim((0, most))
         return carry
 
-    def _enter(self, k: int, guess: _Guess) -> Datum:
+    def _enter(self, k: int, guess: _Guess) -> Traced:
         if guess.step is not None:
             return _stepped(guess, self._loop.trip.as_dim())
         tensors = []
@@ -161,7 +183,7 @@ class _Pass:
             self._carries[k, leaf] = carries
         return forms.rebuild(guess.first, tensors)
 
-    def holds(self, following: list[Datum]) -> bool:
+    def holds(self, following: list[Traced]) -> bool:
         """Whether the guesses hold for the next trip. Those that do not are weakened."""
         held, groups = True, dict[Any, int]()
         for guess, old, new in zip(self._guesses, self.state, following, strict=True):
@@ -172,15 +194,17 @@ class _Pass:
                 continue
             if step is not None and guess.may_have_step:
                 guess.step, guess.varying, held = step, {}, False
-            elif type(old) is not type(new):
+            elif forms.structure(old) != forms.structure(new):
                 guess.varying, guess.in_memory, held = {}, set(), False
+                if isinstance(new, TaggedUnion) and (tag := forms.tag_among(old, new)) != new.tag:
+                    guess.varying[0, 0] = groups.setdefault((tag, new.tag), len(groups))
             else:
                 held &= self._shapes_hold(guess, old, new, groups)
         return held and len(groups) == len(self._groups)
 
-    def _shapes_hold(self, guess: _Guess, old: Datum, new: Datum, groups: dict[Any, int]) -> bool:
+    def _shapes_hold(self, guess: _Guess, old: Traced, new: Traced, groups: dict[Any, int]) -> bool:
         held = True
-        for leaf, (before, after) in enumerate(forms.paired(old, new, guess.name)):
+        for leaf, (before, after) in enumerate(forms.paired(old, new)):
             for axis, pair in enumerate(zip(before.shape, after.shape, strict=True)):
                 known = (leaf, axis) in guess.varying
                 if known or pair[0] != pair[1]:
@@ -191,7 +215,7 @@ class _Pass:
                 held = False
         return held
 
-    def _step(self, guess: _Guess, old: Datum, new: Datum) -> int | None:
+    def _step(self, guess: _Guess, old: Traced, new: Traced) -> int | None:
         if forms.same(old, new):
             return 0
         if not (isinstance(old, Op) and isinstance(new, Op) and old.dtype in (INT64, INT32)):
@@ -206,7 +230,7 @@ class _Pass:
         return step if isinstance(step, int) and abs(step) < 2**31 else None
 
     def close(
-        self, following: list[Datum], trip: Trip, is_exact: bool, model: Iteration | None, first_rows: Any
+        self, following: list[Traced], trip: Trip, is_exact: bool, model: Iteration | None, first_rows: Rows
     ) -> None:
         """Complete the loop from a pass that has held: the next values, the condition and the scan outputs."""
         builder, loop = self._builder, self._loop
@@ -228,8 +252,12 @@ class _Pass:
         if trip.rows is None and model is not None:
             rows = [model.row_after_no_trips(k, None) for k in range(len(model.scan_outputs))]
             self._outputs = [_deferred(self._outer_empty(dtype, (0, *shape))) for dtype, shape in rows]
-        for index, row in enumerate(map(traced, trip.rows or ())):
-            if model is not None and not all(map(self._is_from_outside, row.shape)):
+        for index, given in enumerate(trip.rows or ()):
+            row = given if isinstance(given, TaggedUnion) else traced(given)
+            if isinstance(row, TaggedUnion):
+                assert model is not None
+                self._collect_union(row, model, index, first_rows)
+            elif model is not None and not all(map(self._is_from_outside, row.shape)):
                 self._collect_checked(row, model, index, first_rows)
             elif loop.path == MAP and not all(map(self._is_invariant, row.shape)):
                 self._outputs.append(_deferred(self._collect_flat(row)))
@@ -241,6 +269,9 @@ class _Pass:
             loop.state[k].carries.extend(carries)
         if counted and isinstance(loop.limit, int):
             self._trips = max(loop.limit, 0)
+        if all(not isinstance(x, Sym) and x for x in loop.body.conditions):
+            tags = {k: x.tag for k, x in enumerate(following) if isinstance(x, TaggedUnion)}
+            self._last_tags = {k: tag for k, tag in tags.items() if isinstance(tag, int)}
 
     def _is_from_outside(self, dim: Dim) -> bool:
         """Whether `dim` is known after no trips as well. What the body computes is not, even if it is hoisted."""
@@ -264,13 +295,18 @@ class _Pass:
             carry.next = traced(p.concat([carry.inner, p.unsqueeze(row, [0])], 0))
             self._outputs.append(_deferred(carry.result))
 
-    def _collect_checked(self, row: Op, model: Iteration, index: int, first_rows: Any) -> None:
+    def _after_no_trips(self, model: Iteration, index: int, inferred: Op | None) -> Shape:
+        """The shape that a scan output's rows have if there are none."""
+        known = model.row_after_no_trips(index, inferred)[1]
+        pairs = zip(known if inferred is None else inferred.shape, known, strict=True)
+        return tuple(dim if self._is_from_outside(dim) else fallback for dim, fallback in pairs)
+
+    def _collect_checked(self, row: Op, model: Iteration, index: int, first_rows: Rows) -> None:
         """Collect a row whose shape the body computes, with a check that it is the same on every trip."""
         trip = self._loop.trip.as_dim()
-        inferred = first_rows[index] if first_rows and first_rows[index].rank == row.rank else row
-        pairs = zip(inferred.shape, model.row_after_no_trips(index, inferred)[1], strict=True)
-        outside = [dim if self._is_from_outside(dim) else fallback for dim, fallback in pairs]
-        sizes = list(map(self._carry_dim, outside))
+        first = first_rows[index] if first_rows else None
+        inferred = first if isinstance(first, Op) and first.rank == row.rank else row
+        sizes = list(map(self._carry_dim, self._after_no_trips(model, index, inferred)))
         earlier = tuple(size.inner.as_dim() for size in sizes)
         same = dims.any_of(dims.equal(trip, 0), dims.all_of(*map(dims.equal, earlier, row.shape)))
         model.require_same_row(same, index, Op("empty", (), None, row.dtype, earlier), row)
@@ -280,11 +316,42 @@ class _Pass:
         flat, shape = self._collect_flat(row), [size.result.as_dim() for size in sizes]
         self._outputs.append(lambda: p.reshape(flat, (self._trips, *shape)))
 
+    def _collect_union(self, row: TaggedUnion, model: Iteration, index: int, first_rows: Rows) -> None:
+        """Collect a row whose rank shows only at run time, with a check that its shape is the same on every trip."""
+        builder, members = self._builder, list(map(traced, row.members))
+        if len({x.dtype for x in members}) > 1:
+            raise UncompilableError(f"the scan output '{model.scan_outputs[index].name}' changes its type")
+        sizes = [[self._carry_dim(0) for _ in x.shape] for x in forms.leaves(row)]
+        for x, own in zip(forms.leaves(row), sizes, strict=True):
+            for size, dim in zip(own, x.shape, strict=True):
+                _require_extent(dim, dims.MAX_EXTENT)
+                size.next = builder.scalar(dim, INT64)
+        (tag, _), *shapes = sizes
+        earlier = forms.union(tag.inner.as_dim(), members)
+        for (j, before), (k, now) in itertools.product(enumerate(shapes), enumerate(members)):
+            shape = tuple(size.inner.as_dim() for size in before)
+            applies = dims.all_of(self._loop.trip.as_dim() > 0, earlier.holds(j), row.holds(k))
+            same = j == k and dims.all_of(*map(dims.equal, shape, now.shape))
+            model.require_same_row(
+                dims.any_of(dims.negate(applies), same), index, Op("empty", (), None, now.dtype, shape), now
+            )
+        elements = branches.trace_value(builder, lambda: flattened(traced(forms.member(builder, row))))
+        flat, first = self._collect_flat(traced(elements)), first_rows[index] if first_rows else None
+        unmade = self._after_no_trips(model, index, first if isinstance(first, Op) else None)
+
+        def rows() -> Tensor:
+            if builder.decide(dims.equal(self._trips, 0)):
+                return p.full((0, *unmade), 0, flat.dtype)
+            last = forms.position(builder, forms.union(tag.result.as_dim(), members))
+            return p.reshape(flat, (self._trips, *(size.result.as_dim() for size in shapes[last])))
+
+        self._outputs.append(lambda: branches.trace_value(builder, rows))
+
     def _collect_flat(self, row: Op) -> Op:
         """The elements of all the trips' rows, one after another."""
         total = self._carry_dim(0, _MOST_TRIPS)
         carry = self._carry(self._outer_empty(row.dtype, (0,)), (total.inner.as_dim(),), (total.result.as_dim(),))
-        carry.next = traced(p.concat([carry.inner, p.reshape(row, (row.size,))], 0))
+        carry.next = traced(p.concat([carry.inner, flattened(row)], 0))
         total.next = self._builder.scalar(carry.next.shape[0], INT64)
         return carry.result
 
@@ -292,7 +359,7 @@ class _Pass:
         with self._builder.inside(self._outer):
             return views.empty(self._builder, dtype, shape)
 
-    def results(self) -> list[Datum]:
+    def results(self) -> list[Traced]:
         """Record the completed loop, and give its final state and its scan outputs."""
         self._builder.append(
             Op("loop", (), self._loop, BOOL, (), [] if self._loop.limit is None else [self._loop.limit])
@@ -300,21 +367,22 @@ class _Pass:
         state = [self._leave(k, guess) for k, guess in enumerate(self._guesses)]
         return [*state, *(output() for output in self._outputs)]
 
-    def _leave(self, k: int, guess: _Guess) -> Datum:
+    def _leave(self, k: int, guess: _Guess) -> Traced:
         if guess.step is not None:
             return _stepped(guess, self._trips)
         tensors = []
         for leaf, first in enumerate(forms.leaves(guess.first)):
             results = [carry.result for carry in self._carries[k, leaf]]
             tensors.append(results[0] if results[0].shape else views.pack(self._builder, results, first.shape))
-        return forms.rebuild(guess.first, tensors)
+        value = forms.rebuild(guess.first, tensors)
+        return value.members[self._last_tags[k]] if isinstance(value, TaggedUnion) and k in self._last_tags else value
 
 
 def _deferred(x: Tensor) -> Callable[[], Tensor]:
     return lambda: x
 
 
-def _stepped(guess: _Guess, trips: Dim) -> Datum:
+def _stepped(guess: _Guess, trips: Dim) -> Traced:
     if not guess.step:
         return guess.first
     first = traced(guess.first)

@@ -30,7 +30,7 @@ _ALWAYS_SCALARS = 4
 _MOST_SERIAL_UPDATES, _COPIES_PER_UPDATE = 16, 1 << 14
 """A GPU copies about so many elements in the time that one thread takes for an update."""
 
-_MOST_DIMS_READ, _MOST_ITEMS = 64, 10_000
+_MOST_DIMS_READ, _MOST_LENGTHS, _MOST_ITEMS = 64, 8, 10_000
 
 
 class Tracer(Backend):
@@ -40,6 +40,7 @@ class Tracer(Backend):
     """
 
     takes_formulas = True
+    is_tracing = True
 
     def __init__(self, may_assume: Callable[[str], bool], memory_limit: int, is_gpu: bool = False) -> None:
         self.builder = Builder()
@@ -80,10 +81,37 @@ class Tracer(Backend):
         return views.pack(self.builder, [self.builder.scalar(dim, INT64) for dim in given], (len(given),))
 
     def read_dims(self, tensors: Sequence[Op]) -> list[list[Dim]]:
+        tensors = list(map(self._of_decided_length, tensors))
         if any(x.value is None and x.count > _MOST_DIMS_READ for x in tensors):
             raise UncompilableError("it takes a list of integers that is long, or whose length changes at run time")
         self.expect_items(int(sum(x.count for x in tensors)))
         return [[element.as_dim() for element in views.elements(self.builder, x)] for x in tensors]
+
+    def _of_decided_length(self, x: Op) -> Op:
+        """A short list whose length changes, such as a slice of a shape, under each length that it can have."""
+        low, high = dims.bounds(x.size)
+        if x.rank != 1 or not x.dims or high > _MOST_LENGTHS:
+            return x
+        length = next((n for n in range(max(low, 0), high) if self.decide(dims.equal(x.size, n))), high)
+        return self.narrow(x, 0, 0, length, 1)
+
+    def read_extents(self, x: Op) -> list[Dim]:
+        def extent(element: Op) -> Dim:
+            if element.kind in ("constant", "dim") or element.symbol is not None:
+                return element.as_dim()
+            # The bounds go on a copy. The element may be the model's own, and be read where nothing has checked it.
+            return self.builder.add("map", [element], "cast", INT64, ()).as_dim((0, dims.MAX_EXTENT))
+
+        return list(map(extent, views.elements(self.builder, x)))
+
+    def decide(self, condition: Dim) -> bool:
+        answer = self.builder.decide(condition)
+        self.builder.region.pinned = True  # Addresses may rely on the answer, as they do on a check.
+        return answer
+
+    def uniform(self, x: Op) -> int | None:
+        low, high, _ = self._ranges.of(x)
+        return low if low == high else None
 
     def expect_items(self, count: int) -> None:
         if count > _MOST_ITEMS:

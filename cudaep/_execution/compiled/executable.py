@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cudaep._compiler.program import Check, Delivery, Known, Program, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler.program import Check, Delivery, Known, Program, SequenceSpec, TensorSpec
 from cudaep._devices import Array, Device
 from cudaep._devices.cpu.device import CpuDevice
-from cudaep._devices.meter import ITEM_BYTES
-from cudaep._dtypes import INT64
+from cudaep._dtypes import INT64, DType
 from cudaep._errors import RunError
+from cudaep._execution.compiled import packing
 from cudaep._execution.run import Run
 from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Trips, Work
 from cudaep._primitives import eager_rules
@@ -91,8 +91,8 @@ class Instance(ABC):
 
     def _arguments(self, run: Run, inputs: Sequence[Raw], bound: Mapping[int, Array] | None) -> Arguments:
         device, program = self._device, self._program
-        if program.inputs.stacked:
-            inputs = [self._stack(x) if k in program.inputs.stacked else x for k, x in enumerate(inputs)]
+        if packed := program.inputs.packed:
+            inputs = [packing.pack(device, packed[k], x) if k in packed else x for k, x in enumerate(inputs)]
         arrays: list[Any] = []
         for raw in inputs:
             if type(raw) is RawSequence:
@@ -118,15 +118,6 @@ class Instance(ABC):
             numbers += addresses
         return arrays, outputs, numbers + parameters if self._has_parameters else numbers
 
-    def _stack(self, items: Any) -> Array:
-        device, shape = self._device, (len(items), *items[0].shape)
-        if all(isinstance(item, np.ndarray) for item in items):
-            device.meter.require(math.prod(shape) * items.dtype.itemsize, (items.dtype, shape))
-            return np.stack(items)
-        parts = [device.upload(x) if isinstance(x, np.ndarray) else eager_rules.contiguous(device.xp, x) for x in items]
-        device.helper.concat_output(parts, stacked := device.empty(shape, items.dtype))
-        return stacked
-
     def _place(self, position: int, array: Array) -> Array:
         """One element from the host, such as M or the condition, stays in pinned memory for the kernel to read."""
         if not isinstance(array, np.ndarray):
@@ -146,7 +137,7 @@ class Instance(ABC):
         if program.has_assumptions or not specs or any(specs[k] != (x.dtype, x.shape) for k, x in bound.items()):
             return {}
         for index, array in bound.items():
-            position, start = sum(len(_tensors(spec)) for spec in specs[:index]), self._device.address(array)
+            position, start = sum(len(packing.tensors(spec)) for spec in specs[:index]), self._device.address(array)
             pairs = enumerate(zip(inputs, addresses, strict=True))
             overlaps = [(k, at) for k, (x, at) in pairs if at < start + array.nbytes and start < at + x.nbytes]
             # On CUDA, generated code counts on the alignment of fresh memory for its 16-byte stores.
@@ -178,6 +169,9 @@ class Instance(ABC):
         device, arrays, sources, copies = self._device, outputs[destination.span], [], []
         for k, buffer, spec, is_appended in destination.growing:
             dtype, shape = destination.tensors[k].dtype, [next(numbers) for _ in destination.tensors[k].shape]
+            if is_appended and isinstance(spec, SequenceSpec) and spec.ragged:
+                arrays[k] = Growing(shape[0], functools.partial(self._rows, buffer, dtype, shape))
+                continue
             if is_appended and all(shape):
                 arrays[k] = Growing(shape[0], functools.partial(self._tail, buffer, spec, shape))
                 continue
@@ -189,18 +183,17 @@ class Instance(ABC):
             device.helper.copy(sources, copies)
         if destination.has_only_tensors:
             return arrays
-        each, specs = iter(arrays), destination.delivery.specs
-        parts = [[next(each) for _ in _tensors(spec)] for spec in specs]
-        stacks = (x[0] for spec, x in zip(specs, parts, strict=True) if isinstance(spec, SequenceSpec) and spec.stacked)
-        items = sum(rows.shape[0] for rows in stacks if not isinstance(rows, Growing))
-        device.meter.require(items * ITEM_BYTES, f"handing out the {items} items of its sequences")
-        return list(map(_assemble, specs, parts))
+        return packing.unpack(device, destination.delivery.specs, arrays)
 
-    def _tail(self, buffer: int, spec: Any, shape: Sequence[int], start: int) -> Raw:
-        rows = self._device.empty((shape[0] - start, *shape[1:]), spec.dtype)
+    def _tail(self, buffer: int, spec: Any, shape: Sequence[int], start: int) -> Any:
+        return packing.unpack(self._device, [spec], [self._rows(buffer, spec.dtype, shape, start)])[0]
+
+    def _rows(self, buffer: int, dtype: DType, shape: Sequence[int], start: int) -> Array:
+        """A copy of the rows of a growing buffer from `start` on."""
+        rows = self._device.empty((shape[0] - start, *shape[1:]), dtype)
         if rows.size:
             self._device.helper.copy([self._bytes(buffer, start * rows.nbytes // rows.shape[0], rows.nbytes)], [rows])
-        return _assemble(spec, [rows])
+        return rows
 
 
 class _Destination:
@@ -209,12 +202,13 @@ class _Destination:
     def __init__(self, delivery: Delivery, device: Device) -> None:
         self.delivery, self._device, watch = delivery, device, delivery.watch
         appended = [name in watch.appended for name in watch.names] if watch else [False] * len(delivery.specs)
-        owners = [(x, *pair) for pair in zip(delivery.specs, appended, strict=True) for x in _tensors(pair[0])]
+        pairs = zip(delivery.specs, appended, strict=True)
+        owners = [(x, spec, is_appended) for spec, is_appended in pairs for x in packing.tensors(spec)]
         self.tensors: list[Any] = [tensor for tensor, _, _ in owners]
         self.span = slice(delivery.first, delivery.first + len(self.tensors))
         self.has_only_tensors = all(isinstance(spec, TensorSpec) for spec in delivery.specs)
         self.growing = [
-            (k, buffer, spec, is_appended and (isinstance(spec, TensorSpec) or getattr(spec, "stacked", False)))
+            (k, buffer, spec, is_appended and packing.has_rows(spec))
             for k, (buffer, (_, spec, is_appended)) in enumerate(zip(delivery.growing, owners, strict=True))
             if buffer is not None
         ]
@@ -245,13 +239,3 @@ class _Destination:
         rows = self._device.empty((_STEPS_PER_BATCH, *shape), dtype)
         start, pitch = self._device.address(rows), math.prod(shape) * dtype.itemsize
         return [rows[k, ...] for k in range(_STEPS_PER_BATCH)], [start + k * pitch for k in range(_STEPS_PER_BATCH)]
-
-
-def _tensors(spec: Spec) -> Sequence[TensorSpec]:
-    return (spec,) if isinstance(spec, TensorSpec) else spec.items if isinstance(spec, SequenceSpec) else ()
-
-
-def _assemble(spec: Spec, arrays: list[Array]) -> Any:
-    if not isinstance(spec, SequenceSpec) or (arrays and isinstance(arrays[0], Growing)):
-        return arrays[0] if arrays else None
-    return RawSequence(spec.dtype, (arrays[0][k, ...] for k in range(arrays[0].shape[0])) if spec.stacked else arrays)
