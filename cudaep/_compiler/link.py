@@ -73,6 +73,7 @@ class _Linker:
         self._code, self._lowered, self._memory = code, lowered, memory
         self._deliveries = {x: k for k, x in enumerate(lowered.deliveries)}
         self.constants: _Table[out.Constant] = _Table()
+        self._expressions: _Table[out.Expression] = _Table()
         self.checks: _Table[out.Check] = _Table()
         for check in code.checks:  # Generated code has numbered these.
             self._check(check)
@@ -86,6 +87,27 @@ class _Linker:
     def _growing(self, buffer: Buffer) -> int:
         return self._code.layout.moving[buffer]  # type: ignore[no-any-return]
 
+    def _variable(self, scalar: Variable) -> int:
+        return self._lowered.parameters.index(scalar)
+
+    def _size(self, dim: Dim) -> int:
+        def make() -> out.Expression:
+            if not isinstance(dim, Sym):
+                return out.Expression("constant", None, data=int(dim))
+            terms = tuple((factor, tuple(map(self._atom, monomial))) for monomial, factor in dim.terms.items())
+            return out.Expression("polynomial", None, tuple(k for _, atoms in terms for k in atoms), terms)
+
+        atom = dim.atom if isinstance(dim, Sym) else None
+        return self._expressions.position(dim, make) if atom is None else self._atom(atom)
+
+    def _atom(self, atom: dims.Atom) -> int:
+        def make() -> out.Expression:
+            if atom.args:
+                return out.Expression(atom.op, None, tuple(map(self._size, atom.args)))
+            return out.Expression("value", None, data=self._variable(atom.source))
+
+        return self._expressions.position(atom, make)
+
     def delivery(self, statement: s.Deliver) -> out.Delivery:
         growing = tuple(self._growing(x) if x.size is None else None for x in statement.buffers)
         return out.Delivery(statement.specs, statement.first, growing, statement.watch)
@@ -95,6 +117,7 @@ class _Linker:
         layout, memory = code.layout, self._memory
         for buffer in layout.constants:
             self._constant(buffer)
+        foreseen = tuple(self._size(x.data) for x in self._lowered.deliveries[0].numbers) if memory.lent else ()
         return out.Persistent(
             frame_size=layout.size,
             argument_count=layout.argument_count,
@@ -109,6 +132,8 @@ class _Linker:
             reports={point: self._deliveries[report] for point, report in code.reports.items()},
             sections=tuple(code.sections),
             timer_slot=layout.tallies,
+            expressions=tuple(self._expressions.items),
+            foreseen=foreseen,
         )
 
 
@@ -120,7 +145,6 @@ class _StagedLinker(_Linker):
     def __init__(self, code: StagedCode, lowered: s.Lowered, memory: Memory) -> None:
         super().__init__(code, lowered, memory)
         self._values: _Table[out.Variable | out.Buffer | out.StateAddress | out.Element] = _Table()
-        self._expressions: _Table[out.Expression] = _Table()
         self._wanted = wanted_on_host(code.steps)
 
     def code(self) -> out.Staged:
@@ -155,24 +179,6 @@ class _StagedLinker(_Linker):
         return self._values.position(self._memory.slots.get(buffer, buffer), make)
 
     _growing = _buffer
-
-    def _size(self, dim: Dim) -> int:
-        def make() -> out.Expression:
-            if not isinstance(dim, Sym):
-                return out.Expression("constant", None, data=int(dim))
-            terms = tuple((factor, tuple(map(self._atom, monomial))) for monomial, factor in dim.terms.items())
-            return out.Expression("polynomial", None, tuple(k for _, atoms in terms for k in atoms), terms)
-
-        atom = dim.atom if isinstance(dim, Sym) else None
-        return self._expressions.position(dim, make) if atom is None else self._atom(atom)
-
-    def _atom(self, atom: dims.Atom) -> int:
-        def make() -> out.Expression:
-            if atom.args:
-                return out.Expression(atom.op, None, tuple(map(self._size, atom.args)))
-            return out.Expression("value", None, data=self._variable(atom.source))
-
-        return self._expressions.position(atom, make)
 
     def _expression(self, node: Expr) -> int:
         def make() -> out.Expression:

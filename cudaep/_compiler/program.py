@@ -307,6 +307,13 @@ class Persistent(NamedTuple):
     sections: tuple[Section, ...]
     timer_slot: int | None
     """In a program that times its `sections`, the slot with the address at which it adds them up."""
+    expressions: tuple[Expression, ...]
+    """Sizes, whose values are the inputs' run-time dimensions."""
+    foreseen: tuple[int, ...]
+    """The expressions of all the run-time shapes that it finishes with, if they follow from the inputs'.
+
+    The host may then lend each output's own memory to its growing buffer, and need not copy it out.
+    """
 
 
 # A program that the host follows step by step.

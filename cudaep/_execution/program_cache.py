@@ -138,6 +138,14 @@ class _Variants:
             specs.append(spec)
         return tuple(specs), sizes
 
+    def expect_changes(self, graph: Graph, inputs: Sequence[Raw]) -> None:
+        """Take each dimension that the model leaves open for one that changes, unless it is 1, as a batch may stay."""
+        for position, (raw, value) in enumerate(zip(inputs, graph.inputs, strict=True)):
+            shape, declared = getattr(raw, "shape", ()), (value.type and value.type.shape) or ()
+            for axis, (size, dim) in enumerate(zip(shape, declared, strict=False)):
+                if size != 1 and size != dim:
+                    self.changing.add((position, len(shape), axis))
+
     def _change_together(self, exact: Sequence[Spec], graph: Graph) -> None:
         """Once a dimension has changed, expect the same of all that bear its name."""
         named = [
@@ -201,6 +209,8 @@ class ProgramCache:
         """Note the inputs of an eager first run, so that what changes in the second is a variable from the start."""
         variants = self._variants(graph)
         variants.decision = tiering.FIRST_RUN
+        if sum(x.nbytes for x in self._weights.arrays) > tiering.MOST_SPECIALISED_BYTES:
+            variants.expect_changes(graph, inputs)
         with suppress(UncompilableError):
             variants.generalised(list(map(spec_of, inputs)), graph)
 

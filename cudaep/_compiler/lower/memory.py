@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cudaep._compiler.lower import statements as s
@@ -26,6 +26,7 @@ class Memory:
     """The places of a program's buffers.
 
     A temporary of constant size has an offset in the arena. One that grows has a slot, which others may share.
+    Those of the `lent` outputs are their own, so that the host can provide their memory.
 
     `swapped` buffers trade memory, so their offsets hold only at the start. As a loop on one block sees it, the
     offsets of the `shared` ones are in shared memory instead.
@@ -35,6 +36,7 @@ class Memory:
     offsets: dict[Buffer, int] = field(default_factory=dict)
     slots: dict[Buffer, int] = field(default_factory=dict)
     swapped: list[Buffer] = field(default_factory=list)
+    lent: list[Buffer] = field(default_factory=list)
     shared: set[Buffer] = field(default_factory=set)
     merged: dict[Buffer, Buffer] = field(default_factory=dict)
     ranges: Mapping[Buffer, LiveRange] = field(default_factory=dict)
@@ -71,13 +73,23 @@ def plan(program: s.Block, memory_limit: int, has_grid: bool = False) -> Memory:
     memory.swapped = [buffer for buffer in swapped if buffer.size is not None]
     # A slot grows to the largest of its buffers, so the large ones go first, and share a few.
     growing = sorted((buffer for buffer in buffers if buffer.size is None), key=lambda buffer: -born.get(buffer, 0))
-    memory.slots = _first_fit(dict.fromkeys(growing, 1), ranges)
+    memory.lent = _foreseen(program, swapped)
+    memory.slots = _first_fit({buffer: 1 for buffer in growing if buffer not in memory.lent}, ranges)
+    memory.slots |= {buffer: k for k, buffer in enumerate(memory.lent, max(memory.slots.values(), default=-1) + 1)}
     fixed = [buffer for buffer in buffers if buffer.size is not None]
     apart = _kept_apart(program, fixed, min(_MOST_APART, memory_limit // 64)) if has_grid else {}
     memory.offsets, memory.arena_size = pack([x for x in fixed if x not in apart], ranges)
     for buffer, size in apart.items():
         memory.offsets[buffer], memory.arena_size = memory.arena_size, memory.arena_size + size
     return memory
+
+
+def _foreseen(program: s.Block, swapped: Container[Buffer]) -> list[Buffer]:
+    """The outputs that grow, if all their shapes follow from the inputs' and each keeps its memory to the end."""
+    *reports, finish = (x for x in s.every(program) if isinstance(x, s.Deliver))
+    growing = [buffer for buffer in finish.buffers if buffer.size is None]
+    are_apart = len(set(growing)) == len(growing) and not any(buffer in swapped for buffer in growing)
+    return growing if are_apart and not reports and finish.reads.isdisjoint(s.assigned(program)) else []
 
 
 def _kept_apart(program: s.Block, fixed: list[Buffer], room: int) -> dict[Buffer, int]:

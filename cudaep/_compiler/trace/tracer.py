@@ -262,7 +262,8 @@ class Tracer(Backend):
 
     def _from_front(self, indices: Sequence[Op], lengths: Shape) -> list[Any]:
         shape = p.broadcast_shapes(*(index.shape for index in indices))
-        return [p.broadcast_to(p.where(i < 0, i + n, i), shape) for i, n in zip(indices, lengths, strict=False)]
+        pairs = zip(indices, lengths, strict=False)
+        return [p.broadcast_to(i if self._ranges.of(i).low >= 0 else p.where(i < 0, i + n, i), shape) for i, n in pairs]
 
     def gather(self, x: Op, indices: Sequence[Op], axis: int, shape: Shape) -> Op:
         indices = self._from_front(indices, x.shape[axis:])

@@ -19,6 +19,7 @@ from cudaep._devices.meter import LEAST_METERED_BYTES
 from cudaep._dtypes import INT64
 from cudaep._execution.compiled import memory
 from cudaep._execution.compiled.executable import Executable, Instance, failure
+from cudaep._execution.compiled.foreseen import Foreseen
 from cudaep._execution.compiled.staged import LIBRARIES
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, Trips, Work
@@ -55,6 +56,7 @@ class PersistentExecutable(Executable):
         self.launch = (
             self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(*translation_units(program))
         )
+        self.foreseen = Foreseen(program, code, device) or None
         self.slots: dict[int, int] = {
             **code.presets,
             **dict(zip(code.constant_slots, map(device.address, constants), strict=True)),
@@ -121,6 +123,7 @@ class PersistentInstance(Instance):
         launch = self._executable.launch
         slots[:] = self._blank
         self._pack(slots, _FIRST_ARGUMENT, *numbers)
+        lent = None if (foreseen := self._executable.foreseen) is None else foreseen.lend(numbers, slots, outputs)
         if self._program.arena_size >= LEAST_METERED_BYTES:
             run.meter.charge(self._arena)
         if heap is not None:
@@ -141,7 +144,11 @@ class PersistentInstance(Instance):
             if loop and not around:
                 run.reach(code.loops[loop - 1], made, limit)
             if stop == _FINISHED:
-                results = self._results(run, outputs, self._scratch)
+                results = outputs if lent else self._results(run, outputs, self._scratch)
+                # A buffer that held something larger on the way has moved to the heap.
+                for array, slot, address in lent or ():
+                    if slots[slot] != address and array.size:
+                        self._device.helper.copy([self._bytes(slot, 0, array.nbytes)], [array])
                 if heap is not None:
                     heap.consolidate()
                 return results

@@ -12,49 +12,17 @@ import numpy as np
 
 from cudaep._compiler import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler import program as p
-from cudaep._devices import BLOCK_THREADS, Array, CudaDevice, Kernel, Matrix, host_namespace
+from cudaep._devices import BLOCK_THREADS, Array, CudaDevice, Kernel, Matrix
 from cudaep._devices.cuda.gemm import is_for_cublas
 from cudaep._dtypes import HALVES, INT64, DType
 from cudaep._execution.compiled import memory
 from cudaep._execution.compiled.executable import Arguments, Executable, Instance, failure
+from cudaep._execution.compiled.formulas import formulas_of
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, Trips, Work
-from cudaep._primitives import dims, eager_rules
 
 _TRIPS_PER_LOOK = 4096
 """A loop that has no other reason to wait looks this often for a check that has failed on the device."""
-
-Formula = Callable[[list[Any]], Any]
-"""An expression, as a function of the list of values."""
-
-_OPERATORS = {"less": operator.lt, "bitwise_and": operator.and_}
-"""What a loop's condition is made of. On NumPy's scalars these are many times quicker than the eager rules."""
-
-
-def _formula(expression: p.Expression, earlier: Sequence[Formula]) -> Formula:
-    op, dtype, _, data = expression
-    args = [earlier[k] for k in expression.args]
-    match op:
-        case "constant":
-            return lambda _: data
-        case "value":
-            return operator.itemgetter(data) if dtype is not None else lambda v: dims.wrapped(int(v[data]))
-        case "polynomial":
-            terms = [(factor, [earlier[k] for k in atoms]) for factor, atoms in data]
-            return lambda v: dims.wrapped(sum(factor * math.prod(x(v) for x in atoms) for factor, atoms in terms))
-        case "bytes":
-            return lambda v: data * math.prod(arg(v) for arg in args)
-        case "index":
-            return lambda v: np.int64(args[0](v))
-        case "cast":
-            return lambda v: np.asarray(args[0](v)).astype(dtype)[()]
-    if dtype is None:
-        return lambda v: dims.wrapped(int(dims.BUILDERS[op](*(arg(v) for arg in args))))
-    if op in _OPERATORS:
-        function, (a, b) = _OPERATORS[op], args
-        return lambda v: function(a(v), b(v))
-    xp = host_namespace()
-    return lambda v: np.asarray(eager_rules.apply(xp, op, [np.asarray(arg(v)) for arg in args], dtype))[()]
 
 
 def _gemm(
@@ -107,11 +75,10 @@ class StagedExecutable(Executable):
         kernels = dict(zip(names, device.load_kernels(program.source, names), strict=True)) if names else {}
         self.launches = {x: self._prepare(x, kernels[x.kernel]) for x in _launches(code.steps)}
         self.on_device = {k: x for k, x in enumerate(code.values) if isinstance(x, p.Variable) and x.slot is not None}
-        self.formulas: list[Formula] = []
+        self.formulas = formulas_of(code.expressions)
         self.needs: list[frozenset[int]] = []
         """The device's variables that each expression reads."""
         for x in code.expressions:
-            self.formulas.append(_formula(x, self.formulas))
             own = frozenset([x.data] if x.op == "value" and x.data in self.on_device else [])
             self.needs.append(own.union(*(self.needs[k] for k in x.args)))
 
