@@ -164,6 +164,9 @@ class SymbolicSession(Backend):
             return Shadow(np.zeros(self._sizes(shape), dtype), shape)
         return self._result(rules.dot(self._xp, a.array, b.array, batch, contracted, self._sizes(shape), dtype), shape)
 
+    def block_dot(self, operands, bits, shape):
+        return self._result(rules.block_dot(self._xp, *(x.array for x in operands), bits=bits), shape)
+
     def repeat(self, count, step, state, keep, until):
         shapes = [x.shape for x in state]
         kept = [np.empty(self._sizes([count, *x.shape]), x.dtype) for x in state[:keep]]
