@@ -495,7 +495,7 @@ class Program:
     prelude: str
     """The definitions that each kernel's source needs before it."""
     kernels: Mapping[str, str]
-    """The source of each kernel, or in C of each function. A stage's is named by a hash of its text, alike in any program."""
+    """The source of each kernel, or C function. A stage's is named by a hash of its text, alike in any program."""
     code: Persistent | Staged
     arena_size: int
     constants: tuple[Constant, ...]

@@ -78,7 +78,7 @@ def format_of(file: object) -> str:
 
 
 def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
-    path, inline = _path_of(model), {}
+    path, inline = _path_of(model), dict[bytes, HostArray]()
     if isinstance(model, onnx.ModelProto):
         proto = model
     elif (found := _read_large(model)) is not None:

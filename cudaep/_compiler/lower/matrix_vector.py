@@ -14,7 +14,7 @@ from typing import NamedTuple
 from cudaep._compiler.lower.expressions import ATOMS, Access, magnitude, walk
 from cudaep._compiler.lower.statements import Stage
 from cudaep._devices import WARP
-from cudaep._dtypes import BOOL, FLOATS, INT32
+from cudaep._dtypes import BOOL, FLOATS, INT8, INT32, UINT8
 from cudaep._primitives import Dim, dims
 from cudaep._primitives.elementwise import CONVERSIONS
 
@@ -48,6 +48,8 @@ class MatrixVector(NamedTuple):
     columns: int
     depth: int
     total_bytes: int
+    in_fours: bool
+    """Whether its terms go through `dp4a`."""
 
     def extent(self, *axes: int | None) -> Dim:
         return dims.product(self.extents[axis] for axis in axes if axis is not None)
@@ -113,11 +115,20 @@ def find(stage: Stage, blocks: int) -> MatrixVector | None:
     if matrix is None or vector is None or 1 not in (matrix.stride(columns), matrix.stride(depth)):
         return None
     batch = tuple(axis for axis in extents if axis not in (rows, columns, depth))
-    found = MatrixVector(extents, matrix, vector, batch, rows, columns, depth, dtype.itemsize)
+    in_fours = byte_factors(stage) is not None and extents[depth] % 4 == 0
+    found = MatrixVector(extents, matrix, vector, batch, rows, columns, depth, dtype.itemsize, in_fours)
     is_wide = blocks > 1 and found.size(*batch, columns) >= 2 * blocks
     has_few_rows = found.size(*owns[small]) <= (_FEW_ROWS_ON_A_GRID if is_wide else _FEW_ROWS)
     is_deep = found.size(depth) >= _SHORTEST_DEPTH or not isinstance(extents[depth], int)
     return found if has_few_rows and is_deep and found.size(*extents) >= _FEWEST_TERMS else None
+
+
+def byte_factors(stage: Stage) -> tuple[Access, Access] | None:
+    """The unsigned and the signed factor, if a product's terms are those that `dp4a` takes four at a time."""
+    assert stage.reduction is not None
+    casts = (x.args[0] for x in stage.reduction.value.args if x.op == "cast" and x.dtype == INT32)
+    loads = {x.dtype: x.access for x in casts if x.op == "load"}
+    return (loads[UINT8], loads[INT8]) if loads.keys() == {UINT8, INT8} else None
 
 
 def dividing(most: int, *multiples: int) -> int:
@@ -151,6 +162,7 @@ class _Problem(NamedTuple):
     threads: int
     blocks: int
     is_resident: bool
+    in_fours: bool
 
 
 def layout(found: MatrixVector, threads: int, blocks: int, is_resident: bool = False) -> Layout | None:
@@ -173,6 +185,7 @@ def layout(found: MatrixVector, threads: int, blocks: int, is_resident: bool = F
         threads,
         blocks,
         is_resident,
+        found.in_fours,
     )
     return _quickest(problem)
 
@@ -205,6 +218,8 @@ def _candidates(problem: _Problem) -> Iterator[Layout]:
         shapes = list(itertools.product(range(1, min(_MOST_EACH, problem.columns) + 1), words))
     else:
         shapes = list(itertools.product(words, sorted({1, min(problem.vector_word, 4)})))
+    if problem.in_fours:
+        shapes = sorted({(columns, max(depth, 4)) for columns, depth in shapes})
     for row_lanes in _powers(min(problem.rows, threads // WARP)):
         for rows in sorted({min(-(-problem.rows // row_lanes), most) for most in (2, 4, 8)}):
             for columns, depth in shapes:

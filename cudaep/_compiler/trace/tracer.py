@@ -73,7 +73,7 @@ class Tracer(Backend):
                 self._check(fit, "{}{} is beyond memory_limit={}", (dtype.name, shape, limit))
 
     def bounded(self, x: Op, sizes: Sequence[Dim]) -> Op:
-        """A tensor that has passed `require_room`, with the bounds that this puts on those `sizes` that come from values.
+        """A tensor that has passed `require_room`, with the bounds that this puts on `sizes` that come from values.
 
         Without them, no formula of such a size could be simplified, since any step might wrap.
         """

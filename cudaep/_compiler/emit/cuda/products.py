@@ -166,10 +166,15 @@ class _Product:
             array, load, held[access] = self._loaded(access, f"in{k}")
             arrays.append(array)
             loads += load
-        at.held = held
-        a, b = map(at.value, reduction.value.args)
-        term = [*at.lines, nest.add_product(f"totals[r * {x.columns} + c]", a, b, nest.total_type)]
-        terms = unrolled("d", x.depth, unrolled("r", x.rows, unrolled("c", x.columns, term)))
+        at.held, total = held, f"totals[r * {x.columns} + c]"
+        if self._found.in_fours and (factors := matrix_vector.byte_factors(nest.stage)):
+            gather = [f"word{k} |= (unsigned)(unsigned char){held[x]} << 8 * j;" for k, x in enumerate(factors)]
+            words = ["unsigned word0 = 0, word1 = 0;", *unrolled("j", 4, ["const int d = four + j;", *gather])]
+            term, counter, step = [*words, f"{total} = dot_of_four(word0, word1, {total});"], "four", 4
+        else:
+            a, b = map(at.value, reduction.value.args)
+            term, counter, step = [*at.lines, nest.add_product(total, a, b, nest.total_type)], "d", 1
+        terms = unrolled(counter, x.depth, unrolled("r", x.rows, unrolled("c", x.columns, term)), step)
         # A step beyond the depth loads the first one again, which takes no branch.
         loads.insert(
             0, f"const long long start = {'' if is_whole else f'!({exists}) ? term : '}term + u * {self._stride};"

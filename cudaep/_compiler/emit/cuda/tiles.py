@@ -10,7 +10,7 @@ from cudaep._compiler.emit.contraction import Contraction, Factor
 from cudaep._compiler.emit.cuda.threads import ThreadGroup, count, positions, unrolled
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
-from cudaep._compiler.lower.matrix_vector import JOIN_BYTES, WORD_BYTES
+from cudaep._compiler.lower.matrix_vector import JOIN_BYTES, WORD_BYTES, byte_factors
 from cudaep._primitives import dims
 
 _LEAST_SIDE, _MOST_SIDE = 16, 64
@@ -47,7 +47,8 @@ def tiled(
 ) -> StageCode:
     """The code in which each block computes whole tiles of the result.
 
-    While it multiplies one step of the depth, the next is on its way into registers.
+    While it multiplies one step of the depth, the next is on its way into registers. Of 8-bit factors, an element of
+    a tile holds four terms.
     """
     kind, itemsize, write = nest.total_type, found.a.value.dtype.itemsize, nest.writer.dim
     step, wide_lanes = _STEP_BYTES // itemsize, 1 << threads.bit_length() // 2
@@ -56,6 +57,8 @@ def tiled(
     down, across = dims.ceil_divide(count(found.rows), height), dims.ceil_divide(count(found.columns), width)
     tiles = count(found.batch) * down * across
     rows, columns, depth = (write(count(axes)) for axes in (found.rows, found.columns, found.depth))
+    in_fours = byte_factors(nest.stage)
+    elements = dims.ceil_divide(count(found.depth), 4 if in_fours else 1)
 
     def moves(name: str, factor: Factor, axes: list[Axis], start: str, side: int) -> tuple[str, Lines, Lines]:
         """A thread's registers for a factor's tile, the loads of the step at `next` into them, and their stores.
@@ -69,14 +72,14 @@ def tiled(
         load = [*positions(nest, "own", axes), *positions(nest, "term", found.depth), *at.lines]
         is_inside = "" if step * side % threads == 0 else f"n < {step * side} && "
         which = f"const unsigned n = threadIdx.x % {threads} + u * {threads};"
-        loads = [
-            which,
-            f"const long long own = {start} + {j}, term = next + {k};",
-            f"next_{name}[u] = 0;",
-            *braced(
-                f"if ({is_inside}own < {write(count(axes))} && term < {depth})", [*load, f"next_{name}[u] = {text};"]
-            ),
-        ]
+        is_there = f"if ({is_inside}own < {write(count(axes))} && term < {depth})"
+        if in_fours:
+            gather = f"next_{name}[u] |= (unsigned)(unsigned char){text} << 8 * byte;"
+            one = [f"const long long term = (next + {k}) * 4 + byte;", *braced(is_there, [*load, gather])]
+            loads = [which, f"const long long own = {start} + {j};", f"next_{name}[u] = 0;", *unrolled("byte", 4, one)]
+        else:
+            place = f"const long long own = {start} + {j}, term = next + {k};"
+            loads = [which, place, f"next_{name}[u] = 0;", *braced(is_there, [*load, f"next_{name}[u] = {text};"])]
         store = f"if (n < {step * side}) {name}[{k} * {side + _SPARE} + {j}] = next_{name}[u];"
         return f"{kind} next_{name}[{each}];", unrolled("u", each, loads), unrolled("u", each, [which, store])
 
@@ -92,7 +95,12 @@ def tiled(
 
     a, b = moves("a", found.a, found.rows, "top", height), moves("b", found.b, found.columns, "left", width)
     (fetch_a, own_a), (fetch_b, own_b) = fetch("a", high, "y", height), fetch("b", wide, "x", width)
-    term = nest.add_product("totals[r][c]", own_a.replace("@", "r"), own_b.replace("@", "c"), kind)
+    own_a, own_b = own_a.replace("@", "r"), own_b.replace("@", "c")
+    if in_fours:
+        words = (own_a, own_b) if in_fours[0] == found.a.access else (own_b, own_a)
+        term = f"totals[r][c] = dot_of_four({', '.join(words)}, totals[r][c]);"
+    else:
+        term = nest.add_product("totals[r][c]", own_a, own_b, kind)
     # The sums in double leave fewer registers for operands that are fetched ahead.
     unroll = f"#pragma unroll {2 if summation.is_blocked(nest) else 4}"
     multiply = [unroll, *braced(f"for (int k = 0; k < {step}; k++)", fetch_a + fetch_b + each_output(term))]
@@ -122,7 +130,7 @@ def tiled(
         a[0],
         b[0],
         "#pragma unroll 1",
-        *braced(counting("next", f"{depth} + {step}", step=step), sweep),
+        *braced(counting("next", f"{write(elements)} + {step}", step=step), sweep),
         *each_output(*store),
     ]
     body = [
@@ -130,7 +138,7 @@ def tiled(
         f"const int y = threadIdx.x / {wide_lanes}, x = threadIdx.x % {wide_lanes};",
         *braced(counting("tile", write(tiles), group.block, group.blocks), tile),
     ]
-    steps = dims.ceil_divide(count(found.depth), step)
+    steps = dims.ceil_divide(elements, step)
     mapping = ThreadMapping(
         tiles * threads, single_block, block=threads, steps=steps * step + 1, barriers=(2 * steps, 0)
     )

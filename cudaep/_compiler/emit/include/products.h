@@ -20,3 +20,14 @@ INLINE void scatter_totals(T *totals, int &first, int &count, Join join) {
     scatter_totals<HALF, APART / 2, NEAREST>(totals, first, count, join);
   }
 }
+
+/* Four products of bytes, added to a total that wraps. */
+INLINE int dot_of_four(unsigned without_sign, unsigned with_sign, int total) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(without_sign), "r"(with_sign));
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    total = fma_int((unsigned char)(without_sign >> shift), (signed char)(with_sign >> shift), total);
+#endif
+  return total;
+}
