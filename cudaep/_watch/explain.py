@@ -231,7 +231,7 @@ class _Outline:
             entry = ReportEntry(subject, "eager", f"because {own}", self._counted(record))
             if record is not None and record.state is not None:
                 entry.values = _eager_rows(node, record.state, self._is_cuda)
-            later = f"What can be compiled of its body is, after {TRIPS_BEFORE_PARTITIONS} trips in all"
+            later = f"The other nodes of its body are compiled after {TRIPS_BEFORE_PARTITIONS} trips in all"
             self._partitioned(entry, node.attributes["body"], f"'{node.path}'", later)
         entry.children = list(self._entries(node.attributes["body"], unit))
         return entry
@@ -248,7 +248,7 @@ class _Outline:
                 continue
             entry.tier, programs = "partly compiled", plural(len(summary.programs), "program")
             entry.facts.append(f"{summary.compiled_nodes} of {len(inner.nodes)} nodes{where} run in {programs}")
-            entry.facts += [f"Eager: {why}" for why in summary.obstacles if not entry.why.endswith(why)]
+            entry.facts += [f"Eager: {why}" for why in summary.obstacles if why.partition("): ")[0] not in entry.why]
             for k, program in enumerate(summary.programs):
                 self._unit(f"partition {k} of {name}{where}", program)
         entry.facts = list(dict.fromkeys(entry.facts))

@@ -238,6 +238,13 @@ def test_obstacles_that_only_tracing_finds_are_all_found_in_one_run(made):
     assert session.explain().count("(CumSum): it ") == 3
 
 
+def test_a_reason_leads_to_the_node_that_holds_it():
+    graph = load(branching()).graph
+    for path in ("choose", "choose/then_branch/odd", "choose/then_branch/odd/Add#3"):
+        assert partitioning.culprit(graph.nodes, f"node '{path}' (Add): no") is graph.nodes[-1]
+    assert partitioning.culprit(graph.nodes, "node 'chooser' (Add): no") is None
+
+
 def test_the_compiled_tier_warns_once_of_what_it_runs_eagerly(monkeypatch):
     session, translations = cudaep.InferenceSession(branching(), "cpu", "compiled"), count_translations(monkeypatch)
     with pytest.warns(RuntimeWarning, match="tier='compiled'.*'choose/then_branch/odd'.*Python function") as caught:

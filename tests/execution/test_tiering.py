@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._devices import cancellation
-from cudaep._execution import program_files
+from cudaep._devices import OutOfMemoryError, cancellation
+from cudaep._execution import program_cache, program_files
+from cudaep._execution.compiled import memory
 from tests.compiler.support import assert_close, count_translations, noise
-from tests.session.support import assert_same, f32, parse, ramp, run
+from tests.session.support import assert_fails, assert_same, f32, parse, ramp, run
 
 
 def chain(count, first="x", last="y"):
@@ -85,6 +86,33 @@ def test_a_step_decoder_gets_one_program_for_all_lengths_and_prompts(made):
             assert_close(found := run(session, **feeds), run(eager, **feeds))
             feeds |= {"x": noise(1, 4), "keys": found[1], "cached": feeds["memory"]}
     assert len(made) == 1
+
+
+def test_new_lengths_find_their_program_quickly_and_other_inputs_do_not(made, monkeypatch):
+    text = "(float[B, N] a, float[B, N] b, float[?, 2] c) => (y, z) { y = Concat<axis = 1>(a, b)  z = Neg(c) }"
+    session, looks, generalised = cudaep.InferenceSession(parse(text), "cpu"), [], program_cache._Variants.generalised
+    monkeypatch.setattr(program_cache._Variants, "generalised", lambda *x: looks.append(1) or generalised(*x))
+
+    def counts(first, second, rows=1):
+        a, b, c = ramp(1, first), ramp(1, second), ramp(rows, 2)
+        assert_same(run(session, a=a, b=b, c=c), [np.concatenate([a, b], 1), -c])
+        return len(looks), len(made)
+
+    assert [counts(k, k) for k in range(2, 30)][-1] == (2, 1)
+    assert (counts(3, 4), counts(50, 50), counts(5, 6, rows=2)) == ((3, 2), (3, 2), (4, 3))
+    for wrong in (ramp(1, 3), ramp(2), ramp(1, 2).astype(np.float64)):
+        assert_fails(lambda c=wrong: run(session, a=ramp(1, 2), b=ramp(1, 2), c=c), "input 'c'", "float32[?,2]")
+
+
+def test_a_program_that_is_beyond_the_memory_limit_leaves_the_run_eager(monkeypatch):
+    def refuse(*_):
+        raise OutOfMemoryError("its arena is too large")
+
+    monkeypatch.setattr(memory, "arena", refuse)
+    session = cudaep.InferenceSession(plain(), "cpu")
+    for _ in range(3):
+        assert_same(run(session, x=ramp(40)), [ramp(40) + 8])
+    assert "eager, because its program ran out of memory" in session.explain()
 
 
 def test_sizes_that_only_a_constant_can_be_are_compiled_once_they_stay(made):
