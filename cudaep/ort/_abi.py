@@ -300,6 +300,10 @@ class Api:
         self.bind(self.GetInteropApi(), _INTEROP_API)
         return words(table, 1)[0]
 
+    def address(self, name: str) -> int:
+        """Where a function of the OrtApi lies, for C to call it."""
+        return words(self.table + 8 * _ORT_API[name][0], 1)[0]
+
     def bind(self, table: int, functions: _Table) -> None:
         for name, (slot, arity, result) in functions.items():
             if not (table and (address := words(table + 8 * slot, 1)[0])):

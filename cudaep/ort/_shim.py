@@ -56,7 +56,7 @@ def leak(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def _address(function: Any) -> int:
+def function_address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -79,14 +79,14 @@ class Shim:
     """The loaded C library, and its table of thunks."""
 
     def __init__(self) -> None:
-        library = _load()
+        self.library = library = _load()
         self.path: str = library._name
-        self.identity = _address(library.cudaep_identity)
+        self.identity = function_address(library.cudaep_identity)
         self._thunks = (Word * 4 * _THUNKS).in_dll(library, "cudaep_thunks")
         self._entries = (Word * _THUNKS).in_dll(library, "cudaep_entries")
         self._host = (Word * (len(_PYTHON) + 2)).in_dll(library, "cudaep_host")
         self._recover = self._recover_from
-        self._host[:-1] = [*(_address(ctypes.pythonapi[name]) for name in _PYTHON), id(self._recover)]
+        self._host[:-1] = [*(function_address(ctypes.pythonapi[name]) for name in _PYTHON), id(self._recover)]
         self._callbacks: dict[int, tuple[Callable[..., int], int, CallbackKind]] = {}
         self._free = list(range(len(EXPORTS), _THUNKS))
         self._lock = threading.Lock()
@@ -107,7 +107,7 @@ class Shim:
         """A C function that gives a number or a string."""
         leak(value)
         number = self._take()
-        self._thunks[number][3] = _address(value) if isinstance(value, bytes) else value
+        self._thunks[number][3] = function_address(value) if isinstance(value, bytes) else value
         return int(self._entries[number])
 
     def _take(self) -> int:
