@@ -181,6 +181,7 @@ _ORT_API: _Table = {
     "GetTensorSizeInBytes": (318, 2, "get"),
     "CreateMemoryInfo_V2": (320, 8, "get"),
     "ValueInfo_GetInitializerValue": (326, 2, "get"),
+    "ValueInfo_IsConstantInitializer": (331, 2, "get"),
     "Graph_GetNumOperatorSets": (336, 2, "get"),
     "Graph_GetOperatorSets": (337, 4, "do"),
     "Graph_GetNumInputs": (338, 2, "get"),

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ctypes import byref
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,17 +33,52 @@ def listed(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> l
     return items[:]
 
 
-@dataclass(frozen=True)
-class ValueView:
-    """An OrtValueInfo: a value's name and type."""
+Values = dict[int, "ValueView"]
+"""The values of one graph by their pointers, so that each is read once."""
 
-    pointer: int
-    name: str
-    type: TypeProto
+
+class ValueView:
+    """An OrtValueInfo: a value's name and type. Each part is read by its first use, since few are needed."""
+
+    def __init__(self, pointer: int) -> None:
+        self.pointer, self.name = pointer, text(api.GetValueInfoName(pointer))
+
+    @cached_property
+    def _type_info(self) -> int:
+        try:
+            return api.GetValueInfoTypeInfo(self.pointer)
+        except OrtError:  # It has none.
+            return 0
+
+    @cached_property
+    def _kind(self) -> int:
+        return self._type_info and api.GetOnnxTypeFromTypeInfo(self._type_info)
+
+    @cached_property
+    def _tensor_info(self) -> int:
+        return api.CastTypeInfoToTensorInfo(self._type_info) if self._kind == TENSOR else 0
+
+    @cached_property
+    def type(self) -> TypeProto:
+        return _read_type(self._type_info)
 
     @property
     def is_tensor(self) -> bool:
-        return self.type.WhichOneof("value") in ("tensor_type", None)
+        return self._kind in (TENSOR, 0)
+
+    @cached_property
+    def element_type(self) -> int:
+        """A tensor's, and otherwise 0."""
+        return self._tensor_info and api.GetTensorElementType(self._tensor_info)
+
+    @cached_property
+    def shape(self) -> list[int | str | None] | None:
+        """A tensor's, if its rank is known."""
+        return _shape(self._tensor_info) if self._tensor_info else None
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(api.ValueInfo_IsConstantInitializer(self.pointer))
 
     @property
     def info(self) -> onnx.ValueInfoProto:
@@ -53,6 +87,13 @@ class ValueView:
     def initializer(self) -> onnx.TensorProto:
         return _tensor_proto(api.ValueInfo_GetInitializerValue(self.pointer), self.name)
 
+    def integer(self) -> int | None:
+        """Its value, if it is a constant of one int64."""
+        if self.element_type != onnx.TensorProto.INT64 or not self.is_constant:
+            return None
+        elements = host_array(api.ValueInfo_GetInitializerValue(self.pointer))
+        return int(elements.item()) if elements.size == 1 else None
+
 
 def _tensor_proto(value: int, name: str) -> onnx.TensorProto:
     # Checked first, because the elements of the other types are packed, or are C++ objects.
@@ -60,18 +101,10 @@ def _tensor_proto(value: int, name: str) -> onnx.TensorProto:
     return numpy_helper.from_array(host_array(value), name)
 
 
-def _values(owner: int, count: Callable[..., int], fill: Callable[..., int]) -> list[Any]:
+def _values(owner: int, count: Callable[..., int], fill: Callable[..., int], known: Values) -> list[Any]:
     """A list of values, in which an omitted operand is None."""
-    return [_value(pointer) if pointer else None for pointer in listed(owner, count, fill)]
-
-
-def _value(pointer: int) -> ValueView | None:
-    name = text(api.GetValueInfoName(pointer))
-    try:
-        declared = _read_type(api.GetValueInfoTypeInfo(pointer))
-    except OrtError:  # It has none.
-        declared = TypeProto()
-    return ValueView(pointer, name, declared) if name else None
+    values = (x and (known.get(x) or known.setdefault(x, ValueView(x))) for x in listed(owner, count, fill))
+    return [value if value and value.name else None for value in values]
 
 
 def _read_type(info: int) -> TypeProto:
@@ -110,17 +143,23 @@ def _shape(tensor: int) -> list[int | str | None] | None:
 class NodeView:
     """An OrtNode. `reads` includes the outer values that its bodies use."""
 
-    def __init__(self, pointer: int) -> None:
-        self.pointer = pointer
-        self.name = text(api.Node_GetName(pointer))
+    def __init__(self, pointer: int, known: Values | None = None) -> None:
+        self.pointer, known = pointer, {} if known is None else known
         self.op_type = text(api.Node_GetOperatorType(pointer))
         self.domain = text(api.Node_GetDomain(pointer))
         self.provider = text(api.Node_GetEpName(pointer))
-        self.inputs: list[ValueView | None] = _values(pointer, api.Node_GetNumInputs, api.Node_GetInputs)
-        self.outputs: list[ValueView | None] = _values(pointer, api.Node_GetNumOutputs, api.Node_GetOutputs)
-        captured = _values(pointer, api.Node_GetNumImplicitInputs, api.Node_GetImplicitInputs)
-        self.reads: list[ValueView] = list(filter(None, (*self.inputs, *captured)))
+        self.inputs: list[ValueView | None] = _values(pointer, api.Node_GetNumInputs, api.Node_GetInputs, known)
+        self.outputs: list[ValueView | None] = _values(pointer, api.Node_GetNumOutputs, api.Node_GetOutputs, known)
+        self._body_count = api.Node_GetNumSubgraphs(pointer)
+        self.reads: list[ValueView] = list(filter(None, self.inputs))
+        if self._body_count:
+            captured = _values(pointer, api.Node_GetNumImplicitInputs, api.Node_GetImplicitInputs, known)
+            self.reads += filter(None, captured)
         self.writes: list[ValueView] = list(filter(None, self.outputs))
+
+    @property
+    def name(self) -> str:
+        return text(api.Node_GetName(self.pointer))
 
     def __str__(self) -> str:
         name = self.name or next((value.name for value in self.writes), "")
@@ -128,11 +167,18 @@ class NodeView:
 
     @cached_property
     def bodies(self) -> dict[str, GraphView]:
-        count = api.Node_GetNumSubgraphs(self.pointer)
+        if not (count := self._body_count):
+            return {}
         graphs, names = (Word * count)(), (Word * count)()
-        if count:
-            api.Node_GetSubgraphs(self.pointer, graphs, count, names)
+        api.Node_GetSubgraphs(self.pointer, graphs, count, names)
         return {text(name): GraphView(graph) for name, graph in zip(names, graphs, strict=True)}
+
+    def walk(self) -> Iterator[NodeView]:
+        """The node, and all those in it at every depth."""
+        yield self
+        for body in self.bodies.values():
+            for node in body.nodes:
+                yield from node.walk()
 
     def proto(self) -> onnx.NodeProto:
         """The node as ONNX, without its bodies."""
@@ -181,14 +227,18 @@ class GraphView:
 
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
-        self.nodes = list(map(NodeView, listed(pointer, api.Graph_GetNumNodes, api.Graph_GetNodes)))
+        self._known: Values = {}
+        self.inputs: list[ValueView] = _values(pointer, api.Graph_GetNumInputs, api.Graph_GetInputs, self._known)
+        self.outputs: list[ValueView] = _values(pointer, api.Graph_GetNumOutputs, api.Graph_GetOutputs, self._known)
+
+    @cached_property
+    def nodes(self) -> list[NodeView]:
         """The nodes, in an order in which they can run."""
-        self.inputs: list[ValueView] = _values(pointer, api.Graph_GetNumInputs, api.Graph_GetInputs)
-        self.outputs: list[ValueView] = _values(pointer, api.Graph_GetNumOutputs, api.Graph_GetOutputs)
+        return [NodeView(x, self._known) for x in listed(self.pointer, api.Graph_GetNumNodes, api.Graph_GetNodes)]
 
     @cached_property
     def initializers(self) -> list[ValueView]:
-        return _values(self.pointer, api.Graph_GetNumInitializers, api.Graph_GetInitializers)
+        return _values(self.pointer, api.Graph_GetNumInitializers, api.Graph_GetInitializers, self._known)
 
     @cached_property
     def parent(self) -> NodeView | None:
@@ -227,11 +277,10 @@ class Rebuilder:
         self.fused: dict[str, GraphProto] = {}
         """What each fused node in a body stands for, by its operator's name."""
 
-    def region(self, nodes: Sequence[NodeView], fused: NodeView) -> GraphProto:
-        """The graph of a fused node. What it reads but is not given is constant."""
-        graph = GraphProto(input=[value.info for value in fused.reads])
-        graph.output.extend(value.info for value in fused.writes)
-        defined = {value.name for values in (fused.reads, *(node.writes for node in nodes)) for value in values}
+    def region(self, nodes: Sequence[NodeView], inputs: list[ValueView], outputs: list[ValueView]) -> GraphProto:
+        """The graph of some nodes. What they read but are not given is constant."""
+        graph = GraphProto(input=[value.info for value in inputs], output=[value.info for value in outputs])
+        defined = {value.name for values in (inputs, *(node.writes for node in nodes)) for value in values}
         constants = {value.name: value for node in nodes for value in node.reads if value.name not in defined}
         self._fill(graph, nodes, constants.values())
         return graph

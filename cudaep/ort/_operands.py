@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import SUPPORTED
-from cudaep.ort._abi import CODES, Word, api
+from cudaep.ort._abi import CODES, Word, api, put
 from cudaep.ort._shim import function_address, shim
 
 _PYTHON = (
@@ -42,7 +42,7 @@ class HostOperands:
             *(id(np.ndarray), id(_DTYPE_NAME)),
             *(dtypes.get(code, 0) for code in range(_ELEMENT_TYPES)),
         ]
-        (Word * len(table)).in_dll(library, "cudaep_operands")[:] = table
+        put(ctypes.addressof(Word.in_dll(library, "cudaep_operands")), *table)
         address, array_list = ctypes.c_void_p, ctypes.py_object
         self.view_inputs = ctypes.PYFUNCTYPE(array_list, address, address)(("cudaep_view_inputs", library))
         self.copy_outputs = ctypes.PYFUNCTYPE(Word, address, array_list, address, address)(

@@ -14,7 +14,13 @@ from cudaep.ort._abi import api, read_pairs
 PROVIDER = "CuPyExecutionProvider"
 
 _PREFIX = f"ep.{PROVIDER.lower()}."
-_CHOICES = {"loop": ("fused", "kernel"), "tier": ("auto", "compiled", "eager"), "launch": ("auto", *LAUNCHES)}
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
+_CHOICES = {
+    "loop": ("fused", "kernel"),
+    "claim": ("faster", "all"),
+    "tier": ("auto", "compiled", "eager"),
+    "launch": ("auto", *LAUNCHES),
+}
 
 
 class Options(NamedTuple):
@@ -22,18 +28,28 @@ class Options(NamedTuple):
 
     device: str
     loop: str = "fused"
+    claim: str = "faster"
     tier: str = "auto"
     launch: str = "auto"
     memory_limit: int | None = None
 
+    @property
+    def claims_all(self) -> bool:
+        """Whether speed is no concern. Kernels and tiers are asked for in order to see them run."""
+        return self.claim == "all" or self.loop == "kernel" or self.tier != "auto"
+
 
 def given_options(session_options: int) -> dict[str, str]:
-    """The provider's entries in an OrtSessionOptions, without their prefix."""
-    entries = api.GetSessionOptionsConfigEntries(session_options)
+    """The provider's entries in an OrtSessionOptions, without their prefix, and what the session's own imply."""
+    pairs = api.GetSessionOptionsConfigEntries(session_options)
     try:
-        return {key.removeprefix(_PREFIX): x for key, x in read_pairs(entries).items() if key.startswith(_PREFIX)}
+        entries = read_pairs(pairs)
     finally:
-        api.ReleaseKeyValuePairs(entries)
+        api.ReleaseKeyValuePairs(pairs)
+    given = {key.removeprefix(_PREFIX): x for key, x in entries.items() if key.startswith(_PREFIX)}
+    if entries.get(_NO_FALLBACK) == "1" and given.get("claim", "faster") == "faster":
+        given["claim"] = "all"
+    return given
 
 
 def parse_options(given: Mapping[str, str], selected_device: str) -> Options:

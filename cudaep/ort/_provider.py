@@ -35,7 +35,7 @@ class Provider(Native):
         self.target, self._memory, self._options, self._failure = target, memory, options, failure
         self.seeds = Seeds()
         self._rebuilder = Rebuilder()
-        self._claims = Claims(options.loop, target.is_host, self._rebuilder.fused)
+        self._claims = Claims(options, target.is_host, self._rebuilder)
         self._is_in_body = False
         super().__init__()
         if target.is_host:
@@ -86,7 +86,7 @@ class Provider(Native):
             raise self._failure
         for k, (graph, node) in enumerate(zip(words(graphs, count), words(fused_nodes, count), strict=True)):
             view, fused = GraphView(graph), NodeView(node)
-            region = self._rebuilder.region(view.nodes, fused)
+            region = self._rebuilder.region(view.nodes, fused.reads, fused.writes)
             if self._is_in_body:
                 self._rebuilder.fused[fused.op_type] = region
             put(

@@ -5,7 +5,6 @@ No API gives that seed, so it is read through what small models draw on the CPU 
 
 from __future__ import annotations
 
-import importlib
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -16,6 +15,7 @@ from cudaep._devices.forking import cached_property
 from cudaep._graph import Graph, Node
 from cudaep._graph.schemas import find_schema
 from cudaep._primitives.randomness import Draws
+from cudaep.ort._support import open_on_cpu
 
 _HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 
@@ -82,12 +82,7 @@ def _draws_without_a_seed(node: Node) -> bool:
 
 
 def _open(graph: str) -> Any:
-    runtime = importlib.import_module("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    model = onnx.parser.parse_model(_HEADER + graph)
-    return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return open_on_cpu(onnx.parser.parse_model(_HEADER + graph))
 
 
 def _sample(probe: Any) -> str:
