@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from cudaep._errors import printable
 from cudaep.ort._abi import api
+from cudaep.ort._choice import Choices
 from cudaep.ort._graphs import GraphView, NodeView, Rebuilder
 from cudaep.ort._options import Options
 from cudaep.ort._partition import Nodes, Partition
-from cudaep.ort._selection import Selection
 from cudaep.ort._shim import logger
 from cudaep.ort._support import Support, is_function
 
@@ -29,7 +29,7 @@ class Claims:
     def __init__(self, options: Options, is_host: bool, rebuilder: Rebuilder) -> None:
         self._as_kernels, self._is_host = options.loop == "kernel", is_host
         self._support = Support(rebuilder.fused)
-        self._selection = None if options.claims_all else Selection(is_host, self._support, rebuilder)
+        self._choices = None if options.claims_all else Choices(is_host, self._support, rebuilder)
         self._logged: set[str] = set()
 
     def of(self, graph: GraphView, support_info: int) -> Claim:
@@ -38,10 +38,10 @@ class Claims:
         # Inlining copies a body, and refuses one that holds a fused node. The copy is offered afterwards.
         if graph.parent is not None and is_function(graph.parent, graph.opsets):
             return Claim([], [])
-        if self._selection is None:
+        if self._choices is None:
             return self._all(graph, support_info)
         reasons: dict[NodeView, str] = {}
-        regions = self._selection.regions(graph, reasons.__setitem__)
+        regions = self._choices.regions(graph, reasons.__setitem__)
         if logger.isEnabledFor(logging.INFO):
             self._log_declined(graph, {node for region in regions for node in region}, reasons)
         return Claim(regions, [])
@@ -83,7 +83,7 @@ class Claims:
         """Whether a body will be fused with its node, which onnxruntime offers only after the body."""
         if self._as_kernels and self._support.suits_a_kernel(parent, body.opsets):
             return False
-        is_wanted = self._selection is None or self._selection.takes_whole(parent, body.opsets)
+        is_wanted = self._choices is None or self._choices.takes_whole(parent, body.opsets)
         return is_wanted and self._support.problem(parent, body.opsets) is None
 
     def _repays_a_call(self, region: list[NodeView]) -> bool:

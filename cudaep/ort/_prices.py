@@ -28,6 +28,7 @@ _MOST_TRIPS = 10**6
 
 _SMALL_ELEMENTS = 1 << 14
 _SMALL_MULTIPLY_ADDS = 1 << 15
+_NARROW_FILTER_ELEMENTS = 1 << 14
 _LARGEST_COPIED_CONSTANT = 1 << 18
 
 _PRODUCTS = re.compile("MatMul|Gemm|Einsum|Attention|Conv|LSTM|GRU|RNN")
@@ -39,6 +40,8 @@ class Prices(NamedTuple):
 
     element: float
     multiply_add: float
+    narrow_multiply_add: float
+    """That of a convolution of few channels."""
     call: float
     operand: float
     copied_element: float
@@ -49,7 +52,8 @@ class Prices(NamedTuple):
             return self.call
         if not node.bodies:
             if is_product(node):
-                return 1 + self.multiply_add * multiply_adds(node)
+                is_narrow = node.op_type == "Conv" and 1 < _elements(node.reads[1]) <= _NARROW_FILTER_ELEMENTS
+                return 1 + (self.narrow_multiply_add if is_narrow else self.multiply_add) * multiply_adds(node)
             return 1 + self.element * max(map(_elements, node.writes), default=0)
         once = max(sum(map(self.saving, body.nodes)) for body in node.bodies.values())
         return _trips(node) * (_TRIP + once) if is_loop(node) else once
@@ -59,10 +63,12 @@ class Prices(NamedTuple):
         return self.call + sum(self.operand + self.copied_element * _elements(value) for value in operands)
 
 
-HOST = Prices(element=2**-13, multiply_add=-(2**-15), call=80, operand=3, copied_element=0)
+HOST = Prices(element=2**-13, multiply_add=-(2**-15), narrow_multiply_add=0, call=100, operand=3, copied_element=0)
 """Measured. Large products take from 1 to 1.5 times as long as onnxruntime's, and the latter is assumed."""
 
-GPU = Prices(element=2**-11, multiply_add=2**-13, call=250, operand=25, copied_element=2**-10)
+GPU = Prices(
+    element=2**-11, multiply_add=2**-13, narrow_multiply_add=2**-13, call=250, operand=25, copied_element=2**-10
+)
 """Not measured. The CPU provider's time is saved, and a launch, a wait and a copy of each operand are spent."""
 
 EAGER_NODE = 100

@@ -36,13 +36,14 @@ def _translate(proto: onnx.ModelProto) -> None:
     files = ProgramFiles(model, Weights(open_device("cpu"), graph.all_constants().values()))
     sizes = dict.fromkeys((dim for spec in specs for dim in spec.shape if isinstance(dim, str)), _EXTENT)
     try:
-        files.program(graph, Request(specs, _MACHINE, tuple(sizes.items()), None))
+        # With no assumptions: a region that compiles only under one would run eagerly once it had failed.
+        files.program(graph, Request(specs, _MACHINE, tuple(sizes.items()), disproved=None))
     except UncompilableError:
         if not sizes:
             raise
         # A run has sizes, which may be all that was missing. Wrong ones may end the program early, with a fault.
         exact = (TensorSpec(x.dtype, tuple(_EXTENT if dim in sizes else dim for dim in x.shape)) for x in specs)
-        program = files.program(graph, Request(tuple(exact), _MACHINE, (), None))
+        program = files.program(graph, Request(tuple(exact), _MACHINE, disproved=None))
         if any(bodies.is_loop(node) and node.path not in program.loops for node in graph.nodes):
             raise
 

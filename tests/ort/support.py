@@ -16,10 +16,10 @@ def session_options(alone=True):
     return options
 
 
-def plugin(model, device, loop="fused", alone=True, options=None, **more):
+def plugin(model, device, loop="fused", alone=True, options=None, claim="all", **more):
     options = options or session_options(alone)
     cudaep.ort.register(options)
-    providers = [(PROVIDER, {"device": device, "loop": loop, **more})]
+    providers = [(PROVIDER, {"device": device, "loop": loop, "claim": claim, **more})]
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar
@@ -17,7 +18,7 @@ from cudaep.ort._support import Support
 Region = list[NodeView]
 
 
-class Selection:
+class Choices:
     """One session's choice of regions."""
 
     def __init__(self, is_host: bool, support: Support, rebuilder: Rebuilder) -> None:
@@ -55,7 +56,8 @@ class _Choice(ABC):
         """Whether a node is no slower here, once the call is paid for."""
 
     @abstractmethod
-    def regions(self) -> list[Region]: ...
+    def regions(self) -> list[Region]:
+        """The regions to fuse."""
 
     def _with_clusters(self, nodes: Nodes) -> Nodes:
         return nodes.union(*(x for x in self._partition.clusters if x & nodes)).intersection(self._offered)
@@ -125,9 +127,8 @@ class _HostChoice(_Choice):
         """The candidates, less the nodes that onnxruntime may fuse into a product that stays with it."""
         found: Nodes = set()
         for node in filter(self.is_candidate, self._offered):
-            if node.bodies or not any(
-                _prices.is_product(x) and x not in found for x in self._partition.producers[node]
-            ):
+            products = filter(_prices.is_product, self._partition.producers[node])
+            if node.bodies or found.issuperset(products):
                 found.add(node)
         return found
 
@@ -140,11 +141,12 @@ class _HostChoice(_Choice):
         is_most = 2 * len(region) >= len(self._graph.nodes)
         if not (is_most or any(node.bodies for node in region)):
             return False
-        saving = self.prices.saving
-        return (
-            sum(saving(x) if _holds_a_loop(x) else min(saving(x), is_most * _prices.executions(x)) for x in region)
-            >= cost
-        )
+        saved = 0.0
+        for node in region:
+            # Without a loop, only the calls of kernels are certain to be saved.
+            most = math.inf if _holds_a_loop(node) else _prices.executions(node) if is_most else 0
+            saved += min(self.prices.saving(node), most)
+        return saved >= cost
 
     def _is_faster(self, region: Region) -> bool:
         return self._saves(region, self._cost(region)) and self._compiles(region)
@@ -165,10 +167,12 @@ class _GpuChoice(_Choice):
     def regions(self) -> list[Region]:
         wanted = self._supported(self._offered)
         for region in self._partition.regions(wanted):
-            slow = {node for node in region if node not in self._required and self._needs_compiling(node)}
-            if slow and not self._compiles(region):
-                parts = self._partition.connected_regions(self._with_clusters(slow))
-                wanted = wanted.difference(*(slow & {*part} for part in parts if not self._compiles(part)))
+            light = {node for node in region if self._needs_compiling(node)}
+            parts = self._partition.connected_regions(self._with_clusters(light)) if light else []
+            # A loop gets a program of its own, unless it needs to know how the nodes around it have made its inputs.
+            failures = [part for part in parts if not (self._required & {*part} or self._compiles(part))]
+            if failures and (failures == [region] or not self._compiles(region)):
+                wanted = wanted.difference(*(light & {*part} for part in failures))
         return list(filter(self._repays, self._partition.regions(wanted)))
 
     def _needs_compiling(self, node: NodeView) -> bool:
