@@ -181,6 +181,7 @@ _ORT_API: _Table = {
     "GetTensorSizeInBytes": (318, 2, "get"),
     "CreateMemoryInfo_V2": (320, 8, "get"),
     "ValueInfo_GetInitializerValue": (326, 2, "get"),
+    "ValueInfo_IsConstantInitializer": (331, 2, "get"),
     "Graph_GetNumOperatorSets": (336, 2, "get"),
     "Graph_GetOperatorSets": (337, 4, "do"),
     "Graph_GetNumInputs": (338, 2, "get"),
@@ -299,6 +300,10 @@ class Api:
         self.bind(self.GetEpApi(), _EP_API)
         self.bind(self.GetInteropApi(), _INTEROP_API)
         return words(table, 1)[0]
+
+    def address(self, name: str) -> int:
+        """Where a function of the OrtApi lies, for C to call it."""
+        return words(self.table + 8 * _ORT_API[name][0], 1)[0]
 
     def bind(self, table: int, functions: _Table) -> None:
         for name, (slot, arity, result) in functions.items():
