@@ -219,10 +219,13 @@ class GraphTracer:
         body = functools.partial(self.trip, model)
         try:
             results = trace(model.state, body, model.passed_through)
-        except UncompilableError:
+        except UncompilableError as error:
             if not loop.has_unions:
                 raise
-            results = peeling.trace_peeled(builder, loop, model.state, body, trace)
+            try:
+                results = peeling.trace_peeled(builder, loop, model.state, body, trace)
+            except UncompilableError:
+                raise error from None  # It speaks of the model's own values.
         carried = len(model.state)
         return results[:carried] + [self._arranged(model, k, rows) for k, rows in enumerate(results[carried:])]
 
