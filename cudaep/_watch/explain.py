@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cudaep._compiler.program import RUN_TIME, LoopPlacement, Persistent, Program, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler.program import (
+    RUN_TIME,
+    LoopPlacement,
+    Persistent,
+    Program,
+    SequenceSpec,
+    Spec,
+    TensorSpec,
+    UnionSpec,
+)
 from cudaep._dtypes import ON_HOST, describe
 from cudaep._execution import (
     FIRST_RUN,
@@ -342,8 +351,13 @@ def _compiled_rows(node: Node, facts: LoopPlacement) -> list[Row]:
 def _spelled(spec: Spec) -> str:
     if isinstance(spec, TensorSpec):
         return describe(spec.dtype, (RUN_TIME if isinstance(dim, str) else dim for dim in spec.shape))
+    if isinstance(spec, UnionSpec):
+        return " or ".join(map(_spelled, spec.members))
     if not isinstance(spec, SequenceSpec):
         return "an empty optional"
+    if spec.ragged:
+        shapes = (describe(spec.dtype, (RUN_TIME if dim is None else dim for dim in shape)) for shape in spec.ragged)
+        return f"a ragged sequence of {' and '.join(shapes)}"
     if spec.stacked:
         return f"a sequence, stacked as {_spelled(spec.items[0])}"
     return f"a sequence of {len(spec.items)}: {', '.join(dict.fromkeys(map(_spelled, spec.items))) or spec.dtype}"

@@ -73,6 +73,18 @@ def test_values_that_trade_places_are_not_said_never_to_change():
     assert table(session.explain())["a"] == ("float32[3]", "host memory, never updated in place")
 
 
+def test_unions_and_ragged_sequences_are_spelled_out():
+    text = """(int64 n, float[2, 3] x) => (y, items) {
+      none = SequenceEmpty()
+      y, items = Loop(n, , zero, none) <body = g (int64 i, bool c, v, s) => (c, w, t) {
+        w = Add(v, x)  t = SequenceInsert(s, v)
+      }>
+    }"""
+    found = table(cudaep.InferenceSession(parse(text, zero=np.float32(0)), "cpu").explain())
+    assert found["v"][0] == "float32[] or float32[2,3]"
+    assert found["s"][0] == "a ragged sequence of float32[] and float32[2,3]"
+
+
 def test_before_a_run_it_goes_by_the_declared_inputs_and_runs_nothing():
     session = opened("block")
     run(opened("block"), **FEEDS)  # The strategy's trial is a launch.
