@@ -14,6 +14,8 @@ from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim, Shape, Sym
 
+_NO_SUCH_AXIS = "axis {} is out of range for rank {}"
+
 
 class Location(NamedTuple):
     """A node, and the trip of each loop around it, outermost first and counted from 0."""
@@ -114,14 +116,17 @@ def expect_items(count: int) -> None:
 
 
 def normalize_axis(axis: Dim, rank: int) -> int:
-    index = int(axis)
-    if not -rank <= index < rank:
-        raise OperandError(f"axis {index} is out of range for rank {rank}")
-    return index % rank
+    """An axis counted from the front. One that is computed at run time is decided among the few that it can be."""
+    if isinstance(axis, Sym):
+        require(dims.all_of(axis >= -rank, axis < rank), _NO_SUCH_AXIS, axis, rank)
+        axis = next((k for k in range(rank - 1) if decide(dims.equal(axis % rank, k))), rank - 1)
+    if not -rank <= axis < rank:
+        raise OperandError(_NO_SUCH_AXIS.format(axis, rank))
+    return int(axis) % rank
 
 
 def normalize_axes(axes: Sequence[Dim], rank: int) -> tuple[int, ...]:
     result = tuple(normalize_axis(axis, rank) for axis in axes)
     if len(set(result)) != len(result):
-        raise OperandError(f"the axes {list(axes)} name an axis twice")
+        raise OperandError(f"the axes {list(result)} name an axis twice")
     return result

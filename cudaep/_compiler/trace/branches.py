@@ -35,7 +35,7 @@ def trace_cases(builder: Builder, trace: Arm) -> Sequence[Traced] | None:
         except Undecided as undecided:
             condition = undecided.condition
         if next(cases) > _MOST_CASES or not builder.is_visible(condition):
-            raise UncompilableError("the ranks of its operands or results can change in too many ways at run time")
+            raise UncompilableError("its axes, or the ranks of its values, can change in too many ways at run time")
         return trace_branch(builder, builder.scalar(condition, BOOL), (arm, arm))
 
     return arm()
