@@ -16,7 +16,6 @@ from cudaep._execution.compiled import BrokenAssumption
 from cudaep._execution.eager.interpreter import EagerModel, Interpreter
 from cudaep._execution.orchestrator import Orchestrator
 from cudaep._execution.partitioned import PartitionedGraphs
-from cudaep._execution.partitioning import Partition
 from cudaep._execution.program_cache import LAUNCHES, ProgramCache, Unit
 from cudaep._execution.run import LoopRecord, Run, RunLock
 from cudaep._execution.values import Raw, Trips, Work, finish
@@ -117,7 +116,7 @@ class Executor:
         drive_graph = functools.partial(self.partitions.run, self._partition)
         return Interpreter(self._eager, run, self._loop, drive_graph).run(graph, inputs)
 
-    def _partition(self, run: Run, partition: Partition, inputs: Sequence[Raw], around: Trips) -> Work[Any]:
+    def _partition(self, run: Run, partition: Graph, inputs: Sequence[Raw], around: Trips) -> Work[Any]:
         return self._compiled(run, partition, inputs, around, None, False)
 
     def _without_program(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudaep._compiler import Known, Program, TensorSpec
-from cudaep._dtypes import INT64, HostArray
+from cudaep._dtypes import INT64, DType, HostArray
 from cudaep._execution import partitioning, tiering
+from cudaep._execution.compiled import Executable
 from cudaep._execution.eager.backend import EagerTensor
 from cudaep._execution.eager.interpreter import Interpreter
 from cudaep._execution.partitioning import Cut, Partition
@@ -27,7 +28,7 @@ _MOST_SURPRISES = 2
 
 _LONGEST_SHAPE = 64
 
-ProgramCall = Callable[[Run, Partition, Sequence[Raw], Trips], Work[list[Raw] | None]]
+ProgramCall = Callable[[Run, Graph, Sequence[Raw], Trips], Work[list[Raw] | None]]
 """What gives a partition's outputs from its program, or None if it has none."""
 
 
@@ -78,6 +79,14 @@ def _form(spec: TensorSpec | None) -> object:
     return spec and (spec.dtype, len(spec.shape))
 
 
+class _Binding(NamedTuple):
+    """A partition's latest program, and the inputs that it serves: tensors by type, and constants by `content`."""
+
+    executable: Executable
+    tensors: list[tuple[Value, DType, tuple[int, ...]]]
+    constants: list[tuple[Value, object]]
+
+
 class _Segment:
     """A cut as it is run. `graph` is a `Partition` if it is to be compiled."""
 
@@ -87,6 +96,9 @@ class _Segment:
         self.graph = (Partition if cut.is_compiled else Graph)(inputs, cut.outputs, cut.nodes, own)
         self.compiled_in: dict[int, tuple[object, Known]] | None = None
         """By position, the inputs that the program takes for constants. It is None until the first call."""
+        self.binding: _Binding | None = None
+        self.may_bind = cut.is_compiled
+        """False once it has had a program that is not plain."""
 
 
 _Schedule = list[tuple[_Segment, list[Value]]]
@@ -208,29 +220,56 @@ class PartitionedGraphs:
         values: dict[Value, Datum],
         around: Trips,
     ) -> Work[None]:
-        run, computed, position = interpreter.current, interpreter.boundary.computed, 0
+        run, position = interpreter.current, 0
         while position < len(schedule):
             segment, spent = schedule[position]
-            graph, outputs = segment.graph, None
-            if type(graph) is Partition:
+            if type(segment.graph) is Partition:
                 run.poll()
-                if (inputs := self._inputs(interpreter, plan, segment, values)) is not None:
-                    # Of two failures the first is the one to report.
-                    interpreter.backend.settle()
-                    outputs = yield from call(run, graph, inputs, around)
-                if outputs is None and plan.recuts < _MOST_RECUTS and (inputs is None or self._blame(plan, graph)):
+                is_done = segment.binding is not None and _call_again(interpreter, plan.seen, segment, values)
+                if not is_done and not (yield from self._partition(call, interpreter, plan, segment, values, around)):
                     schedule, position = plan.recut(schedule[position:]), 0
                     continue
-            if outputs is None:
-                yield from interpreter.nodes(graph, values, around)
             else:
-                values.update(zip(graph.outputs, map(computed, outputs), strict=True))
-            inputs = outputs = None  # Or they would be held, against the memory limit, while the next segment runs.
+                yield from interpreter.nodes(segment.graph, values, around)
             for value in spent:
                 del values[value]
             position += 1
 
-    def _blame(self, plan: _Plan, partition: Partition) -> bool:
+    def _partition(
+        self,
+        call: ProgramCall,
+        interpreter: Interpreter,
+        plan: _Plan,
+        segment: _Segment,
+        values: dict[Value, Datum],
+        around: Trips,
+    ) -> Work[bool]:
+        """Run a partition, eagerly if it has no program. False means that it has not run, and is to be cut anew."""
+        graph, outputs = segment.graph, None
+        if (inputs := self._inputs(interpreter, plan, segment, values)) is not None:
+            # Of two failures the first is the one to report.
+            interpreter.backend.settle()
+            outputs = yield from call(interpreter.current, graph, inputs, around)
+        if outputs is not None:
+            if segment.may_bind:
+                segment.binding = self._bind(interpreter.current, segment, inputs or ())
+                segment.may_bind = segment.binding is not None
+            values.update(zip(graph.outputs, map(interpreter.boundary.computed, outputs), strict=True))
+        elif plan.recuts < _MOST_RECUTS and (inputs is None or self._blame(plan, graph)):
+            return False
+        else:
+            yield from interpreter.nodes(graph, values, around)
+        return True
+
+    def _bind(self, run: Run, segment: _Segment, inputs: Sequence[Any]) -> _Binding | None:
+        found, compiled_in = self._programs.find(segment.graph, inputs, is_run=False), segment.compiled_in or {}
+        if isinstance(found, str) or not run.instances[found].is_plain or any(x is None for x in inputs):
+            return None
+        pairs = enumerate(zip(segment.graph.inputs, inputs, strict=True))
+        tensors = [(value, x.dtype, x.shape) for k, (value, x) in pairs if k not in compiled_in]
+        return _Binding(found, tensors, [(segment.graph.inputs[k], x[0]) for k, x in compiled_in.items()])
+
+    def _blame(self, plan: _Plan, partition: Graph) -> bool:
         reason = self._programs.decision(partition)
         return isinstance(reason, str) and reason.startswith("node ") and plan.blame(partition.nodes, reason)
 
@@ -266,3 +305,23 @@ class PartitionedGraphs:
             if (content := seen.content(x)) is not None and seen.contents.get(value, content) == content:
                 chosen[k] = content, content if isinstance(content, Known) else Known(x.host.copy())
         return chosen
+
+
+def _call_again(interpreter: Interpreter, seen: _Observations, segment: _Segment, values: dict[Value, Any]) -> bool:
+    """Run a partition through its binding, if the inputs fit that, and say whether it has run."""
+    assert segment.binding is not None
+    (executable, tensors, constants), run, arrays = segment.binding, interpreter.current, []
+    if (instance := run.instances.get(executable)) is None or run.profiler is not None:
+        return False
+    for value, dtype, shape in tensors:
+        if type(x := values[value]) is not EagerTensor or x.shape != shape or x.dtype != dtype:
+            return False
+        arrays.append(x.array)
+    for value, content in constants:
+        if seen.content(values[value]) != content:
+            return False
+    if (outputs := instance.call(run, arrays)) is None:
+        return False
+    for k, value in enumerate(segment.graph.outputs):
+        values[value] = interpreter.boundary.computed(outputs[k])
+    return True

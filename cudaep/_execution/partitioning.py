@@ -114,6 +114,7 @@ def _levels(nodes: Sequence[Node], eager: Collection[Node], unfit: Collection[Va
     """Each node at the first level at which its operands are ready. Even levels run eagerly, and odd ones compiled."""
     levels: defaultdict[int, list[Node]] = defaultdict(list)
     ready: defaultdict[Value, int] = defaultdict(int)
+    read, unread = {value for node in nodes for value in node.reads}, []
     for node in nodes:
         reads = node.reads
         level = max((ready[value] for value in reads), default=0)
@@ -123,8 +124,15 @@ def _levels(nodes: Sequence[Node], eager: Collection[Node], unfit: Collection[Va
         is_alias = (node.domain, node.op_type) == ("", "Identity") and level % 2 == 0
         takes_unfit = any(value in unfit and ready[value] != level | 1 for value in reads)
         level = level + level % 2 if node in eager or is_alias or takes_unfit else level | 1
+        if is_alias and read.isdisjoint(node.outputs):
+            unread.append((level, node))
+            continue
         levels[level].append(node)
         ready.update((value, level) for value in node.outputs if value is not None)
+    # An Identity that only hands on a body's condition, say, is not worth a cut of its own.
+    last = max((level for level in levels if level % 2 == 0), default=0)
+    for level, node in unread:
+        levels[max(level, last)].append(node)
     return levels
 
 

@@ -7,21 +7,21 @@ import math
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from cudaep._compiler import Program, Request, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler import Program, Request, Spec
 from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError, cancellation
 from cudaep._devices.forking import cached_property
-from cudaep._dtypes import INT64
 from cudaep._errors import DeviceError, Error, FeedError, StoppedError, UncompilableError
 from cudaep._execution import measuring, tiering
 from cudaep._execution.compiled import Executable, LaunchLimits, load, self_test
 from cudaep._execution.compiled.loading import machine_of
+from cudaep._execution.input_history import InputHistory
 from cudaep._execution.partitioning import Partition
 from cudaep._execution.patterns import Pattern
 from cudaep._execution.program_files import ProgramFiles
@@ -29,8 +29,6 @@ from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Map, Model, Node, Value
-from cudaep._primitives import dims
-from cudaep._primitives.sequences import PartialShape, common_shapes, table_width
 
 LAUNCHES = ("block", "grid", "staged")
 
@@ -49,15 +47,12 @@ _MOST_REMEMBERED = 1024
 _MOST_DISPROVED = 4
 """After so many nodes' assumptions have failed, none is made, which bounds the recompilations."""
 
-_MOST_LISTED_ITEMS = 8
-"""A longer sequence has a run-time length from the start, since each item would be an input of its own."""
-
 _SLOWER = "cudaep runs eagerly, which is much slower"
 
 
 @dataclass
 class _Variants:
-    """A unit's programs. Inputs are compiled in as first seen, and what is seen to change becomes a variable."""
+    """A unit's programs, and the inputs that each serves."""
 
     allowance: float
     """How many more may be compiled."""
@@ -69,10 +64,7 @@ class _Variants:
     timed: dict[Executable, Executable] = field(default_factory=dict)
     unmeasured: set[Executable] = field(default_factory=set)
     """The programs that have rivals, and have yet to be run."""
-    first_seen: dict[Hashable, int] = field(default_factory=dict)
-    changing: set[Hashable] = field(default_factory=set)
-    ragged: dict[int, tuple[PartialShape, ...]] = field(default_factory=dict)
-    """The inputs that are sequences of several shapes, with what all their items have had in common."""
+    history: InputHistory = field(default_factory=InputHistory)
     disproved: frozenset[str] = frozenset()
     decision: Decision | None = None
     """That of the latest run that reached the unit."""
@@ -80,84 +72,6 @@ class _Variants:
     """The latest inputs for which there was no program with run-time sizes."""
     latest: tuple[Pattern, Executable] | None = None
     """The program with run-time sizes that was last chosen, which new sizes most likely fit too."""
-
-    def has_changed(self, what: Hashable, size: int) -> bool:
-        if self.first_seen.setdefault(what, size) != size:
-            self.changing.add(what)
-        return what in self.changing
-
-    def generalised(self, exact: Sequence[Spec], graph: Graph) -> tuple[tuple[Spec, ...], dict[str, int]]:
-        """The inputs' types with names for the sizes that have changed, and a typical value of each."""
-        names: dict[Hashable, str] = {}
-        sizes: dict[str, int] = {}
-
-        def named(identity: Hashable, what: Hashable, size: int) -> str:
-            name = names.setdefault(identity, str(len(names)))
-            # A step model that has had its prompt goes on with one token at a time.
-            sizes[name] = 1 if size == 1 and self.is_optional else max(size, self.first_seen[what])
-            return name
-
-        def tensor(where: Hashable, spec: TensorSpec, declared: Sequence[Any] = ()) -> TensorSpec:
-            shape = list(spec.shape)
-            for axis, size in enumerate(map(int, spec.shape)):
-                if self.has_changed(what := (where, len(shape), axis), size) and size <= dims.MAX_EXTENT:
-                    # Dimensions that the model gives one name are one variable, as long as they do agree.
-                    is_named = len(declared) == len(shape) and isinstance(declared[axis], str)
-                    identity = (declared[axis], self.first_seen[what], size) if is_named else what
-                    shape[axis] = named(identity, what, size)
-            return TensorSpec(spec.dtype, tuple(shape))
-
-        def sequence(where: int, spec: SequenceSpec) -> SequenceSpec:
-            length, shapes = len(spec.items), dict.fromkeys(x.shape for x in spec.items)
-            is_listed = not self.has_changed(where, length) and length <= _MOST_LISTED_ITEMS
-            if not is_listed and (len(shapes) > 1 or where in self.ragged):
-                return ragged(where, spec, shapes)
-            if not is_listed and shapes:
-                shape = (named(where, where, length), *tensor((where, None), spec.items[0]).shape)
-                return SequenceSpec(spec.dtype, (TensorSpec(spec.dtype, shape),), stacked=True)
-            return SequenceSpec(spec.dtype, tuple(tensor((where, k), x) for k, x in enumerate(spec.items)))
-
-        def ragged(where: int, spec: SequenceSpec, shapes: Iterable[Any]) -> SequenceSpec:
-            # It stays ragged, so that this program also serves items that happen to agree.
-            common = self.ragged[where] = common_shapes([*self.ragged.get(where, ()), *shapes])
-            total = sum(math.prod(map(int, x.shape)) for x in spec.items)
-            if max(total, *(dim for shape in shapes for dim in shape), 0) > dims.MAX_EXTENT:
-                return spec
-            self.first_seen.setdefault(what := (where, "elements"), total)
-            elements = TensorSpec(spec.dtype, (named(what, what, total),))
-            table = TensorSpec(INT64, (named(where, where, len(spec.items) + 1), table_width(common)))
-            return SequenceSpec(spec.dtype, (elements, table), ragged=common)
-
-        self._change_together(exact, graph)
-        specs = []
-        for position, (spec, value) in enumerate(zip(exact, graph.inputs, strict=True)):
-            if isinstance(spec, SequenceSpec):
-                spec = sequence(position, spec)
-            elif isinstance(spec, TensorSpec):
-                spec = tensor(position, spec, (value.type and value.type.shape) or ())
-            specs.append(spec)
-        return tuple(specs), sizes
-
-    def expect_changes(self, graph: Graph, inputs: Sequence[Raw]) -> None:
-        """Take each dimension that the model leaves open for one that changes, unless it is 1, as a batch may stay."""
-        for position, (raw, value) in enumerate(zip(inputs, graph.inputs, strict=True)):
-            shape, declared = getattr(raw, "shape", ()), (value.type and value.type.shape) or ()
-            for axis, (size, dim) in enumerate(zip(shape, declared, strict=False)):
-                if size != 1 and size != dim:
-                    self.changing.add((position, len(shape), axis))
-
-    def _change_together(self, exact: Sequence[Spec], graph: Graph) -> None:
-        """Once a dimension has changed, expect the same of all that bear its name."""
-        named = [
-            (name, (position, len(declared), axis), int(spec.shape[axis]))
-            for position, (spec, value) in enumerate(zip(exact, graph.inputs, strict=True))
-            if isinstance(spec, TensorSpec)
-            and len(declared := (value.type and value.type.shape) or ()) == len(spec.shape)
-            for axis, name in enumerate(declared)
-            if isinstance(name, str)
-        ]
-        changed = {name for name, what, size in named if self.has_changed(what, size)}
-        self.changing.update(what for name, what, _ in named if name in changed)
 
     def remember(self, key: Hashable, found: Executable | str) -> Executable | str:
         if len(self.by_inputs) >= _MOST_REMEMBERED:
@@ -210,9 +124,9 @@ class ProgramCache:
         variants = self._variants(graph)
         variants.decision = tiering.FIRST_RUN
         if sum(x.nbytes for x in self._weights.arrays) > tiering.MOST_SPECIALISED_BYTES:
-            variants.expect_changes(graph, inputs)
+            variants.history.expect_changes(graph, inputs)
         with suppress(UncompilableError):
-            variants.generalised(list(map(spec_of, inputs)), graph)
+            variants.history.generalised(list(map(spec_of, inputs)), graph)
 
     def find(self, unit: Unit, inputs: Sequence[Raw], is_run: bool = True) -> Executable | str:
         """The program for these inputs, or why there is none."""
@@ -291,7 +205,7 @@ class ProgramCache:
         if variants.latest is not None and variants.latest[0].matches(key):
             return variants.remember(key, variants.latest[1])
         exact = list(map(spec_of, inputs))
-        specs, sizes = variants.generalised(exact, _as_graph(unit))
+        specs, sizes = variants.history.generalised(exact, _as_graph(unit), is_stepped=variants.is_optional)
         found = self._variant(unit, variants, specs, sizes)
         if isinstance(found, Executable):
             variants.latest = (Pattern(specs), found) if sizes else None

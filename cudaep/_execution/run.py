@@ -87,6 +87,8 @@ class Run:
     """Whether it is in one instance of a map, whose loops are then not the outermost."""
     _position: tuple[str, int, float] | None = None
     _interrupts: _DeferredInterrupts | None = None
+    _set_aside = 0.0
+    """The seconds spent in `half_of_time`."""
 
     def __init__(self, lock: RunLock, max_trips: int | None = None, timeout: float | None = None) -> None:
         self.counters, self.meter = Counters(), Meter(lock.memory_limit, lock.minds_host)
@@ -136,12 +138,14 @@ class Run:
 
     @contextmanager
     def half_of_time(self) -> Iterator[None]:
-        """A block in which `poll` raises once half of the remaining time has gone."""
-        deadline, self._deadline = self._deadline, (time.monotonic() + self._deadline) / 2
+        """A block in which `poll` raises after half of the remaining time. All such blocks share half the timeout."""
+        deadline, start = self._deadline, time.monotonic()
+        self._deadline = start + min(deadline - start, (self.timeout or math.inf) - 2 * self._set_aside) / 2
         try:
             yield
         finally:
             self._deadline = deadline
+            self._set_aside += time.monotonic() - start
 
     def refuse_excess(self) -> None:
         """Stop a run that is past `max_trips`. Independent rows count their trips after they have made them."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudaep import _primitives as p
+from cudaep._devices.forking import cached_property
 from cudaep._dtypes import BOOL, FLOAT32, INT64, DType
 from cudaep._errors import OperandError
 from cudaep._graph import Graph, Node, Value, ValueType
@@ -44,12 +45,12 @@ class Iteration:
     condition: Tensor | None = None
     scanned: list[Tensor | HostValue] = field(default_factory=list)
 
-    @property
+    @cached_property
     def body(self) -> Graph:
         graph: Graph = self.node.attributes["body"]
         return graph
 
-    @property
+    @cached_property
     def is_scan(self) -> bool:
         return self.node.op_type == "Scan"
 
@@ -61,7 +62,7 @@ class Iteration:
     def carried_outputs(self) -> Sequence[Value]:
         return self.body.outputs[0 if self.is_scan else 1 :][: len(self.state)]
 
-    @property
+    @cached_property
     def scan_outputs(self) -> Sequence[Value]:
         return self.body.outputs[len(self.state) + (0 if self.is_scan else 1) :]
 
@@ -79,9 +80,15 @@ class Iteration:
         if self.is_scan:
             return [*state, *(_row(x, trip) for x in self.scanned)]
         # The body runs only while the condition holds, so that is what it is told.
-        counters = p.scalar(trip, INT64), p.constant(True)
-        ranks = (len(value.type.shape or ()) if value.type else 0 for value in self.body.inputs)
-        return [*(p.reshape(x, (1,) * rank) for x, rank in zip(counters, ranks, strict=False)), *state]
+        counters = [p.scalar(trip, INT64), p.constant(True)]
+        for k, rank in self._ranked_counters:
+            counters[k] = p.reshape(counters[k], (1,) * rank)
+        return [*counters, *state]
+
+    @cached_property
+    def _ranked_counters(self) -> list[tuple[int, int]]:
+        """Of the trip number and the condition, those that the body declares with axes, and how many."""
+        return [(k, len(x.type.shape)) for k, x in enumerate(self.body.inputs[:2]) if x.type and x.type.shape]
 
     def split(self, results: Sequence[Datum]) -> tuple[Tensor | None, list[Datum], list[Any]]:
         """The body's results as its condition, the next state and this trip's rows of the scan outputs.
@@ -94,11 +101,9 @@ class Iteration:
         state, rows = rest[: len(self.state)], rest[len(self.state) :]
         for k, value in enumerate(self.carried_inputs if self.is_scan else ()):
             state[k] = _in_shape_of(self.state[k], state[k], f"the state '{value.name}'")
-        names = (f"the scan output '{value.name}'" for value in self.scan_outputs)
-        tensors = [_tensor(row, what) for row, what in zip(rows, names, strict=True)]
-        for row in tensors:
-            p.require_rank(len(row.shape) + 1)
-        return condition, state, tensors
+        for k, row in enumerate(rows):
+            p.require_rank(len(_tensor(row, f"the scan output '{self.scan_outputs[k].name}'").shape) + 1)
+        return condition, state, rows
 
     def require_same_row(self, same: Dim, index: int, earlier: object, row: object) -> None:
         message = (

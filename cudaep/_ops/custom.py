@@ -68,9 +68,10 @@ def kernel(domain: str, op_type: str, *, outputs: Sequence[Any] = (None,)) -> Ca
         if not callable(function):
             raise FeedError(f"expected a function for {domain}.{op_type}, found {function!r}")
 
+        reason = f"{domain}.{op_type} is a Python function, which the compiler cannot see into"
+
         @operator(op_type, domain=domain)
         def run(node: Node, *inputs: p.Tensor | None) -> list[p.Tensor]:
-            reason = f"{domain}.{op_type} is a Python function, which the compiler cannot see into"
             return p.foreign(reason, functools.partial(_call, function, types, node), inputs)
 
         registered[domain, op_type] = types
@@ -100,7 +101,7 @@ def _call(
         result = function(KernelDevice(device), *map(_read_only, inputs), **node.attributes)
     except Exception as error:
         raise OperandError(f"{title} raised {type(error).__name__}: {error}") from error
-    results = result if isinstance(result, tuple | list) else [result]
+    results = result if isinstance(result, (tuple, list)) else [result]
     if len(results) != len(types):
         raise OperandError(f"expected {title} to return {len(types)} arrays, as registered, found {len(results)}")
     arrays = []
@@ -109,12 +110,11 @@ def _call(
             if not inputs or inputs[0] is None:
                 raise OperandError(f"output {index} of {title} takes the first input's type, but there is none")
             dtype = inputs[0].dtype
-        expected = f"expected {title} to return {dtype} on {device.name} as output {index}"
         array = device.adopt(np.asarray(value) if isinstance(value, np.generic) else value)
-        if array is None:
-            raise OperandError(f"{expected}, found {type(value).__module__}.{type(value).__name__}")
-        if array.dtype != dtype:
-            raise OperandError(f"{expected}, found {describe(array.dtype, array.shape)}")
+        if array is None or array.dtype != dtype:
+            kind = type(value)
+            found = f"{kind.__module__}.{kind.__name__}" if array is None else describe(array.dtype, array.shape)
+            raise OperandError(f"expected {title} to return {dtype} on {device.name} as output {index}, found {found}")
         # The function may fill the same buffer again on the next trip.
         arrays.append(device.xp.copy(array, order="C"))
     return arrays
@@ -124,5 +124,5 @@ def _read_only(array: Array | None) -> Array | None:
     """An array that a kernel cannot write to, if it is NumPy's. No other library can enforce that."""
     if isinstance(array, np.ndarray):
         array = array.view()
-        array.flags.writeable = False
+        array.setflags(write=False)
     return array

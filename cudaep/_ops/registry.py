@@ -63,7 +63,9 @@ class Operator:
                 if not is_omitted:
                     raise OperandError(f"expected a tensor as input {position}, found {datum}")
         result = self._function(node, *inputs)
-        results = result if isinstance(result, tuple | list) else (result,)
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        if len(results) == len(node.outputs):
+            return results
         if any(node.outputs[len(results) :]):
             raise OperandError(f"it gives {len(results)} outputs, but the node has {len(node.outputs)}")
         return [*results, *[None] * (len(node.outputs) - len(results))]

@@ -1,5 +1,7 @@
 """What is compiled around a node that cannot be, in bodies, branches and top-level graphs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import cudaep
 from cudaep._cli.benchmark import warm_up
 from cudaep._execution import partitioning, program_files
+from cudaep._execution.program_cache import ProgramCache
 from cudaep._execution.tiering import TRIPS_BEFORE_PARTITIONS
 from cudaep._graph import load
 from tests.compiler.support import assert_close, count_translations, noise
@@ -19,7 +22,8 @@ CUSTOM = "[odd] m = local.Half(a)"
 OBSTACLES = {
     "kernel": CUSTOM,
     "fallback": '[odd] m = com.microsoft.CDist<metric = "sqeuclidean">(a, x)',
-    "axis": "k = Mod(i, two)  [odd] m = CumSum(a, k)",
+    "length": """k = Mod(i, two)  length = Add(k, two)  signal = Unsqueeze(a, last)  [odd] f = DFT(signal, length)
+        mean = ReduceMean<keepdims = 0>(f)  m = Mul(a, mean)""",
 }
 
 
@@ -52,7 +56,7 @@ def chain(first, last):
 
 
 def model_of(text, **constants):
-    model = parse(text, h=np.float32(0.7), two=np.int64(2), front=[0], **constants)
+    model = parse(text, h=np.float32(0.7), two=np.int64(2), front=[0], last=[-1], **constants)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     return model
 
@@ -226,16 +230,51 @@ def test_a_top_level_graph_and_its_branch_are_cut_in_the_second_run(made):
 
 def test_obstacles_that_only_tracing_finds_are_all_found_in_one_run(made):
     layers = [
-        f"{chain(f'x{k}', f'a{k}')}  at{k} = ArgMax<keepdims = 0>(pick)  "
-        f"s{k} = CumSum(a{k}, at{k})  x{k + 1} = Add(a{k}, s{k})"
+        f"{chain(f'x{k}', f'a{k}')}  f{k} = DFT(a{k}, length)  s{k} = ReduceMean(f{k})  x{k + 1} = Add(a{k}, s{k})"
         for k in range(3)
     ]
-    model = model_of(f"(float[4, 4] x0, float[2] pick) => (y) {{ {'  '.join(layers)}  {chain('x3', 'y')} }}")
+    model = model_of(f"(float[4, 2] x0, int64 length) => (y) {{ {'  '.join(layers)}  {chain('x3', 'y')} }}")
     session, eager = both(model)
-    for pick, count in (([0, 1], 0), ([1, 0], 4), ([0, 1], 4)):
-        assert_close(run(session, x0=X, pick=pick), run(eager, x0=X, pick=pick))
+    for length, count in ((4, 0), (2, 4), (4, 4)):
+        feeds = {"x0": noise(4, 2), "length": length}
+        assert_close(run(session, **feeds), run(eager, **feeds))
         assert len(made) == count
-    assert session.explain().count("(CumSum): it ") == 3
+    assert session.explain().count("(DFT): it ") == 3
+
+
+def test_the_partitions_together_leave_half_of_a_timeout_to_the_run(monkeypatch):
+    layers = [f"m{k} = local.Half(x{k})  {chain(f'm{k}', f'x{k + 1}')}" for k in range(4)]
+    session, eager = both(model_of(f"(float[4, 4] x0) => (x4) {{ {'  '.join(layers)} }}"))
+    clock, translate = SimpleNamespace(now=0), program_files.translate
+
+    def slow(graph, request):
+        if isinstance(graph, partitioning.Partition):
+            clock.now += 20
+        return translate(graph, request)
+
+    monkeypatch.setattr(program_files, "translate", slow)
+    monkeypatch.setattr("cudaep._execution.run.time", SimpleNamespace(monotonic=lambda: clock.now))
+    for _ in range(3):
+        assert_close(session.run(None, {"x0": X}, timeout=70), run(eager, x0=X))
+    assert "run in 1 program" in session.explain()
+
+
+def test_steady_trips_look_no_program_up_and_other_shapes_and_faults_do(monkeypatch):
+    text = f"""(int64 n, float[?, 4] x) => (y) {{
+      y = Loop(n, , x) <body = g (int64 i, bool c, v) => (d, w) {{
+        d = Identity(c)  {chain("v", "a")}  m = local.Half(a)  [fetch] k = Gather(table, i)  b = Mul(m, k)
+        {chain("b", "w")}
+      }}>
+    }}"""
+    session, eager = both(model_of(text, table=noise(TRIPS)))
+    looks, find = [], ProgramCache.find
+    monkeypatch.setattr(ProgramCache, "find", lambda *x, **named: looks.append(x[1]) or find(*x, **named))
+    run(session, n=TRIPS, x=X)
+    assert_fails(lambda: run(session, n=TRIPS + 1, x=X), "/fetch'", f"trip {TRIPS}")
+    for x, count in ((X, 2), (-X, 0), (X[:3], 2 * TRIPS + 2)):
+        looks.clear()
+        assert_close(run(session, n=TRIPS, x=x), run(eager, n=TRIPS, x=x))
+        assert sum(isinstance(unit, partitioning.Partition) for unit in looks) == count
 
 
 def test_a_reason_leads_to_the_node_that_holds_it():

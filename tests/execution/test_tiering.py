@@ -8,8 +8,9 @@ import pytest
 
 import cudaep
 from cudaep._devices import OutOfMemoryError, cancellation
-from cudaep._execution import program_cache, program_files
+from cudaep._execution import program_files
 from cudaep._execution.compiled import memory
+from cudaep._execution.input_history import InputHistory
 from tests.compiler.support import assert_close, count_translations, noise
 from tests.session.support import assert_fails, assert_same, f32, parse, ramp, run
 
@@ -90,8 +91,8 @@ def test_a_step_decoder_gets_one_program_for_all_lengths_and_prompts(made):
 
 def test_new_lengths_find_their_program_quickly_and_other_inputs_do_not(made, monkeypatch):
     text = "(float[B, N] a, float[B, N] b, float[?, 2] c) => (y, z) { y = Concat<axis = 1>(a, b)  z = Neg(c) }"
-    session, looks, generalised = cudaep.InferenceSession(parse(text), "cpu"), [], program_cache._Variants.generalised
-    monkeypatch.setattr(program_cache._Variants, "generalised", lambda *x: looks.append(1) or generalised(*x))
+    session, looks, generalised = cudaep.InferenceSession(parse(text), "cpu"), [], InputHistory.generalised
+    monkeypatch.setattr(InputHistory, "generalised", lambda *x, **named: looks.append(1) or generalised(*x, **named))
 
     def counts(first, second, rows=1):
         a, b, c = ramp(1, first), ramp(1, second), ramp(rows, 2)

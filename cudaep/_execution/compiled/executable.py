@@ -64,6 +64,8 @@ class Instance(ABC):
 
     writes_to_input = False
     """Whether the latest run did, and therefore cannot start again."""
+    is_plain = False
+    """Whether `call` can run it: a C function without loops or run-time sizes, which has never had to pause."""
 
     def __init__(self, executable: Executable) -> None:
         self._program, self._device = program, device = executable.program, executable.device
@@ -80,6 +82,13 @@ class Instance(ABC):
 
         `bound` maps outputs' indices to arrays. The program writes to those of them that it safely can.
         """
+
+    def call(self, run: Run, arrays: list[Array]) -> list[Array] | None:
+        """The outputs of a plain program, for much less than `run` takes to get them.
+
+        None means that one launch has not given them. Nothing has changed then, and `run` knows what to do.
+        """
+        return None
 
     @abstractmethod
     def release(self) -> None:

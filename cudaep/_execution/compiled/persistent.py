@@ -13,8 +13,9 @@ import numpy as np
 
 from cudaep._compiler import WORKSPACE_SLOTS, translation_units
 from cudaep._compiler.program import Entry, HostCall, Persistent, Program, Slot, Stop
-from cudaep._devices import PROGRAM_ENTRY, Array, CudaDevice, Device, Kernel, Total
+from cudaep._devices import PROGRAM_ENTRY, Array, CudaDevice, Device, Kernel, OutOfMemoryError, Total
 from cudaep._devices.cpu import services
+from cudaep._devices.cpu.device import CpuDevice
 from cudaep._devices.meter import LEAST_METERED_BYTES
 from cudaep._dtypes import INT64
 from cudaep._execution.compiled import memory
@@ -29,7 +30,7 @@ _STATUS = struct.Struct(f"5q{8 * (Slot.LOOP - Slot.NEEDED - 1)}x3q")
 
 # Looking up a member of an enumeration would be a good part of a short run's time.
 _BUDGET, _CYCLES, _FIRST_ARGUMENT = int(Slot.BUDGET), int(Slot.CYCLES), 8 * len(Slot)
-_HEAP, _HEAP_END = int(Slot.HEAP), int(Slot.HEAP_END)
+_STOP, _HEAP, _HEAP_END = int(Slot.STOP), int(Slot.HEAP), int(Slot.HEAP_END)
 _FINISHED, _REPORTED, _BEFORE_TRIP = int(Stop.FINISHED), int(Stop.REPORT), int(Stop.BUDGET_USED)
 _MOST = 2**60
 
@@ -116,6 +117,9 @@ class PersistentInstance(Instance):
         self._blank = blank.data
         self._pack = struct.Struct(f"{code.argument_count}q").pack_into
         self._first_grant = limits.first_trips, limits.first_cycles // (1 if device.is_gpu else _CPU_CAUTION)
+        blank[Slot.BUDGET], blank[Slot.CYCLES] = self._first_grant
+        is_static = self._outputs_are_ready and not (self._has_parameters or code.has_heap)
+        self.is_plain = is_static and not (code.loops or device.is_gpu)
 
     def run(self, run: Run, inputs: Sequence[Raw], around: Trips, bound: Mapping[int, Array] | None) -> Work[list[Raw]]:
         code, slots, heap, counters = self._code, self._slots, self._heap, run.counters
@@ -161,7 +165,7 @@ class PersistentInstance(Instance):
             elif stop == Stop.OUT_OF_ROOM and heap is not None:
                 slots[_HEAP], slots[_HEAP_END] = heap.extend(needed)
             elif stop == Stop.CALL:
-                slots[Slot.NEEDED] = not self._call(code.calls[point], run, around)
+                slots[Slot.NEEDED] = not self._call_library(code.calls[point], run, around)
             elif stop != Stop.HANDED_OVER:
                 run.refuse_excess()
                 growth = self._executable.limits.growth
@@ -169,7 +173,27 @@ class PersistentInstance(Instance):
                 trips, cycles = min(trips * growth, _MOST), int(min(affordable, cycles * growth, _MOST))
             run.poll(wants_trip=stop == _BEFORE_TRIP)
 
-    def _call(self, call: HostCall, run: Run, around: Trips) -> bool:
+    def call(self, run: Run, arrays: list[Array]) -> list[Array] | None:
+        device, slots, outputs = self._device, self._slots, []
+        assert type(device) is CpuDevice
+        if self._program.arena_size >= LEAST_METERED_BYTES:
+            run.meter.charge(self._arena)
+        try:
+            numbers = device.upload_all(arrays)
+            for allocate in self._outputs.allocators:
+                outputs.append(array := allocate())
+                numbers.append(device.address(array))
+        except OutOfMemoryError:
+            return None
+        slots[:] = self._blank
+        self._pack(slots, _FIRST_ARGUMENT, *numbers)
+        self._executable.launch(self._frame)
+        if (stop := slots[_STOP]) == _FINISHED:
+            return outputs
+        self.is_plain = stop == Stop.FAULT
+        return None
+
+    def _call_library(self, call: HostCall, run: Run, around: Trips) -> bool:
         """Queue the call that the program has stopped for, unless the library declines it."""
         assert isinstance(self._device, CudaDevice)
         numbers, function = self._scratch[: call.buffers + call.sizes].tolist(), LIBRARIES[call.library]

@@ -73,7 +73,7 @@ class EagerBackend(Backend):
         self._pending: list[tuple[Location, str, int, int]] = []
 
     def wrap(self, array: Array) -> EagerTensor:
-        return self.constant(array) if self._unified else EagerTensor(array)
+        return EagerTensor(array, array, True) if self._unified else EagerTensor(array)
 
     def on_device(self, x: EagerTensor) -> Array:
         if x.array is None:
@@ -156,7 +156,7 @@ class EagerBackend(Backend):
         return dtype not in FLOATS or math.prod(shape) == 1 or all(_is_small(x.dtype, x.shape) for x in inputs)
 
     def constant(self, value: HostArray) -> EagerTensor:
-        return EagerTensor(value if self._unified else None, value, derived=True)
+        return EagerTensor(value if self._unified else None, value, True)
 
     def from_dims(self, dims: Sequence[Dim]) -> Tensor:
         return self.constant(np.array(dims, INT64))
@@ -173,7 +173,8 @@ class EagerBackend(Backend):
         return x.host if x.derived else None
 
     def to_numpy(self, x: EagerTensor) -> HostArray:
-        self.fetch([x])
+        if x.host is None:
+            self.fetch([x])
         return np.asarray(x.host)
 
     def iota(self, count: Any) -> Tensor:
