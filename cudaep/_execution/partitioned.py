@@ -251,7 +251,7 @@ class PartitionedGraphs:
             interpreter.backend.settle()
             outputs = yield from call(interpreter.current, graph, inputs, around)
         if outputs is not None:
-            if segment.may_bind:
+            if segment.may_bind and interpreter.current.profiler is None:
                 segment.binding = self._bind(interpreter.current, segment, inputs or ())
                 segment.may_bind = segment.binding is not None
             values.update(zip(graph.outputs, map(interpreter.boundary.computed, outputs), strict=True))

@@ -34,20 +34,25 @@ class Cut(NamedTuple):
     outputs: tuple[Value, ...]
 
 
-def with_inner(node: Node) -> Iterator[Node]:
+def _with_inner(node: Node) -> Iterator[Node]:
     """A node, and those in its subgraphs at every depth."""
     yield node
     for graph in node.subgraphs:
         yield from graph.walk()
 
 
+def size(node: Node) -> int:
+    """The number of nodes in one, itself included."""
+    return sum(1 for _ in _with_inner(node))
+
+
 def holds_loop(node: Node) -> bool:
-    return any(inner.subgraphs and not bodies.is_branch(inner) for inner in with_inner(node))
+    return any(inner.subgraphs and not bodies.is_branch(inner) for inner in _with_inner(node))
 
 
 def culprit(nodes: Iterable[Node], reason: str) -> Node | None:
     """The node that is, or holds, the one that the compiler's reason for declining names."""
-    paths = [(f"node '{printable(inner.path)}", node) for node in nodes for inner in with_inner(node)]
+    paths = [(f"node '{printable(inner.path)}", node) for node in nodes for inner in _with_inner(node)]
     # The nodes of an operator's function body have paths below the operator's own.
     named = [(len(start), node) for start, node in paths if reason.startswith((f"{start}' (", f"{start}/"))]
     return max(named, key=lambda pair: pair[0])[1] if named else None
@@ -58,7 +63,7 @@ def evident_obstacles(graph: Graph) -> dict[str, str]:
     lacking = {node: f"cudaep lacks {name}" for node, name in _ops.lacks(graph)}
     found: dict[str, str] = {}
     for node in graph.nodes:
-        for inner in with_inner(node):
+        for inner in _with_inner(node):
             is_custom = (inner.domain, inner.op_type) in custom.registered
             if why := f"{title(inner)} is a Python function" if is_custom else lacking.get(inner):
                 found.setdefault(node.path, f"node '{inner.path}' ({inner.op_type}): {why}")
@@ -102,8 +107,7 @@ def cut(
 
     levels = _levels([node for node in nodes if node not in folded], eager, set(unfit).difference(foldable))
     for level, group in sorted(levels.items()):
-        size = sum(1 for node in with_folded(group) for _ in with_inner(node))
-        add(level % 2 == 1 and size >= _FEWEST_NODES, group)
+        add(level % 2 == 1 and sum(map(size, with_folded(group))) >= _FEWEST_NODES, group)
     unread = folded.difference(*(group for _, group in groups))
     if last := [*unread, *(foldable[value] for value in outputs if value in foldable)]:
         add(False, last)
@@ -118,7 +122,7 @@ def _levels(nodes: Sequence[Node], eager: Collection[Node], unfit: Collection[Va
     for node in nodes:
         reads = node.reads
         level = max((ready[value] for value in reads), default=0)
-        if any(isinstance(inner, Watch) for inner in with_inner(node)):
+        if any(isinstance(inner, Watch) for inner in _with_inner(node)):
             level = max([level, *levels])  # Steps come in the model's order, and after the checks before them.
         # A program would have to copy the operand of an Identity, which may be a carried weight.
         is_alias = (node.domain, node.op_type) == ("", "Identity") and level % 2 == 0

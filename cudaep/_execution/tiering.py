@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cudaep._execution.partitioning import size
 from cudaep._graph import Graph, Node
 from cudaep._ops import bodies
 
@@ -37,16 +38,12 @@ def _count(graph: Graph) -> tuple[int, int]:
             for once, repeated in map(_count, node.subgraphs):
                 outside, inside = outside + once, inside + repeated
         elif node.subgraphs or node.op_type in _RECURRENT:
-            inside += _size(node)
+            inside += size(node)
         else:
             outside += 1
     return outside, inside
 
 
-def _size(node: Node) -> int:
-    return 1 + sum(1 for graph in node.subgraphs for _ in graph.walk())
-
-
 def trips_worth_compiling(loop: Node) -> int:
     """How many eager trips of a loop take about as long as compiling it."""
-    return _EVALUATIONS_PER_NODE + _EVALUATIONS_PER_PROGRAM // _size(loop)
+    return _EVALUATIONS_PER_NODE + _EVALUATIONS_PER_PROGRAM // size(loop)

@@ -1,5 +1,6 @@
 """What is compiled around a node that cannot be, in bodies, branches and top-level graphs."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -203,6 +204,7 @@ def test_draws_steps_and_checks_are_those_of_the_eager_tier():
         assert_close(list(ours.values.values()), list(theirs.values.values()))
     kinds = {row.kind for row in session.profile(feeds).rows if row.loop == "spin" and row.calls == TRIPS}
     assert {"node", "stage"} <= kinds
+    assert "stage" in {row.kind for row in pickle.loads(pickle.dumps(session)).profile(feeds).rows}
 
     late = "b = local.Half(a)  at = Cast<to = 1>(i)  left = Sub(end, at)  [root] r = Sqrt(left)  m = Add(b, r)"
     session = cudaep.InferenceSession(looping(late, end=np.float32(TRIPS - 2)), "cpu")

@@ -180,7 +180,7 @@ class PersistentInstance(Instance):
             run.meter.charge(self._arena)
         try:
             numbers = device.upload_all(arrays)
-            for allocate in self._outputs.allocators:
+            for allocate in filter(None, self._outputs.allocators):
                 outputs.append(array := allocate())
                 numbers.append(device.address(array))
         except OutOfMemoryError:
