@@ -24,9 +24,13 @@ INNER = """[inner] u = Loop(n, go, {start}) <body = h (int64 j, bool e, float[2]
   q = Add(p, step)
 }}>"""
 UNCOMPILABLE = loop_of(
-    "axes = Mod(i, two)  total = ReduceSum <keepdims = 0> (table, axes)  w = Add(v, total)", two=[2], table=ramp(2, 2)
+    """odd = Mod(i, two)  length = Add(odd, two)  f = DFT(table, length)
+    total = ReduceSum <keepdims = 0> (f, axes)  w = Add(v, total)""",
+    two=2,
+    axes=[0, 1],
+    table=ramp(1, 3, 1),
 )
-"""Its axis changes from trip to trip."""
+"""The length of its Fourier transform changes from trip to trip."""
 
 
 @pytest.fixture
