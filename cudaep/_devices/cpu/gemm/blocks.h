@@ -45,9 +45,11 @@ typedef int Words __attribute__((vector_size(4 * WORDS), aligned(1), may_alias))
 #endif
 
 /* A term is masked where it lies in its half of the word, so its factor is divided by its place's value.
- * The factors of one step are a vector for each place, and then each word's sum of them, for the zero points. */
-OUTLINE void arrange(const Product *p, const float *a, Size steps, float *restrict arranged) {
+ * The factors of one step are a vector for each place, and then each word's sum of them, for the zero points.
+ * False if one of those is not finite: an infinity would cancel to a NaN. */
+OUTLINE bool arrange(const Product *p, const float *a, Size steps, float *restrict arranged) {
   const int bits = p->bits, each = 32 / bits;
+  Floats nothing = {0};
   for (Size step = 0; step < steps; step++, arranged += (each + 1) * WORDS) {
     Floats sum = {0};
     for (int place = 0; place < each; place++) {
@@ -62,7 +64,11 @@ OUTLINE void arrange(const Product *p, const float *a, Size steps, float *restri
       sum -= factors;
     }
     ((Floats *)arranged)[each] = sum * (p->zeros ? 1 : zero_of(p, 0));
+    nothing += sum * 0;
   }
+  for (int lane = 0; lane < WORDS; lane++)
+    if (nothing[lane] != 0) return false;
+  return true;
 }
 
 /* Where a column's words, scales and zero points start. */
@@ -80,7 +86,8 @@ INLINE void add_step(int bits, int span, int count, const Column *columns, Size 
     unsigned zeros = 0;
     if (has_zeros) memcpy(&zeros, columns[n].zeros + block, count / span);
     sums[n] = factors[each];
-    if (has_zeros) sums[n] *= __builtin_convertvector(((int)zeros + (Words){0}) >> LANE_NUMBERS / span * 8 & 255, Floats);
+    const Words own_zeros = ((int)zeros + (Words){0}) >> LANE_NUMBERS / span * 8 & 255;
+    if (has_zeros) sums[n] *= __builtin_convertvector(own_zeros, Floats);
   }
   UNROLLED for (int place = 0; place < each; place++)
     UNROLLED for (int n = 0; n < COUNT; n++) {
@@ -107,7 +114,8 @@ INLINE void columns_of(int bits, int span, bool has_zeros, const Product *p, Siz
     Column columns[COUNT];
     UNROLLED for (int n = 0; n < COUNT; n++) {
       const Size own = least(left + n, right - 1), first = own * p->blocks;
-      columns[n] = (Column){(const Packed *)p->b + own * length, p->scales + first, has_zeros ? p->zeros + first : NULL};
+      const Packed *words = (const Packed *)p->b + own * length;
+      columns[n] = (Column){words, p->scales + first, has_zeros ? p->zeros + first : NULL};
     }
     for (Size r = 0; r < p->sizes[ROWS]; r++) {
       const Floats *factors = (const Floats *)p->scratch + r * steps * (each + 1);
@@ -143,13 +151,16 @@ static void inner_products(const void *given, int part, int parts) {
 
 /* Whether the product has been done. */
 static bool streamed(Product *p, Share *share, bool is_large) {
-  const Size each = 32 / p->bits, steps = pieces(p->blocks * p->block, WORDS * each), floats = steps * (each + 1) * WORDS;
+  const Size each = 32 / p->bits, steps = pieces(p->blocks * p->block, WORDS * each);
+  const Size floats = steps * (each + 1) * WORDS;
   if (p->sizes[ROWS] > FEW_ROWS || p->bits < 4 || !is_contiguous(p, DEPTH, OF_A)) return false;
   if (!(p->scratch = aligned_alloc(sizeof(Floats), p->sizes[ROWS] * floats * sizeof(float)))) return false;
   Size from[FEW_ROWS];
   offsets(p, ROWS, OF_A, 0, p->sizes[ROWS], from);
-  for (Size r = 0; r < p->sizes[ROWS]; r++) arrange(p, p->a + from[r], steps, (float *)p->scratch + r * floats);
-  share(inner_products, p);
+  bool is_finite = true;
+  for (Size r = 0; r < p->sizes[ROWS]; r++)
+    is_finite &= arrange(p, p->a + from[r], steps, (float *)p->scratch + r * floats);
+  if (is_finite) share(inner_products, p);
   free(p->scratch);
-  return true;
+  return is_finite;
 }

@@ -30,7 +30,8 @@ OUTLINE void offsets(const Product *p, int group, int operand, Size first, Size 
   Size done = 0, line = last > 0 ? first / extent : 0, at = first - line * extent;
   for (; done < wanted; line++, at = 0) {
     Size start = 0, rest = line;
-    for (Size k = last - 1; k > 0; k--) start += rest % axes[k].extent * axes[k].strides[operand], rest /= axes[k].extent;
+    for (Size k = last - 1; k > 0; k--)
+      start += rest % axes[k].extent * axes[k].strides[operand], rest /= axes[k].extent;
     if (last > 0) start += rest * axes[0].strides[operand];
     for (; at < extent && done < wanted; at++) found[done++] = start + at * step;
   }

@@ -56,7 +56,8 @@ static void scaled_rows(const void *given, int part, int parts) {
         for (Size r = 0; r < height; r++)
           add_rows(AT_ONCE / TERMS, rows[r] + k, p.b + left, down + k * TERMS, columns, room + r * pitch);
       for (; k < words; k++)
-        for (Size r = 0; r < height; r++) add_rows(1, rows[r] + k, p.b + left, down + k * TERMS, columns, room + r * pitch);
+        for (Size r = 0; r < height; r++)
+          add_rows(1, rows[r] + k, p.b + left, down + k * TERMS, columns, room + r * pitch);
       for (Size r = 0; r < height; r++) {
         Sum *restrict result = (number ? (Sum *)p.scratch + ((number - 1) * height + r) * width : p.c + to[r]) + left;
         Sum *restrict totals = room + r * pitch;

@@ -138,7 +138,8 @@ INLINE Ahead to_be_packed(const Product *p, Size left, Size columns, Run run) {
   if (columns <= 0 || rows > 256 || p->counts[COLUMNS] != 1 || p->counts[DEPTH] != 1) return (Ahead){0};
   const Size step = p->axes[COLUMNS]->strides[OF_B], pitch = p->axes[DEPTH]->strides[OF_B], size = sizeof(B);
 #ifdef IN_BLOCKS
-  return (Ahead){(const char *)(p->b + left * step + run.first * p->bits / 8), columns, step, run.terms * p->bits / 8, 0};
+  const B *packed = p->b + left * step + run.first * p->bits / 8;
+  return (Ahead){(const char *)packed, columns, step, run.terms * p->bits / 8, 0};
 #endif
   const char *start = (const char *)(p->b + left * step + run.first * pitch);
   if (step == 1) return (Ahead){start, run.terms, pitch * size, columns * size + LINE - 1, 0};
@@ -167,7 +168,8 @@ static void by_columns(const void *given, int part, int parts) {
         const bool goes_on = first + run.terms < p.sizes[DEPTH];
         const Size columns = least(step, right - left), next = goes_on ? left : left + step;
         pack(&p, left, columns, run, room);
-        const Ahead ahead = to_be_packed(&p, next, least(step, right - next), run_at(&p, goes_on * (first + run.terms), words));
+        const Run next_run = run_at(&p, goes_on * (first + run.terms), words);
+        const Ahead ahead = to_be_packed(&p, next, least(step, right - next), next_run);
         multiply_panels(&p, 0, p.sizes[ROWS], left, columns, run, room, ahead);
       }
   }
