@@ -53,7 +53,8 @@ class Executor:
         self._warned: set[str] = set()
         self._instances: dict[Any, Any] = {}
         self._draws, self._runs = draws or Draws(), 0
-        self._stored = model.stored
+        self.require_weights = model.stored.require_unchanged
+        """The check of mapped files, for whatever goes on to read weights."""
         self.defaults = self._eager.constants.defaults
         self.records: Mapping[str, LoopRecord] | None = None
         """The loops' records from the latest run of the graph itself, with no watches or checks added."""
@@ -99,7 +100,7 @@ class Executor:
         return finish(instances.one_by_one(run, node, inputs, self.device, lambda x: self._whole(run, self.graph, x)))
 
     def _start(self, run: Run) -> None:
-        self._stored.require_unchanged()
+        self.require_weights()
         self._runs += 1
         run.first_draws, run.number = self._draws, self._runs
 
@@ -146,6 +147,7 @@ class Executor:
         """The types of the outputs that a run on these inputs is certain to have, or none."""
         if self.programs.disabled or not self.programs.is_due(self.graph):
             return ()
+        self.require_weights()
         found = self.programs.find(self.graph, inputs, is_run=False)
         return () if isinstance(found, str) or found.program.has_assumptions else found.program.deliveries[0].specs
 

@@ -73,6 +73,8 @@ class _Reader:
         for shift in range(0, 70, 7):
             (byte,) = self._file.read(1)
             value |= (byte & 127) << shift
+            if shift and not byte:  # Written anew it would be shorter, and protobuf would not get to judge it.
+                break
             if byte < 128:
                 return value
         raise ValueError("a number is too long")

@@ -220,6 +220,7 @@ class InferenceSession:
         """
 
         def look() -> Explanation:
+            self._executor.require_weights()
             inputs = None if input_feed is None else self._feeds.bind(input_feed)
             return explain(self._executor, self._title, inputs, source)
 

@@ -91,6 +91,7 @@ class _Walk:
 
     def advance(self) -> Step:
         """The next step, or `StopIteration` with the outputs."""
+        self.executor.require_weights()
         while True:
             snapshot = watch, trips, _ = next(self._work)
             values = self._values(snapshot)
