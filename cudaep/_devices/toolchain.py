@@ -142,6 +142,8 @@ def _build(
 
 def _run(arguments: Sequence[str], scratch: str, stop: threading.Event) -> tuple[int, bytes]:
     """A compiler's exit status and its messages. On `stop` the compiler is killed, with all that it started."""
+    if stop.is_set():  # Other units may still be waiting for their turn.
+        return -1, b""
     # In a session of its own it does not hear a terminal's Ctrl-C, which may be meant for another thread.
     options: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(
