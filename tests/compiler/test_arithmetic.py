@@ -8,8 +8,6 @@ import onnx
 import pytest
 
 import cudaep
-from cudaep._compiler.program import Slot
-from cudaep._devices.cpu import services
 from tests.compiler.support import assert_close, noise, translated
 from tests.session.support import parse, python, run
 
@@ -87,12 +85,9 @@ def test_products_of_every_layout(compiled, dtype):
 _LARGE = "(a, b) => (y) { ab = MatMul(a, b)  y = Tanh(ab) }"
 
 
-@pytest.mark.parametrize("has_blas", [True, False])
-def test_a_large_product_on_the_cpu(has_blas, monkeypatch):
+def test_a_large_product_on_the_cpu():
     feeds = {"a": noise(530, 700) / 30, "b": noise(700, 610)}
-    assert translated(parse(_LARGE), feeds).code.libraries == {Slot.SGEMM, Slot.SHARE}
-    if not has_blas:
-        monkeypatch.setattr(services, "gemm_address", lambda _: 0)
+    assert translated(parse(_LARGE), feeds).code.libraries.keys() == {"gemm_float32", "share"}
     assert_close(_on_cpu(_LARGE, **feeds), [np.tanh(feeds["a"] @ feeds["b"])])
 
 

@@ -10,7 +10,6 @@ import cudaep
 from cudaep._compiler import program as linked
 from cudaep._compiler.lower import statements
 from cudaep._compiler.lower.printer import format_lowered
-from cudaep._compiler.program import Slot
 from cudaep._compiler.trace.ir import Op
 from cudaep._devices import sim
 from cudaep._devices.cuda import nvrtc
@@ -107,12 +106,20 @@ def test_nothing_of_the_trace_outlives_lowering():
     assert in_loops(plan, statements.Stage) and traced() <= before
 
 
-@pytest.mark.parametrize(("strategy", "calls"), [("c", 1), ("staged", 1), ("block", 0), ("grid", 0)])
+@pytest.mark.parametrize(("strategy", "calls"), [("staged", 1), ("block", 0), ("grid", 0)])
 @without_rows()
 def test_a_large_product_is_a_call_where_a_library_can_be_called(strategy, calls):
     plan = planned(*_loop("w = MatMul(v, m)", [2, 40, 128], m=noise(128, 128)), strategy)
     assert [(x.library, x.sizes) for x in in_loops(plan, statements.Call)] == [("gemm", (1, 80, 128, 128))] * calls
     assert len(in_loops(plan, statements.Stage)) == 1 - calls
+
+
+@without_rows()
+def test_a_large_product_on_the_cpu_is_a_call_with_each_axis_and_its_strides():
+    plan = planned(*_loop("w = MatMul(v, m)", [2, 40, 256], m=noise(256, 256)))
+    (call,), rows, columns, depth = in_loops(plan, statements.Call), (80, 256, 0, 256), (256, 0, 1, 1), (256, 1, 256, 0)
+    assert (call.library, call.sizes) == ("gemm_float32", (0, 1, 1, 1, *rows, *columns, *depth))
+    assert in_loops(plan, statements.Stage) == []
 
 
 def test_a_small_product_is_a_stage():
@@ -131,7 +138,7 @@ def test_a_small_product_is_a_stage():
 )
 def test_a_call_gives_the_product_on_both_devices(body, shape, weights):
     model, feeds = _loop(body, shape, m=noise(*weights) / np.float32(32))
-    assert Slot.SGEMM in translated(model, feeds).code.libraries
+    assert "gemm_float32" in translated(model, feeds).code.libraries
     assert_agrees(cudaep.InferenceSession(model, "cpu", "compiled"), model, feeds)
     session = cudaep.InferenceSession(model, "sim", "compiled", launch="staged")
     session.run(None, feeds | {"n": 0})  # The first run may include the strategy's trial.

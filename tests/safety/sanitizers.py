@@ -23,13 +23,14 @@ from cudaep._compiler.emit.c.dialect import CDialect
 from cudaep._compiler.lower import memory
 from cudaep._devices import toolchain
 from cudaep._devices.cpu import device as cpu
+from cudaep._devices.cpu import services
 from cudaep._execution import program_cache
 from cudaep._execution.compiled import LaunchLimits
 from cudaep._execution.compiled.memory import Heap
 from cudaep._execution.compiled.persistent import PersistentInstance
 from cudaep._execution.program_files import ProgramFiles
 from tests.properties.cases import generate
-from tests.session.support import ROOT, accumulator, lookup, ramp
+from tests.session.support import ROOT, accumulator, lookup, parse, ramp
 
 # Unoptimised code keeps every access, and is built in less than half the time.
 FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0")
@@ -39,12 +40,13 @@ _GAP = 1024
 _FENCE = """
 #include <sanitizer/asan_interface.h>
 static void fence(const long long *slot, long long size) {
+  if (size > slot[1]) __builtin_trap(); /* The compiler was wrong to be sure of room. */
   __asan_unpoison_memory_region((char *)slot[0], size);
   __asan_poison_memory_region((char *)slot[0] + size, slot[1] - size);
 }
-static bool fenced_grow(long long *frame, int slot, long long needed) {
+static bool fenced_grow(long long *frame, int slot, long long needed, bool keeps_contents) {
   fence(frame + slot, frame[slot + 1]);
-  return grow(frame, slot, needed);
+  return grow(frame, slot, needed, keeps_contents);
 }
 #define grow fenced_grow
 """
@@ -68,6 +70,7 @@ def switch_on():
     """Build with the sanitizers, and put forbidden bytes around every buffer, which they would not see in an arena."""
     del os.environ["LD_PRELOAD"]  # The compiler needs none.
     cpu.C_FLAGS += FLAGS
+    services.GEMM_FLAGS += FLAGS
     cpu._ALIGNED_FROM_BYTES = math.inf  # No padding, so that ASan's own red zones touch each array.
     # An allocation for each buffer that grows.
     program_cache.LaunchLimits = lambda: LaunchLimits(first_heap_bytes=0, heap_growth=0)
@@ -79,7 +82,7 @@ def switch_on():
 
     def fenced_reserve(emitter, statement):
         lines = reserve(emitter, statement)
-        if lines and isinstance(emitter._dialect, CDialect):
+        if statement.buffer.size is None and isinstance(emitter._dialect, CDialect):
             slot, size = emitter._layout.moving[statement.buffer], emitter._size(statement.buffer, statement.shape)
             lines.append(f"fence(frame + {slot}, {size});")
         return lines
@@ -126,6 +129,8 @@ def _cases(folders):
     if not folders:
         yield "lookup", lookup(), [{"n": 5, "table": ramp(4, 2), "at": [3, 0, -4, 1, -1]}]
         yield "accumulator", accumulator(), [{"n": n, "x": ramp(3)} for n in (0, 1, 50)]
+        products = parse("(float[M, 259] x, w) => (y) { y = MatMul(x, w) }")
+        yield "products", products, [{"x": ramp(rows, 259), "w": ramp(259, 131)} for rows in (67, 65)]
         yield "generated", (case := generate(1)).model, case.feeds[:1]
 
 

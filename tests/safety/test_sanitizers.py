@@ -13,7 +13,7 @@ def variables():
 
 def test_the_projects_models_are_clean(variables):
     result = python("-m", "tests.safety.sanitizers", **variables)
-    assert result.stdout.splitlines()[-1:] == ["3 ran to their end without a report"], result.stderr
+    assert result.stdout.splitlines()[-1:] == ["4 ran to their end without a report"], result.stderr
     assert result.returncode == 0
 
 

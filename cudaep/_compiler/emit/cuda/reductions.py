@@ -8,10 +8,13 @@ from cudaep._compiler.emit import summation
 from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions, strided
 from cudaep._compiler.emit.dialect import Barrier, StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
+from cudaep._compiler.lower.expressions import Access
 from cudaep._devices import WARP
 from cudaep._primitives import dims
 
 _TERMS_PER_THREAD = 4
+
+_MOST_TERMS_PER_WORD = 16
 
 
 def join(nest: Nest) -> str:
@@ -20,10 +23,19 @@ def join(nest: Nest) -> str:
     return f"const auto join = []({kind} a, {kind} b) {{ {nest.accumulate('a', 'b')} return a; }};"
 
 
+def _is_read_along(nest: Nest, load: Access) -> bool:
+    """Whether threads with neighbouring terms read neighbours. With packed weights, each reads a few of the factors."""
+    last = nest.reduced[-1]
+    if not nest.is_scattered(load, last):
+        return True
+    stride, read = load.stride(last.number), {x.offset for x in nest.stage.loads if x.buffer is load.buffer}
+    return not load.indirect and stride in range(2, _MOST_TERMS_PER_WORD + 1) and len(read) == stride
+
+
 def _group_size(nest: Nest, group: ThreadGroup, threads: int, blocks: int) -> int:
     """How many threads share an output: a warp if they then read neighbours, else enough to keep all busy."""
     outputs, depth = (max(math.prod(axis.size for axis in axes), 1) for axes in (nest.kept, nest.reduced))
-    contiguous = nest.reduced and not any(nest.is_scattered(load, nest.reduced[-1]) for load in nest.stage.loads)
+    contiguous = nest.reduced and all(_is_read_along(nest, load) for load in nest.stage.loads)
     available = threads * blocks
     if group is not ONE_BLOCK and depth >= _TERMS_PER_THREAD * threads and 2 * outputs * WARP < available:
         return threads
