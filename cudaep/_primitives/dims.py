@@ -350,6 +350,15 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
         rest = a - whole * b
         if not (isinstance(rest, Sym) and rest.wraps):
             low, high = sorted(bound // b for bound in bounds(rest))
+            inner = rest.atom if isinstance(rest, Sym) else None
+            if (
+                inner
+                and inner.op == "floor_divide"
+                and isinstance(by := inner.args[1], int)
+                and 0 < min(b, by)
+                and b * by < MAX_EXTENT
+            ):
+                rest, b = inner.args[0], b * by
             return whole + (low if low == high else _compound("floor_divide", (rest, b), low, high))
     low, high = bounds(a)
     if low >= 0 and bounds(b)[0] >= 0:

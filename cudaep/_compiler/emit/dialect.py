@@ -90,6 +90,8 @@ class Dialect(ABC):
     """What differs between C and CUDA: the prelude, the loops of a stage, the entry point and the barriers."""
 
     restrict = ""
+    computes_sizes_ahead = False
+    """Whether a stage starts with the formulas of its sizes. Their branches would keep a loop from being vectorised."""
     own_functions: frozenset[str] = frozenset()
     """The float functions that the prelude has as `vector_...`. Those for double start with `wide_`."""
 

@@ -62,13 +62,17 @@ class Functions:
         It may run on those only if it `is_shared`.
         """
         used = Parameters(self._dialect)
+        used.writer.sizes = {} if self._dialect.computes_sizes_ahead and isinstance(stage, Stage) else None
         code = self.code(stage, used)
+        sizes = [f"const long long {name} = {text};" for text, name in (used.writer.sizes or {}).items()]
         if code.parallel_if is not None and not is_shared:
             code = code._replace(body=["const int part = 0, parts = 1;", *code.body], parallel_if=None)
         parameters = [*used.pointers, *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items())]
-        body, result = code.body, next((x for x in stage.kills if isinstance(x, Variable)), None)
+        body, result = sizes + code.body, next((x for x in stage.kills if isinstance(x, Variable)), None)
         if code.parallel_if is not None:
-            body = self._parallel(parameters, [*used.buffers.values(), *used.scalars.values()], body, code.parallel_if)
+            body = sizes + self._parallel(
+                parameters, [*used.buffers.values(), *used.scalars.values()], body, code.parallel_if
+            )
         listed = ", ".join(parameters + (["const long long *frame"] if code.parallel_if else []))
         # A few scalar stores are not worth a call.
         linkage = "INLINE" if isinstance(stage, Stage) and not stage.extents else "OUTLINE"

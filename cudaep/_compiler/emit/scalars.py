@@ -149,7 +149,10 @@ class ExpressionWriter:
         pointer: Callable[[Buffer], str],
         own_functions: frozenset[str],
         axes: Mapping[int, str] | None = None,
+        sizes: dict[str, str] | None = None,
     ) -> None:
+        self.sizes = sizes
+        """If formulas that no axis enters are to be computed ahead, their names by their text, in order."""
         self._variable, self._pointer, self._own_functions = variable, pointer, own_functions
         self._axes = {ATOMS[axis]: text for axis, text in (axes or {}).items()}
         self._names: dict[Expr, str] = {}
@@ -158,7 +161,7 @@ class ExpressionWriter:
         """Elements that have been loaded already."""
 
     def at(self, axes: Mapping[int, str]) -> ExpressionWriter:
-        return ExpressionWriter(self._variable, self._pointer, self._own_functions, axes)
+        return ExpressionWriter(self._variable, self._pointer, self._own_functions, axes, self.sizes)
 
     def with_variables(self, variable: Callable[[Variable], str]) -> ExpressionWriter:
         return ExpressionWriter(variable, self._pointer, self._own_functions)
@@ -190,6 +193,12 @@ class ExpressionWriter:
                 return self._axes[atom]
             name = self._variable(atom.source)
             return name if atom.source.dtype == np.int64 else f"(long long){name}"
+        text = self._formula(atom)
+        if self.sizes is None or not atom.symbols.isdisjoint(ATOMS):
+            return text
+        return self.sizes.setdefault(text, f"size{len(self.sizes)}")
+
+    def _formula(self, atom: dims.Atom) -> str:
         args = list(map(self.dim, atom.args))
         if atom.op in ("less", "equal"):
             return f"(long long)({args[0]} {_INFIX[atom.op]} {args[1]})"

@@ -23,6 +23,7 @@ class CDialect(Dialect):
     """The dialect of C with GNU vector extensions, for one processor."""
 
     restrict = "restrict "
+    computes_sizes_ahead = True
     own_functions = maths.FUNCTIONS
 
     def __init__(self, target: Target) -> None:
