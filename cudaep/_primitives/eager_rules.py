@@ -15,6 +15,9 @@ _SHORTEST_RUN = 256
 _LONGEST_EXACT_SUM = 512
 """So many products of an int8 and a uint8 add up in float32 without rounding."""
 
+GATHERED_AT_ONCE = 1 << 22
+"""The elements of a convolution's windows that are copied into a matrix at a time."""
+
 _WIDENED_AT_ONCE = 1 << 19
 """The elements of a quantised weight that are floats at a time."""
 
@@ -215,6 +218,9 @@ def argsort(xp: Any, x: Array, count: int, descending: bool) -> Array:
 def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int], dtype: DType) -> Array:
     """The product of `cudaep._primitives.dot`, summed in `dtype`."""
     leading, depth = a.shape[:batch], math.prod(b.shape[batch : batch + contracted])
+    columns = [k for k in range(batch + contracted, b.ndim) if b.shape[k] > 1]
+    if contracted > 1 and columns and b.size > GATHERED_AT_ONCE and not b.flags.c_contiguous:
+        return _product_in_parts(xp, contiguous(xp, a), b, batch, contracted, shape, dtype, columns[0])
     left, right = (*leading, -1, depth), (*leading, depth, -1)
     if a.dtype != b.dtype:
         return xp.reshape(_byte_product(xp, xp.reshape(a, left), xp.reshape(b, right)), tuple(shape))
@@ -224,6 +230,17 @@ def dot(xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequenc
     # A BLAS's routines for matrices have some blocks of their own, and those for vectors none.
     is_long = a.dtype in FLOATS and depth > run * (2 if side == 1 else 8)
     return xp.reshape(_blocked_product(xp, a, b, run) if is_long else xp.matmul(a, b), tuple(shape))
+
+
+def _product_in_parts(
+    xp: Any, a: Array, b: Array, batch: int, contracted: int, shape: Sequence[int], dtype: DType, axis: int
+) -> Array:
+    """A product for one part of an `axis` of `b` at a time, since windows are many times the size of their input."""
+    length, own, parts = b.shape[axis], len(shape) - b.ndim + axis, []
+    for start in range(0, length, step := max(length * GATHERED_AT_ONCE // b.size, 1)):
+        part = narrow(b, axis, start, count := min(step, length - start), 1)
+        parts.append(dot(xp, a, part, batch, contracted, (*shape[:own], count, *shape[own + 1 :]), dtype))
+    return xp.concatenate(parts, axis=own)
 
 
 def _blocked_product(xp: Any, a: Array, b: Array, run: int) -> Array:

@@ -102,7 +102,7 @@ class _Emitter:
         self._stretch, self._function = kernels[0].stretches[0], _Function(0)
         self._dialect = self._stretch.dialect
         self._liveness = Liveness(lowered.block)
-        self._satisfied = reservations.satisfied(lowered.block, memory)
+        self._requests = reservations.requests(lowered.block, memory)
         counts = inputs, sum(len(x.buffers) for x in lowered.deliveries), len(lowered.parameters)
         self._layout = layout = FrameLayout(sum(counts), len(Slot))
         self._inputs, self._outputs, self._parameters = map(layout.take, counts)
@@ -332,7 +332,7 @@ class _Emitter:
                 ends = ", ".join(f"(char *){self._pointer(x)}" for x in (statement.buffer, statement.source))
                 return [
                     *self._reserve(statement),
-                    f"copy_bytes({ends}, {self._size(statement.buffer, statement.shape)});",
+                    f"copy_bytes({ends}, {self._size((statement.buffer.dtype.itemsize, *statement.shape))});",
                 ]
             case s.Guard(check):
                 self._checks.append(check)
@@ -386,16 +386,16 @@ class _Emitter:
         is_first_blocks = code.mapping and code.mapping.single_block and not isinstance(stage, Replicated)
         return f"if (IS_FIRST_BLOCK) {text}" if is_first_blocks else text
 
-    def _size(self, buffer: Buffer, shape: Shape) -> str:
-        write, size = self._writer().dim, dims.product(shape) * buffer.dtype.itemsize
+    def _size(self, factors: Shape) -> str:
+        write, size = self._writer().dim, dims.product(factors)
         if not isinstance(size, Sym) or size.high < 2**60:
             return write(size)
-        return functools.reduce(lambda text, dim: f"times({text}, {write(dim)})", shape, str(buffer.dtype.itemsize))
+        return functools.reduce(lambda text, more: f"times({text}, {more})", map(write, factors))
 
     def _reserve(self, statement: s.Reserve | s.Copy) -> Lines:
-        if statement.buffer.size is not None or statement in self._satisfied:
+        if statement not in self._requests:
             return []
-        slot, size = self._layout.moving[statement.buffer], self._size(statement.buffer, statement.shape)
+        slot, size = self._layout.moving[statement.buffer], self._size(self._requests[statement])
         keeps_contents = isinstance(statement, s.Reserve) and not statement.fresh
         condition = f"{size} > frame[{slot + 1}] && !grow(frame, {slot}, {size}, {int(keeps_contents)})"
         return self._pause(condition, Stop.OUT_OF_ROOM, self._liveness.before(statement))

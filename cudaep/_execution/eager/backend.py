@@ -282,7 +282,8 @@ class EagerBackend(Backend):
         for x in (a, b):
             working = dtype if a.dtype == b.dtype else x.dtype
             if x.dtype != working or (x.array is not None and not x.array.flags.c_contiguous):
-                self._make_room(working, x.shape)
+                is_in_parts = x is b and contracted > 1 and math.prod(x.shape) > rules.GATHERED_AT_ONCE
+                self._make_room(working, (rules.GATHERED_AT_ONCE,) if is_in_parts else x.shape)
         return self._make(lambda xp, p, q: rules.dot(xp, p, q, batch, contracted, shape, dtype), [a, b], dtype, shape)
 
     def block_dot(self, operands: Sequence[EagerTensor], bits: int, shape: Shape) -> Tensor:
