@@ -25,8 +25,10 @@ A, B, WIDE, ELSEWHERE = (Buffer("temporary", dtype, None) for dtype in (FLOAT32,
 FIRST, CHANGE = s.Reserve(A, (N, 4)), s.Assign([LENGTH], [index(N + 1)])
 
 
-def _satisfied(*block):
-    return reservations.satisfied(list(block), Memory(slots={A: 0, B: 0, WIDE: 0, ELSEWHERE: 1}))
+def _requests(*block):
+    """The bytes that each statement asks for."""
+    found = reservations.requests(list(block), Memory(slots={A: 0, B: 0, WIDE: 0, ELSEWHERE: 1}))
+    return {statement: dims.product(factors) for statement, factors in found.items()}
 
 
 def _loop(*body):
@@ -48,12 +50,19 @@ def _loop(*body):
 )
 def test_only_as_much_of_the_same_memory_is_sure_to_be_there(buffer, shape, has_room):
     later = s.Reserve(buffer, shape)
-    assert _satisfied(FIRST, later) == ({later} if has_room else set())
+    asked = {} if has_room else {later: buffer.dtype.itemsize * dims.product(shape)}
+    assert _requests(FIRST, _loop(later)) == {FIRST: 16 * N, **asked}
+
+
+def test_the_first_asks_for_all_that_is_sure_to_follow():
+    wider, longer, other = s.Reserve(WIDE, (N, 3)), s.Reserve(B, (N + 2,)), s.Reserve(B, (M,))
+    assert _requests(FIRST, wider, longer, other) == {FIRST: 24 * N + 8, other: 4 * M}
+    assert _requests(FIRST, CHANGE, wider) == {FIRST: 16 * N, wider: 24 * N}
 
 
 def test_what_may_not_run_or_has_changed_vouches_for_nothing():
     later = s.Reserve(B, (N,))
-    assert _satisfied(FIRST, _loop(s.If(index(1), [[], [later]]))) == {later}
+    assert later not in _requests(FIRST, _loop(s.If(index(1), [[], [later]])))
     for block in (
         [s.If(index(1), [[FIRST], []]), later],
         [s.If(index(1), [[FIRST], [later]])],
@@ -63,7 +72,7 @@ def test_what_may_not_run_or_has_changed_vouches_for_nothing():
         [FIRST, s.If(index(1), [[CHANGE], []]), later],
         [FIRST, _loop(later, s.Swap(ELSEWHERE, A, (N,)))],
     ):
-        assert _satisfied(*block) == set()
+        assert _requests(*block)[later] == 4 * N
 
 
 def _layers(count):

@@ -83,7 +83,8 @@ def switch_on():
     def fenced_reserve(emitter, statement):
         lines = reserve(emitter, statement)
         if statement.buffer.size is None and isinstance(emitter._dialect, CDialect):
-            slot, size = emitter._layout.moving[statement.buffer], emitter._size(statement.buffer, statement.shape)
+            slot = emitter._layout.moving[statement.buffer]
+            size = emitter._size((statement.buffer.dtype.itemsize, *statement.shape))
             lines.append(f"fence(frame + {slot}, {size});")
         return lines
 
