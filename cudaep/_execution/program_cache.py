@@ -71,6 +71,8 @@ class _Variants:
     """The programs that have rivals, and have yet to be run."""
     first_seen: dict[Hashable, int] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)
+    has_guessed: bool = False
+    """Whether `changing` has dimensions that are only expected to, and no program has been tried with them."""
     ragged: dict[int, tuple[PartialShape, ...]] = field(default_factory=dict)
     """The inputs that are sequences of several shapes, with what all their items have had in common."""
     disproved: frozenset[str] = frozenset()
@@ -145,6 +147,7 @@ class _Variants:
             for axis, (size, dim) in enumerate(zip(shape, declared, strict=False)):
                 if size != 1 and size != dim:
                     self.changing.add((position, len(shape), axis))
+                    self.has_guessed = True
 
     def _change_together(self, exact: Sequence[Spec], graph: Graph) -> None:
         """Once a dimension has changed, expect the same of all that bear its name."""
@@ -293,6 +296,10 @@ class ProgramCache:
         exact = list(map(spec_of, inputs))
         specs, sizes = variants.generalised(exact, _as_graph(unit))
         found = self._variant(unit, variants, specs, sizes)
+        has_guessed, variants.has_guessed = variants.has_guessed, False
+        if has_guessed and isinstance(found, str):
+            variants.changing.clear()  # One of them may have to be a constant, such as the length of a shape.
+            return self._add(unit, variants, key, inputs, is_run)
         if isinstance(found, Executable):
             variants.latest = (Pattern(specs), found) if sizes else None
             return variants.remember(key, found)

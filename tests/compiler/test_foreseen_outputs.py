@@ -5,6 +5,7 @@ import pytest
 
 import cudaep
 from cudaep._devices import sim
+from cudaep._execution.compiled.foreseen import Foreseen
 from cudaep._execution.compiled.persistent import PersistentInstance
 from tests.session.support import assert_fails, assert_same, parse, ramp, run
 
@@ -20,9 +21,9 @@ def _step(past, new):
     return feeds, [np.concatenate([*feeds.values()]), 2 * feeds["new"], -feeds["new"], feeds["past"].sum(0)[None]]
 
 
-def _general(device, model=None, **options):
+def _general(device, **options):
     """A session of `CACHE` that has its program for all lengths."""
-    session = cudaep.InferenceSession(model or parse(CACHE, front=[0]), device, "compiled", **options)
+    session = cudaep.InferenceSession(parse(CACHE, front=[0]), device, "compiled", **options)
     for lengths in LENGTHS[:2]:
         session.run(None, _step(*lengths)[0])
     return session
@@ -68,20 +69,17 @@ def test_equal_outputs_and_an_input_share_no_memory():
         assert not any(np.shares_memory(*pair) for pair in ((y, z), (y, w), (w, x)))
 
 
-def test_an_output_whose_buffer_held_more_on_the_way(compiled):
-    session = compiled(
-        parse(
-            """(bool c, float[N] x) => (y) {
-              y = If(c) <then_branch = t () => (a) { a = Neg(x) }, else_branch = e () => (b) {
-                long = Concat<axis = 0>(x, x, x)  summed = CumSum(long, axis)  n = Shape(x)  b = Slice(summed, zero, n)
-              }>
-            }""",
-            axis=0,
-            zero=[0],
-        )
-    )
-    for c, x in ((True, ramp(2)), (False, ramp(5)), (True, ramp(70)), (False, ramp(70))):
-        assert_same(run(session, c=c, x=x), [-x if c else np.cumsum(x)])
+def test_an_output_that_has_outgrown_its_memory_is_fetched_from_the_heap(monkeypatch):
+    session, (feeds, expected), lend, lent = _general("cpu"), _step(9, 4), Foreseen.lend, []
+
+    def too_little(foreseen, arguments, frame, outputs):
+        lent.extend(lend(foreseen, arguments, frame, outputs))
+        frame[lent[0][1] + 1] -= 1
+        return lent
+
+    monkeypatch.setattr(Foreseen, "lend", too_little)
+    assert_same(run(session, **feeds), expected)
+    assert len(lent) == 3
 
 
 @pytest.mark.parametrize("seed", ["", "<seed = 3.0>"])

@@ -58,3 +58,11 @@ def test_a_heavy_model_gets_one_program_for_all_lengths(monkeypatch):
         assert_close(session.run(None, {"x": x}), [x @ w])
     assert len(translations) == 1
     assert_close(session.run(None, {"x": noise(3, 2, 64)}), [noise(3, 2, 64) @ w])
+
+
+def test_a_length_that_the_compiler_must_know_stays_a_constant():
+    model = parse("(float[T, 64] x, int64[R] to) => (y) { t = MatMul(x, w)  y = Reshape(t, to) }", w=noise(64, 96))
+    session = cudaep.InferenceSession(model, "cpu")
+    for length in (7, 7, 30):
+        assert_agrees(session, model, {"x": noise(length, 64), "to": np.array([-1, 8, 12])})
+    assert "compiled, in one program" in session.explain()

@@ -119,7 +119,7 @@ static bool is_right(void) {
   }
   bool right = true;
   for (Size k = 0; k < size_c; k++)
-    right &= !memcmp(c + k, again + k, sizeof(Sum)) || (c[k] != c[k] && again[k] != again[k]);
+    right &= !memcmp(c + k, again + k, sizeof(Sum)) || (isnan(1.0 * c[k]) && isnan(1.0 * again[k]));
 
   Size *at[GROUPS][3];
   for (int k = 0; k < 3 * GROUPS; k++) at[k / 3][k % 3] = offsets_of(k / 3, k % 3);
@@ -143,7 +143,7 @@ static bool is_right(void) {
     /* A run has up to 256 roundings, each of half a unit in the last place. */
     if (IS_EXACT) right &= *found == (Sum)(Size)sum;
     else if (isfinite(sum)) right &= fabs(*found - sum) <= reach * (sizeof(Sum) == 4 ? 0x1p-16 : 0x1p-40);
-    else right &= isnan(sum) ? *found != *found : *found == sum;
+    else right &= isnan(sum) ? isnan(1.0 * *found) : *found == sum;
     memset(found, 0x55, sizeof(Sum));
   }
   for (size_t k = 0; k < size_c * sizeof(Sum); k++) right &= ((unsigned char *)c)[k] == 0x55;
