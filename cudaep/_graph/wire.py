@@ -17,6 +17,9 @@ from cudaep._dtypes import UINT8, HostArray
 _LEAST_BYTES = 1 << 14
 """A shorter field is left as it is."""
 
+_MOST_FIELDS, _LISTS = 1 << 8, (onnx.AttributeProto.DESCRIPTOR, onnx.TensorProto.DESCRIPTOR)
+"""These may have a field for each of millions of numbers or strings, which are not gone through one by one."""
+
 _ALIGNMENT, _MOST_DEPTH = 64, 100
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
@@ -39,8 +42,11 @@ class _Reader:
         self._room: HostArray = np.empty(size + (size // _LEAST_BYTES + 1) * _ALIGNMENT, UINT8)
 
     def message(self, descriptor: Any, end: int, depth: int) -> Iterator[bytes]:
-        file = self._file
+        file, count = self._file, 0
         while file.tell() < end:
+            if (count := count + 1) > _MOST_FIELDS and descriptor in _LISTS:
+                yield self._bytes(end - file.tell())
+                return
             tag = self._varint()
             if (kind := tag & 7) == _VARINT:
                 yield _varint(tag) + _varint(self._varint())
@@ -53,12 +59,17 @@ class _Reader:
                 content = self._set_aside(length)
             elif field is not None and field.message_type is not None:
                 content = b"".join(self.message(field.message_type, file.tell() + length, depth + 1))
-            elif len(content := file.read(length)) < length:
-                raise ValueError("the file ends early")
+            else:
+                content = self._bytes(length)
             yield _varint(tag) + (_varint(len(content)) if kind == _DELIMITED else b"")
             yield content
         if file.tell() > end:
             raise ValueError("a number does not fit its message")
+
+    def _bytes(self, length: int) -> bytes:
+        if len(content := self._file.read(length)) < length:
+            raise ValueError("the file ends early")
+        return content
 
     def _set_aside(self, length: int) -> bytes:
         room = self._room[-self._room.ctypes.data % _ALIGNMENT :]

@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import io
 import os
 import pickle
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +17,7 @@ from onnx import helper, numpy_helper
 
 import cudaep
 from cudaep._errors import Error, ModelError
-from cudaep._graph import external, load, loader
+from cudaep._graph import external, load, loader, wire
 from tests.compiler.support import assert_close, count_translations, noise
 from tests.graph.models import FUNCTION, assert_refused, parse, with_initializer
 from tests.session.support import assert_fails, assert_same, run
@@ -87,6 +89,15 @@ def test_the_fallback_gets_a_large_attribute():
     with pytest.warns(RuntimeWarning, match="LabelEncoder on onnxruntime"):
         session = cudaep.InferenceSession(model.SerializeToString(), "cpu", "eager")
     assert_same(run(session, x=keys[[5, 0, -1]]), [values[[5, 0, -1]]])
+
+
+def test_a_long_list_is_not_read_number_by_number():
+    model = parse("y = Constant <value_ints = [0]> ()")
+    model.graph.node[0].attribute[0].ints.extend(range(100_000))
+    contents = model.SerializeToString()
+    file = mock.Mock(wraps=io.BytesIO(contents))
+    assert wire.without_weights(file, len(contents)) == (contents, {})
+    assert file.read.call_count < 1000
 
 
 def _outcome(contents):
