@@ -22,7 +22,7 @@ from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
 from cudaep._compiler.lower.rows.parallelise import parallelise
-from cudaep._compiler.lower.statements import Lowered
+from cudaep._compiler.lower.statements import Call, Lowered, every
 from cudaep._compiler.program import Inputs, Known, Program, SequenceSpec, Spec, TensorSpec, UnionSpec
 from cudaep._compiler.trace import forms, loops, views
 from cudaep._compiler.trace.graphs import GraphTracer
@@ -146,7 +146,10 @@ def planned(graph: Graph, request: Request) -> Planned:
         libraries.round_in_calls(lowered.block)
         schedule = strategies.choose(lowered, machine, inputs.count, dict(measured))
     else:
-        schedule = strategies.on_cpu(lowered, machine, CDialect(host_target()))
+        target = host_target()
+        if any(isinstance(x, Call) for x in every(lowered.block)):
+            target = target._replace(cycles_worth_threads=costs.CYCLES_WORTH_BUSY_THREADS)
+        schedule = strategies.on_cpu(lowered, machine, CDialect(target))
     lowered.shareable = memory.shareable(lowered.block)
     packed = {k: x for k, x in enumerate(specs) if isinstance(x, SequenceSpec) and (x.stacked or x.ragged)}
     dimensions = tuple((op.detail.position, op.detail.axis) for op in parameters)

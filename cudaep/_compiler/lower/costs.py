@@ -38,6 +38,9 @@ GPU = GpuCosts()
 CYCLES_WORTH_THREADS = 300_000
 """On a CPU. Below this, moving the data between the cores' caches costs more than the help gives."""
 
+CYCLES_WORTH_BUSY_THREADS = 30_000
+"""The same among large products, which keep the threads awake and spread the data over their caches anyway."""
+
 _CPU_OPERATIONS, _CYCLES_PER_KEY = 16, 8
 _MOST_SINGLE_BLOCK_OPERATIONS = 1 << 12
 _MOST_KNOWN_TRIPS = 1 << 20

@@ -53,7 +53,7 @@ class CDialect(Dialect):
         if (product := products.product(nest, self._target)) is not None:
             return product
         lanes, work = self._target.lanes(FLOAT32), costs.operations(nest.stage)
-        sharing = WorkSharing(nest, work / lanes / 2)
+        sharing = WorkSharing(nest, self._target, work / lanes / 2)
         inner = min(reversed(nest.kept + nest.reduced), key=lambda axis: _cycles(nest, axis, lanes, work), default=None)
         outer = [axis for axis in nest.kept if axis != inner]
         divisible = [axis for axis in nest.kept if not nest.is_serial(axis)]

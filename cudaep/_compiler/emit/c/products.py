@@ -59,7 +59,7 @@ def _inner_products(nest: Nest, found: Contraction, target: Target) -> StageCode
     # The larger factor is read once: its axis goes outside, and is the one that threads divide.
     sides = sorted((group[-1] for group in (found.rows, found.columns) if group), key=lambda axis: -axis.size)
     outer = [axis for axis in nest.kept if axis not in sides]
-    sharing = WorkSharing(nest, 1 / lanes)
+    sharing = WorkSharing(nest, target, 1 / lanes)
     sharing.choose(outer + sides[:1])
 
     def tile(counts: Sequence[int]) -> Lines:
@@ -171,7 +171,9 @@ class _Tiling:
         is_cached = any(x.value.op != "load" and x.access.buffer.may_move for x in factors)
         # Each pass over the result adds a few rows' total to it, so the passes must not be too many.
         self._rows_in_pass = max(_STREAMS * (1 + is_cached), -(-nest.reduced[0].size // summation.LONGEST_UNBLOCKED))
-        self._sharing = WorkSharing(nest, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams)
+        self._sharing = WorkSharing(
+            nest, target, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams
+        )
         shapes = [
             (rows, height, width)
             for rows in others or [None]

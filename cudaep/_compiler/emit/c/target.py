@@ -14,10 +14,11 @@ from cudaep._dtypes import DType
 
 
 class Target(NamedTuple):
-    """A processor's vector registers: their size and their number."""
+    """A processor's vector registers: their size and their number. Its other cores help with a stage of so many cycles."""
 
     vector_bytes: int
     registers: int
+    cycles_worth_threads: int = CYCLES_WORTH_THREADS
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -35,9 +36,9 @@ def host_target() -> Target:
 class WorkSharing:
     """The division of one of a stage's loops among threads, if the stage can be long enough to pay for waking them."""
 
-    def __init__(self, nest: Nest, cycles_per_point: float, in_long_runs: bool = False) -> None:
+    def __init__(self, nest: Nest, target: Target, cycles_per_point: float, in_long_runs: bool = False) -> None:
         self._nest, self._share = nest, "long_share" if in_long_runs else "share"
-        self._points = math.ceil(CYCLES_WORTH_THREADS / cycles_per_point)
+        self._points = math.ceil(target.cycles_worth_threads / cycles_per_point)
         self._axis: Axis | None = None
 
     def choose(self, axes: Sequence[Axis]) -> None:
