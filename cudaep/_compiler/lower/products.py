@@ -25,7 +25,8 @@ _SHORTEST_CONVERTED = 32
 _FEWEST_FROM_MEMORY, _FEWEST_FROM_CACHE = 1 << 14, 1 << 21
 """The terms of a product that a CPU's library takes: in a model whose weights overflow the caches, and in any other."""
 
-_FEWEST_PACKED_USES, _FEWEST_COLUMNS = 8, 32
+_CACHED_BYTES = 1 << 18
+_FEWEST_PACKED_USES, _FEWEST_COLUMNS = 4, 32
 
 _USES_WORTH_WIDENING = 64
 """A narrow operand whose elements are each multiplied so often is widened first, into a temporary."""
@@ -89,7 +90,9 @@ class _Product:
             return False
         if self._values.is_heavy or self._has_bytes:
             return terms >= _FEWEST_FROM_MEMORY
-        return terms >= _FEWEST_FROM_CACHE and min(uses) >= _FEWEST_PACKED_USES
+        reread = op.args[0 if len(self._depth) > 1 else 1]  # A convolution's filters come first.
+        overflows = e.magnitude(reread.size) * reread.dtype.itemsize > _CACHED_BYTES
+        return overflows and terms >= _FEWEST_FROM_CACHE and min(uses) >= _FEWEST_PACKED_USES
 
     def _library_axis(self) -> int:
         """The last axis of the result, unless the columns are too few for vectors and the rows can be laid out so."""
