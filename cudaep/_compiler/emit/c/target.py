@@ -14,7 +14,7 @@ from cudaep._dtypes import DType
 
 
 class Target(NamedTuple):
-    """A processor's vector registers: their size and their number. Its other cores help with a stage of so many cycles."""
+    """A processor: the size and the number of its vector registers, and the least stage that its cores share."""
 
     vector_bytes: int
     registers: int
