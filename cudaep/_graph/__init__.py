@@ -4,12 +4,14 @@ from cudaep._errors import printable
 from cudaep._graph.declared import NodeArg, node_arg
 from cudaep._graph.external import Bundle
 from cudaep._graph.loader import ModelLike, load
-from cudaep._graph.model import MAP, Graph, Map, Model, Node, Value, ValueType, Watch
+from cudaep._graph.model import MAP, Conversion, Fused, Graph, Map, Model, Node, Value, ValueType, Watch
 from cudaep._graph.names import plural
 
 __all__ = [
     "MAP",
     "Bundle",
+    "Conversion",
+    "Fused",
     "Graph",
     "Map",
     "Model",

@@ -6,6 +6,7 @@ things that a model may hold, such as sparse tensors and graphs passed to functi
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,8 +19,10 @@ from cudaep._dtypes import ON_HOST, HostArray, describe
 from cudaep._errors import ModelError, UnsupportedError
 from cudaep._graph import declared, serialization, tensors
 from cudaep._graph.external import ExternalData
+from cudaep._graph.fusion import Fusion
 from cudaep._graph.model import Graph, Node, Value, ValueType
 from cudaep._graph.names import domain_name, plural, text
+from cudaep._graph.nibbles import NIBBLE_TYPES, Nibbles
 from cudaep._graph.passes import NIBBLES, HostConstants, runnable_order, upgrade_scan
 from cudaep._graph.schemas import body_input_count, check_bodies, find_schema, first_schema, implied_opset
 
@@ -116,6 +119,8 @@ class GraphBuilder:
         """Start on `model`. `built` has the graphs that nodes of `PRIVATE_DOMAIN` stand in for."""
         self._built = built or {}
         self._host_constants = HostConstants()
+        self._fixed: dict[Value, HostArray | Nibbles] = {}
+        self._fusion = Fusion(self._fixed, self._host_constants.unpack)
         self._model = model
         self._external = external
         self._opsets = _opsets(model.opset_import)
@@ -164,10 +169,10 @@ class GraphBuilder:
         self._body_depth -= 1
         return graph
 
-    def _initializers(self, proto: onnx.GraphProto, prefix: str) -> dict[str, HostArray]:
-        stored: list[tuple[str, Any, Any]] = [(text(item.name), item, tensors.dense) for item in proto.initializer]
+    def _initializers(self, proto: onnx.GraphProto, prefix: str) -> dict[str, HostArray | Nibbles]:
+        stored: list[tuple[str, Any, Any]] = [(text(x.name), x, tensors.as_stored) for x in proto.initializer]
         stored += [(text(item.values.name), item, tensors.sparse) for item in proto.sparse_initializer]
-        arrays: dict[str, HostArray] = {}
+        arrays: dict[str, HostArray | Nibbles] = {}
         for name, item, decode in stored:
             where = _within(prefix, f"initializer '{name}'")
             if name in arrays:
@@ -187,7 +192,7 @@ class GraphBuilder:
         proto: onnx.GraphProto,
         scope: Scope,
         inputs: Sequence[Value],
-        arrays: Mapping[str, HostArray],
+        arrays: Mapping[str, HostArray | Nibbles],
         types: Mapping[str, ValueType | None],
     ) -> Graph:
         contents = _Contents()
@@ -198,17 +203,23 @@ class GraphBuilder:
             constant = scope.defined.get(name) or Value(name, ValueType(dtype=array.dtype, shape=array.shape))
             scope.defined[name] = constant
             self._add_constant(constant, array, scope.prefix + name, contents)
+        for value in inputs:
+            self._fixed.pop(value, None)
         self._add_nodes(proto.node, scope, contents, types, {})
         outputs = tuple(_result(scope, text(info.name), index) for index, info in enumerate(proto.output))
-        nodes = runnable_order(self._host_constants.without_unused(contents.nodes, outputs))
+        arranged = self._fusion.arranged(runnable_order(contents.nodes), outputs)
+        nodes = tuple(self._host_constants.settled(arranged, outputs, contents.constants))
         if scope.outer is None:
             return Graph(tuple(inputs), outputs, nodes, contents.constants)
         own = {*inputs, *contents.constants, *(value for node in nodes for value in node.outputs)}
         used = dict.fromkeys([*(value for node in nodes for value in node.reads), *outputs])
         return Graph(tuple(inputs), outputs, nodes, contents.constants, tuple(v for v in used if v not in own))
 
-    def _add_constant(self, value: Value, array: HostArray, path: str, contents: _Contents) -> None:
-        if array.dtype in ON_HOST:
+    def _add_constant(self, value: Value, array: HostArray | Nibbles, path: str, contents: _Contents) -> None:
+        if not isinstance(array, Nibbles) and array.dtype in NIBBLE_TYPES:
+            array = Nibbles.of(array)
+        self._fixed[value] = array
+        if isinstance(array, Nibbles) or array.dtype in ON_HOST:
             contents.nodes.append(self._host_constants.node(value, array, self._path(path, 0)))
         else:
             contents.constants[value] = array
@@ -273,12 +284,14 @@ class GraphBuilder:
             schema.check_operands(inputs, outputs, path)
             schema.check_attributes({name: attribute.proto.type for name, attribute in bound.items()}, path)
             values.update(schema.defaults)
+        is_control = not domain and op_type in ("Loop", "Scan", "If")
         is_constant = (domain, op_type) == ("", "Constant")
         where = f"{path}: constant '{outputs[0].name}'" if is_constant and outputs[0] else path
         for name, (attribute, home) in bound.items():
             if attribute.type == onnx.AttributeProto.GRAPH:
                 passed = body_input_count(op_type, opset, len(inputs))
-                values[name] = self._body(attribute.g, home.nested(f"{path}/{name}/"), passed)
+                with contextlib.nullcontext() if is_control else self._fusion.apart():
+                    values[name] = self._body(attribute.g, home.nested(f"{path}/{name}/"), passed)
             else:
                 values[name] = self._once(tensors.decode_attribute, attribute, f"{where}: attribute '{name}'")
         if is_constant:
@@ -286,24 +299,20 @@ class GraphBuilder:
             if outputs[0] is not None:
                 self._add_constant(outputs[0], array, path, contents)
             return
-        if op_type == "DequantizeLinear" and domain in ("", "com.microsoft"):
-            inputs = self._unpacked(inputs, contents)
-        elif (domain, op_type) == ("com.microsoft", "GatherBlockQuantized") and values.keys() <= _OF_BLOCK_GATHERS:
+        if (domain, op_type) == ("com.microsoft", "GatherBlockQuantized") and values.keys() <= _OF_BLOCK_GATHERS:
             packed = self._host_constants.pack(inputs[0], contents.constants) if inputs and inputs[0] else None
             if packed:
-                inputs, values[NIBBLES] = (packed[0], *self._unpacked(inputs[1:], contents)), packed[1]
+                inputs = (packed[0], *self._host_constants.unpack(inputs[1:], contents.constants))
+                values[NIBBLES] = packed[1]
         # Loop, Scan and If are always cudaep's own, and their bodies may hold most of a model's weights.
         encoded = tuple(
             serialization.encode(name, attribute.proto, self._external, bool(schema and schema.has_body))
             for name, attribute in bound.items()
-            if domain or op_type not in ("Loop", "Scan", "If")
+            if not is_control
         )
         node = Node(op_type, domain, opset, path, inputs, outputs, values, encoded, scope.opsets)
         check_bodies(node)
-        contents.nodes.append(upgrade_scan(node))
-
-    def _unpacked(self, inputs: Operands, contents: _Contents) -> Operands:
-        return tuple(value and self._host_constants.unpack(value, contents.constants) for value in inputs)
+        contents.nodes.append(self._fusion.fused(upgrade_scan(node), contents.constants))
 
     def _splice(self, graph: Graph, path: str, inputs: Operands, outputs: Operands, contents: _Contents) -> None:
         """Put a graph that is built already in the place of the node that stands in for it."""
@@ -399,7 +408,7 @@ def _result(scope: Scope, name: str, index: int) -> Value:
     return value
 
 
-def _check_default(value: Value, array: HostArray) -> None:
+def _check_default(value: Value, array: HostArray | Nibbles) -> None:
     expected = value.type or ValueType()
     dtype = array.dtype if expected.dtype is None else expected.dtype
     shape = array.shape if expected.shape is None else expected.shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from cudaep._dtypes import DType, HostArray
@@ -77,6 +77,45 @@ class Watch(Node):
     among: tuple[str, ...] = ()
     appended: Mapping[str, bool] = field(default_factory=dict)
     """The carried values that a trip only appends to, and whether each goes on so when the loop starts again."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A DequantizeLinear or a Cast, and any Transpose of its result, that a `Fused` node does for itself.
+
+    With a `packed_length`, that of the blocked axis, the weights and zero points lie as `block_dot` takes them.
+    """
+
+    node: Node
+    transpose: Node | None = None
+    packed_length: int | None = None
+    has_transposed_scales: bool = False
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.node,) if self.transpose is None else (self.node, self.transpose)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fused(Node):
+    """A model's node that reads what some of its inputs were converted from. It keeps its path and its attributes.
+
+    `conversions` has an entry for each original input. One with a conversion has become three inputs: the stored
+    tensor, its scale and its zero point.
+    """
+
+    conversions: tuple[Conversion | None, ...]
+
+    def converting_nodes(self) -> Iterator[Fused]:
+        """For each value that it no longer reads, a node that computes a new value of that name."""
+        position = 0
+        for conversion in self.conversions:
+            inputs = self.inputs[position : (position := position + (3 if conversion else 1))]
+            for step in conversion.nodes if conversion else ():
+                assert conversion is not None and step.outputs[0] is not None
+                own = conversion if step is conversion.transpose else replace(conversion, transpose=None)
+                outputs = (replace(step.outputs[0]),)
+                yield Fused("DequantizeLinear", "", step.opset, step.path, inputs, outputs, conversions=(own,))
 
 
 MAP = "session.map"

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from onnx import helper
 
-from cudaep._dtypes import NARROW, OBJECT, HostArray, unpacked
+from cudaep._dtypes import INT8, NARROW, OBJECT, HostArray, unpacked
 from cudaep._errors import ModelError
+from cudaep._graph.fusion import is_dequantization
 from cudaep._graph.model import Graph, Node, Value
+from cudaep._graph.nibbles import INT4, Nibbles
 from cudaep._graph.tensors import frozen
 
 _SCAN_OPSET = 18
 
 NIBBLES = "__nibbles"
 """The attribute that holds the last dimension of a table that `HostConstants.pack` has packed. No model can set it."""
-
-_NIBBLE_HOLDERS = {np.dtype(ml_dtypes.int4): np.int8, np.dtype(ml_dtypes.uint4): np.uint8}
 
 
 def runnable_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
@@ -67,21 +67,25 @@ class HostConstants:
     """
 
     def __init__(self) -> None:
-        self._arrays: dict[Value | None, HostArray] = {}
+        self._arrays: dict[Value | None, HostArray | Nibbles] = {}
         self._unpacked: dict[Value, HostArray] = {}
         self._packed: dict[Value, HostArray] = {}
 
-    def node(self, value: Value, array: HostArray, path: str) -> Node:
+    def node(self, value: Value, array: HostArray | Nibbles, path: str) -> Node:
         self._arrays[value] = array
         return Node("Constant", "", 1, path, (), (value,), {"value": array})
 
-    def unpack(self, value: Value, constants: dict[Value, HostArray]) -> Value:
-        """For narrow weights, a new constant with the same numbers, which a device can hold. Else `value`."""
+    def unpack(self, values: Sequence[Value | None], constants: dict[Value, HostArray]) -> tuple[Value | None, ...]:
+        """The values, with each narrow weight replaced by a new constant of the same numbers that a device can hold."""
+        return tuple(value and self._unpack(value, constants) for value in values)
+
+    def _unpack(self, value: Value, constants: dict[Value, HostArray]) -> Value:
         array = self._arrays.get(value)
         if array is None or array.dtype not in NARROW:
             return value
         if value not in self._unpacked:
-            self._unpacked[value] = frozen(array.astype(unpacked(array.dtype)))
+            numbers = array.numbers() if isinstance(array, Nibbles) else array.astype(unpacked(array.dtype))
+            self._unpacked[value] = frozen(numbers)
         constants[wide := Value(value.name)] = self._unpacked[value]
         return wide
 
@@ -91,21 +95,27 @@ class HostConstants:
         The first of a pair is in the low bits. The bytes are signed if the elements are.
         """
         array = self._arrays.get(value)
-        if array is None or array.dtype not in _NIBBLE_HOLDERS or not array.ndim:
+        if not isinstance(array, Nibbles) or not array.ndim:
             return None
         if value not in self._packed:
-            raw = array.view(np.uint8)
-            pairs = raw[..., ::2] & 15
-            pairs[..., : array.shape[-1] // 2] |= raw[..., 1::2] << 4
-            self._packed[value] = frozen(pairs.view(_NIBBLE_HOLDERS[array.dtype]))
+            self._packed[value] = frozen(array.rows().view(INT8) if array.dtype == INT4 else array.rows())
         constants[packed := Value(value.name)] = self._packed[value]
         return packed, array.shape[-1]
 
-    def without_unused(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
+    def settled(
+        self, nodes: Sequence[Node], outputs: Sequence[Value], constants: dict[Value, HostArray]
+    ) -> Sequence[Node]:
+        """A graph's nodes once it is complete, with only those of these constants that must stay on the host."""
         if not self._arrays:
             return nodes
+        nodes = [replace(x, inputs=self.unpack(x.inputs, constants)) if is_dequantization(x) else x for x in nodes]
         unused = self._arrays.keys() - {*outputs, *(value for node in nodes for value in node.reads)}
-        return [node for node in nodes if unused.isdisjoint(node.outputs)]
+        return [_as_array(node) for node in nodes if unused.isdisjoint(node.outputs)]
+
+
+def _as_array(node: Node) -> Node:
+    value = node.attributes.get("value")
+    return replace(node, attributes={"value": frozen(value.array())}) if isinstance(value, Nibbles) else node
 
 
 def upgrade_scan(node: Node) -> Node:

@@ -31,6 +31,7 @@ from cudaep._errors import Error, ModelError, UnsupportedError
 from cudaep._graph.declared import element_type, value_type
 from cudaep._graph.external import ExternalData
 from cudaep._graph.names import text
+from cudaep._graph.nibbles import NIBBLE_TYPES, Nibbles
 
 # Without raw data, these types have a field of their own and all others are widened into `int32_data`.
 _FIELDS: dict[DType, tuple[str, DType]] = {
@@ -53,11 +54,22 @@ def frozen(array: HostArray) -> HostArray:
 
 
 def dense(proto: onnx.TensorProto, external: ExternalData, where: str) -> HostArray:
-    if (array := external.decoded.get(external.location(proto))) is not None:
-        return array
+    stored = as_stored(proto, external, where)
+    return frozen(stored.array()) if isinstance(stored, Nibbles) else stored
+
+
+def as_stored(proto: onnx.TensorProto, external: ExternalData, where: str) -> HostArray | Nibbles:
+    """A dense tensor, which stays packed if it is of int4 or uint4."""
     dtype = element_type(proto.data_type, where, ON_HOST)
+    if (array := external.decoded.get(external.location(proto))) is not None:
+        return Nibbles(array, dtype, tuple(proto.dims)) if dtype in NIBBLE_TYPES else array
     shape = _shape(proto.dims, dtype, where)
     count = math.prod(shape)
+    if dtype in NIBBLE_TYPES:
+        is_external, size = proto.data_location == onnx.TensorProto.EXTERNAL, -(-count // 2)
+        data = external.read(proto, size, where) if is_external else external.raw_data(proto)
+        if len(data) == size:
+            return Nibbles(frozen(data), dtype, shape)
     if dtype in ON_HOST:
         flat = _strings(proto) if dtype == OBJECT else _narrow(proto, dtype, count, external, where)
         if flat.size != count:
@@ -77,7 +89,7 @@ def dense(proto: onnx.TensorProto, external: ExternalData, where: str) -> HostAr
             raise ModelError(f"{where}: expected {count} values for {describe(dtype, shape)} but found {flat.size}")
         # Halves are stored as their bit patterns.
         flat = flat.astype(np.uint16).view(dtype) if dtype in HALVES else flat.astype(dtype, copy=False)
-    return frozen(flat.reshape(shape))
+    return Nibbles.of(flat.reshape(shape)) if dtype in NIBBLE_TYPES else frozen(flat.reshape(shape))
 
 
 def _strings(proto: onnx.TensorProto) -> HostArray:
@@ -146,7 +158,10 @@ def _from_bytes(data: HostArray, dtype: DType) -> HostArray:
 
 
 def extract_weights(proto: onnx.ModelProto, external: ExternalData) -> dict[str, HostArray]:
-    """Decode the large tensors, by location, and leave references to them in `proto`, which is then small."""
+    """Decode the large tensors, by location, and leave references to them in `proto`, which is then small.
+
+    Those of int4 and uint4 come as their packed bytes.
+    """
     arrays: dict[str, HostArray] = {}
     for tensor in every_tensor(proto.graph, *proto.functions):
         is_small = tensor.data_location != tensor.EXTERNAL and math.prod(tensor.dims) <= _MOST_ELEMENTS_INLINE
@@ -154,9 +169,10 @@ def extract_weights(proto: onnx.ModelProto, external: ExternalData) -> dict[str,
             continue
         location = f"cudaep-tensor-{len(arrays)}"
         try:
-            arrays[location] = dense(tensor, external, location)
+            stored = as_stored(tensor, external, location)
         except Error:  # The builder will say so, and knows where.
             continue
+        arrays[location] = stored.data if isinstance(stored, Nibbles) else stored
         _refer(tensor, location)
     return arrays
 

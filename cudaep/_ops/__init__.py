@@ -7,6 +7,7 @@ from cudaep._ops import (  # noqa: F401
     casts,
     convolution,
     creation,
+    dequantized,
     dynamic_quantization,
     einsum,
     elementwise,

@@ -42,7 +42,7 @@ def matmul_nbits(
     if zero_points is None:
         y = p.block_dot(rows, packed, scales, None, bits)
     elif zero_points.dtype == UINT8:
-        y = p.block_dot(rows, packed, scales, _unpacked(zero_points, columns, blocks, bits), bits)
+        y = p.block_dot(rows, packed, scales, _zero_points(zero_points, columns, blocks, bits), bits)
     else:
         # A zero point between the integers shifts its block's weights alike.
         shifts = ((1 << bits - 1) - p.cast(_laid_out(zero_points, scales.shape, "zero_points"), FLOAT32)) * scales
@@ -61,9 +61,14 @@ def _laid_out(x: Tensor, shape: Shape, what: str) -> Tensor:
     return p.reshape(x, shape)
 
 
-def _unpacked(zero_points: Tensor, columns: int, blocks: int, bits: int) -> Tensor:
+def _zero_points(zero_points: Tensor, columns: int, blocks: int, bits: int) -> Tensor:
     """A byte for each zero point. Each column's start on a byte."""
     each = 8 // bits
     packed = _laid_out(zero_points, (columns, -(-blocks // each)), "zero_points")
-    places = [p.apply("right_shift", packed, place * bits) & (1 << bits) - 1 for place in range(each)]
-    return p.narrow(p.reshape(p.stack(places, 2), [columns, packed.shape[1] * each]), 1, 0, blocks)
+    return p.narrow(unpacked(packed, bits), 1, 0, blocks)
+
+
+def unpacked(packed: Tensor, bits: int) -> Tensor:
+    """A byte for each field of so many bits along the last axis. The lowest bits come first."""
+    places = [p.apply("right_shift", packed, shift) & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return p.reshape(p.stack(places, packed.rank), [*packed.shape[:-1], packed.shape[-1] * len(places)])

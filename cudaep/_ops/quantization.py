@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,9 @@ from cudaep._dtypes import (
     FLOATS,
     INT8,
     INT32,
+    INT64,
     INTEGERS,
+    MAX_RANK,
     NARROW,
     NARROW_INTEGERS,
     UINT8,
@@ -27,32 +30,63 @@ from cudaep._ops.casts import computable, convert
 from cudaep._ops.convolution import biased, convolve, kernel_window
 from cudaep._ops.operands import along, expect_floats, expect_rank, flattened, replaced, single, type_attribute, widen
 from cudaep._ops.registry import operator
-from cudaep._primitives import Dim, HostValue, Tensor, dims
+from cudaep._primitives import Dim, HostValue, Shape, Tensor, dims
 
 Stored = Tensor | HostValue
+
+_LONGEST_EXACT_SUM = (2**31 - 1) // 255**2
+"""int32 holds any sum of so many products of 8-bit values less their zero points."""
 
 _INT16 = np.dtype(np.int16)
 
 
-def _spread(node: Node, parameter: Tensor, x: Tensor, what: str) -> Tensor:
-    """A scale or a zero point, for the whole tensor, an axis or blocks, so that it broadcasts against `x`."""
-    block = node.attributes.get("block_size", 0)
+class Gathered(NamedTuple):
+    """The part of a tensor of `shape` at checked `indices` along `axis`."""
+
+    shape: Shape
+    axis: int
+    indices: Tensor
+
+
+def _spread(node: Node, parameter: Tensor, shape: Shape, what: str, part: Gathered | None = None) -> Tensor:
+    """A scale or a zero point, for the whole tensor, an axis or blocks, made to broadcast against that or a part."""
+    block, rank = node.attributes.get("block_size", 0), len(shape)
     p.require(block >= 0, "expected no negative block_size, found {}", block)
-    if not parameter.rank or "axis" not in node.attributes or (parameter.size == 1 and not block) or not x.rank:
+    if not parameter.rank or "axis" not in node.attributes or (parameter.size == 1 and not block) or not rank:
         return single(parameter, what)
-    axis = p.normalize_axis(node.attributes["axis"] if x.rank > 1 else 0, x.rank)
-    length = x.shape[axis]
+    axis = p.normalize_axis(node.attributes["axis"] if rank > 1 else 0, rank)
+    length = shape[axis]
     if not block:
         expect_rank(parameter, 1, what)
-        return along(p.broadcast_to(parameter, [length]), axis, x.rank)
-    parameter = p.conform(parameter, replaced(x.shape, axis, dims.ceil_divide(length, block)), what)
+        parameter = p.broadcast_to(parameter, [length])
+        if part is None:
+            return along(parameter, axis, rank)
+        more = part.indices.rank - 1
+        parameter = p.gather(parameter, [part.indices]) if axis == part.axis else parameter
+        return along(parameter, axis + more * (axis > part.axis), rank + more)
+    parameter = p.conform(parameter, replaced(shape, axis, dims.ceil_divide(length, block)), what)
+    if part is not None and axis == part.axis:
+        return p.gather(parameter, [p.where(part.indices < 0, part.indices + length, part.indices) / block], axis)
+    if part is not None:
+        parameter = p.gather(parameter, [part.indices], part.axis)
+        axis += (part.indices.rank - 1) * (axis > part.axis)
     return p.gather(parameter, [p.iota(length) / block], axis)
+
+
+def _in_whole_blocks(node: Node, x: Tensor, parameters: Sequence[Tensor]) -> int | None:
+    """The blocked axis, if it can be split in two, against which the parameters broadcast as they are."""
+    block, axis = node.attributes.get("block_size", 0), node.attributes.get("axis", x.rank)
+    if block <= 0 or not -x.rank <= axis < x.rank or x.rank == MAX_RANK or not dims.is_static(x.shape):
+        return None
+    blocks, rest = divmod(int(x.shape[axis := axis % x.rank]), block)
+    return None if rest or any(list(y.shape) != replaced(x.shape, axis, blocks) for y in parameters) else int(axis)
 
 
 def _saturated(x: Tensor, dtype: DType) -> Tensor:
     """The values clamped to the range of `dtype`. NaN, whose cast C leaves open, becomes the lowest value."""
     limits = ml_dtypes.iinfo(dtype)
-    return p.minimum(p.where(x > int(limits.min), x, int(limits.min)), int(limits.max))
+    x = p.where(x > int(limits.min), x, int(limits.min))
+    return p.where(x < int(limits.max), x, int(limits.max))
 
 
 @operator("QuantizeLinear", host_types=NARROW)
@@ -64,26 +98,41 @@ def quantize(node: Node, x: Stored, y_scale: Stored, y_zero_point: Stored | None
     usual = scale.dtype if scale.dtype in FLOATS else FLOAT64
     # Opset 23 ties the division to the scale's type. Before it, onnxruntime divides half precision in float32.
     precision = type_attribute(node, "precision", usual if node.opset >= 23 else widened(usual))
-    y = widen(p.cast(x, precision) / _spread(node, p.cast(scale, precision), x, "y_scale"))
+    y = widen(p.cast(x, precision) / _spread(node, p.cast(scale, precision), x.shape, "y_scale"))
     expect_floats(y)
     is_integer = dtype in INTEGERS or dtype in NARROW_INTEGERS
     if is_integer:
         y = p.apply("rint", y)
     if y_zero_point is not None:
-        y = y + _spread(node, p.cast(computable(y_zero_point), y.dtype), x, "y_zero_point")
+        y = y + _spread(node, p.cast(computable(y_zero_point), y.dtype), x.shape, "y_zero_point")
     return convert(node, _saturated(y, dtype) if is_integer else y, dtype)
 
 
 @operator("DequantizeLinear", host_types=NARROW)
-def dequantize(node: Node, x: Stored, x_scale: Stored, x_zero_point: Stored | None = None) -> Tensor:
-    scale = computable(x_scale)
+def dequantize_linear(node: Node, x: Stored, x_scale: Stored, x_zero_point: Stored | None = None) -> Tensor:
+    return dequantize(node, x, x_scale, x_zero_point)
+
+
+def dequantize(node: Node, x: Stored, scale: Stored, zero: Stored | None, part: Gathered | None = None) -> Tensor:
+    """DequantizeLinear. With `part`, `x` is only that part of the tensor that the parameters are for."""
+    x, scale = computable(x), computable(scale)
     expect_floats(scale)
     dtype = type_attribute(node, "output_dtype", scale.dtype)
-    y = p.cast(computable(x), working := widened(dtype))
-    expect_floats(y)
-    if x_zero_point is not None:
-        y = y - _spread(node, p.cast(computable(x_zero_point), working), y, "x_zero_point")
-    return p.cast(y * _spread(node, p.cast(scale, working), y, "x_scale"), dtype)
+    working, shape = widened(dtype), x.shape
+    parameters = [p.cast(computable(y), working) for y in (scale, zero) if y is not None]
+    if part is None and (axis := _in_whole_blocks(node, x, parameters)) is not None:
+        x = p.reshape(x, replaced(shape, axis, parameters[0].shape[axis], node.attributes["block_size"]))
+        scale, *zeros = (p.unsqueeze(y, [axis + 1]) for y in parameters)
+    else:
+        named = zip(parameters, ("x_scale", "x_zero_point"), strict=False)
+        scale, *zeros = (_spread(node, y, shape if part is None else part.shape, what, part) for y, what in named)
+    expect_floats(y := p.cast(x, working))
+    y = y - zeros[0] if zeros and not _is_zero(zeros[0]) else y
+    return p.reshape(p.cast(y * scale, dtype), shape)
+
+
+def _is_zero(x: Tensor) -> bool:
+    return (known := p.known(x)) is not None and not known.any()
 
 
 def _expect_bytes(*tensors: Tensor) -> None:
@@ -97,7 +146,7 @@ def _zero(zero_point: Tensor | None, x: Tensor, axis: int, shape: Sequence[Dim])
     if zero_point is None:
         return None
     p.broadcast_to(spread := _per_line(p.cast(zero_point, INT32), x, axis), shape)
-    return None if (known := p.known(zero_point)) is not None and not known.any() else spread
+    return None if _is_zero(zero_point) else spread
 
 
 def _unlike(x: Tensor, zero: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -109,9 +158,18 @@ def _unlike(x: Tensor, zero: Tensor | None, weights: Tensor) -> tuple[Tensor, Te
     return flipped, shift if zero is None else zero + shift
 
 
-def _is_exact(terms: Sequence[Dim]) -> bool:
+def is_exact(terms: Sequence[Dim]) -> bool:
     """Whether int32 holds any sum of so many products of 8-bit values less their zero points."""
-    return dims.bounds(dims.product(terms))[1] * 255**2 < 2**31
+    return p.assume(dims.product(terms) <= _LONGEST_EXACT_SUM)
+
+
+def sum_type(total: Tensor, terms: Sequence[Dim], bias: Tensor) -> DType:
+    """A type that holds a product of bytes plus its bias: the product's own, unless that could overflow."""
+    known, largest = p.known(bias), dims.bounds(dims.product(terms))[1] * 255**2
+    fits = (
+        known is not None and bias.dtype == INT32 and largest + int(np.abs(known.astype(INT64)).max(initial=0)) < 2**31
+    )
+    return total.dtype if fits else FLOAT64
 
 
 def _centred(x: Tensor, zero_point: Tensor, axis: int) -> Tensor:
@@ -129,8 +187,10 @@ def _requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tenso
     if y_zero_point.dtype not in INTEGERS:
         raise OperandError(f"expected an integer y_zero_point, found {y_zero_point}")
     factor = p.cast(a_scale, FLOAT32) * p.cast(b_scale, FLOAT32) / single(p.cast(y_scale, FLOAT32), "y_scale")
-    y = p.apply("rint", p.cast(total, FLOAT64) * p.broadcast_to(p.cast(factor, FLOAT64), total.shape))
-    y = y + single(p.cast(y_zero_point, FLOAT64), "y_zero_point")
+    # Bytes are requantised in float32, as onnxruntime does it.
+    working = FLOAT32 if y_zero_point.dtype.itemsize == 1 else FLOAT64
+    y = p.apply("rint", p.cast(total, working) * p.broadcast_to(p.cast(factor, working), total.shape))
+    y = y + single(p.cast(y_zero_point, working), "y_zero_point")
     return p.cast(_saturated(y, y_zero_point.dtype), y_zero_point.dtype)
 
 
@@ -166,7 +226,7 @@ def qlinear_matmul(
     y_zero: Tensor,
 ) -> Tensor:
     _expect_bytes(a, b)
-    if _is_exact(a.shape[-1:]) or _is_exact(b.shape[-2:][:1]):
+    if is_exact(b.shape[-2:][:1]):
         total = matmul_integer(node, a, b, a_zero, b_zero)
     else:
         total = p.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), FLOAT64)
@@ -210,9 +270,11 @@ def qlinear_conv(
     bias: Tensor | None = None,
 ) -> Tensor:
     _expect_bytes(x, w)
-    if _is_exact(w.shape[1:]):
+    if is_exact(w.shape[1:]):
         total = conv_integer(node, x, w, x_zero, w_zero)
     else:
         total = convolve(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), FLOAT64)
-    total = biased(p.cast(total, FLOAT64), None if bias is None else p.cast(bias, FLOAT64))
+    if bias is not None:
+        total = p.cast(total, sum_type(total, w.shape[1:], bias))
+        total = biased(total, p.cast(bias, total.dtype))
     return _requantized(total, single(x_scale, "x_scale"), _per_line(w_scale, total, 1), y_scale, y_zero)

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from cudaep._dtypes import DType
 from cudaep._errors import OperandError, UnsupportedError
-from cudaep._graph import Node
+from cudaep._graph import Fused, Node
 from cudaep._graph.names import plural
+from cudaep._graph.serialization import PRIVATE_DOMAIN
 from cudaep._ops.signatures import Attributes
 from cudaep._primitives import Datum, HostValue, Tensor
 
@@ -104,12 +105,14 @@ def operator(
 
 def registered() -> dict[tuple[str, str], str]:
     """The module that holds each operator, by domain and name."""
-    return {key: versions[max(versions)].module for key, versions in _versions.items()}
+    return {key: versions[max(versions)].module for key, versions in _versions.items() if key[0] != PRIVATE_DOMAIN}
 
 
 def find(node: Node) -> Operator | None:
     if isinstance(node, Instrument):
         return node.operator
-    versions = _versions.get((node.domain, node.op_type), {})
+    if isinstance(node, Fused):
+        return _versions[PRIVATE_DOMAIN, node.op_type][1]
+    versions = {} if node.domain == PRIVATE_DOMAIN else _versions.get((node.domain, node.op_type), {})
     since = max((since for since in versions if since <= node.opset), default=None)
     return None if since is None else versions[since]

@@ -12,7 +12,7 @@ import numpy as np
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOATS, INT32, ON_HOST
 from cudaep._errors import FeedError
-from cudaep._graph import Graph, Node, Value, Watch
+from cudaep._graph import Fused, Graph, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._ops.registry import Instrument, Operator
 from cudaep._primitives import Datum, Tensor, TensorSequence
@@ -40,6 +40,12 @@ def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
         ]
         if loop is not None:
             own = {value.name: value for value in _values(inner, with_captures=is_body)}
+            # What was fused into its readers is computed only if it is asked for.
+            for step in (step for node in inner.nodes if isinstance(node, Fused) for step in node.converting_nodes()):
+                for value in filter(None, step.outputs):
+                    seen.add(value.name)
+                    if value.name in names and own.setdefault(value.name, value) is value:
+                        nodes.append(step)
             seen.update(own)
             values = _carried(loop) if is_body else {}
             values |= {name: own[name] for name in names if name in own and name not in values}
