@@ -7,7 +7,7 @@ from cudaep._dtypes import UINT8, widened
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.operands import expect_floats, expect_rank, saturating_cast, widen, with_bias
-from cudaep._ops.quantization import matmul_integer
+from cudaep._ops.quantization import matmul_integer, saturated
 from cudaep._ops.recurrent import run_lstm
 from cudaep._ops.registry import MICROSOFT, operator
 from cudaep._ops.signatures import NoDefault
@@ -22,7 +22,7 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     low, high = p.minimum(p.reduce("minimum", x), 0), p.maximum(p.reduce("maximum", x), 0)
     scale = p.where(p.equal(high, low), 1, (high - low) / 255)
     zero = p.minimum(p.apply("rint", -low / scale), 255)
-    return [saturating_cast(p.apply("rint", x / scale) + zero, UINT8), scale, saturating_cast(zero, UINT8)]
+    return [p.cast(saturated(x / scale, zero, UINT8), UINT8), scale, saturating_cast(zero, UINT8)]
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT, attributes={})

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT32, INT32, INT64, INTEGERS, NARROW, DType
+from cudaep._dtypes import FLOAT32, INT64, INTEGERS, NARROW, DType
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.activations import FUNCTIONS, sigmoid
-from cudaep._ops.operands import expect_one_type, expect_rank, saturating_cast, single
+from cudaep._ops.operands import expect_one_type, expect_rank, single
 from cudaep._ops.pooling import average_pool, window_maxima
-from cudaep._ops.quantization import Stored, dequantize, matmul_integer, qlinear_conv, quantize
+from cudaep._ops.quantization import Stored, dequantize, matmul_integer, qlinear_conv, quantize, saturated, sum_type
 from cudaep._ops.registry import MICROSOFT, operator
 from cudaep._ops.sliding import WINDOW_ATTRIBUTES, channels_first, channels_last
 from cudaep._primitives import Tensor, dims
@@ -46,12 +48,12 @@ def _real(x: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
 
 def _coded(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """So many steps of the scale from the zero point, rounded and saturated."""
-    return saturating_cast(p.apply("rint", steps) + _zero(zero, dtype), dtype)
+    return p.cast(saturated(steps, _zero(zero, dtype), dtype), dtype)
 
 
 def _coded_with_zero(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """The same where onnxruntime rounds after adding the zero point, which breaks ties the other way if that is odd."""
-    return saturating_cast(p.apply("rint", steps + _zero(zero, dtype)), dtype)
+    return _coded(steps + _zero(zero, dtype), None, dtype)
 
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT, attributes={})
@@ -69,10 +71,22 @@ def qlinear_binary(
     if b is None:
         raise OperandError("expected the input B, but it is omitted")
     dtype, unit = expect_one_type(a, b), _scale(y_scale)
-    left = _real(a, _scale(a_scale) / unit, a_zero)
-    if node.op_type == "QLinearAdd":
-        return _coded_with_zero(left + _real(b, _scale(b_scale) / unit, b_zero), y_zero, dtype)
-    return _coded_with_zero(left * _real(b, b_scale, b_zero), y_zero, dtype)
+    if node.op_type == "QLinearMul":
+        product = _real(a, _scale(a_scale) / unit, a_zero) * _real(b, b_scale, b_zero)
+        return _coded_with_zero(product, y_zero, dtype)
+    # These are the steps of onnxruntime's kernel for AVX2, so ties break alike. It adds a repeated operand first.
+    terms = [
+        (x, _scale(scale) / unit, _zero(zero, dtype)) for x, scale, zero in ((a, a_scale, a_zero), (b, b_scale, b_zero))
+    ]
+    (a, a_ratio, a_offset), (b, b_ratio, b_offset) = terms[:: -1 if _is_repeated(a, b) else 1]
+    fixed = _zero(y_zero, dtype) - p.fma(a_ratio, a_offset, b_ratio * b_offset)
+    return _coded(p.fma(p.cast(a, FLOAT32), a_ratio, p.fma(p.cast(b, FLOAT32), b_ratio, fixed)), None, dtype)
+
+
+def _is_repeated(a: Tensor, b: Tensor) -> bool:
+    """Whether it is `a` that is broadcast along the last axis of the result that is longer than 1."""
+    pairs = itertools.zip_longest(reversed(a.shape), reversed(b.shape), fillvalue=1)
+    return next((ours == 1 for ours, theirs in pairs if (ours, theirs) != (1, 1)), False)
 
 
 @operator("QLinearSigmoid", domain=MICROSOFT, attributes={})
@@ -212,7 +226,8 @@ def quantized_gemm(
     a, b = (p.transpose(x, [1, 0]) if node.attributes[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
     total = matmul_integer(node, a, b, single(a_zero, "a_zero_point"), b_zero)
     if c is not None:
-        total = total + p.broadcast_to(p.cast(c, INT32), total.shape)
+        total = p.cast(total, sum_type(total, b.shape[:1], c))
+        total = total + p.broadcast_to(p.cast(c, total.dtype), total.shape)
     factor: Tensor = (
         _scale(a_scale) * node.attributes["alpha"] * p.broadcast_to(p.cast(b_scale, FLOAT32), total.shape[1:])
     )

@@ -82,11 +82,13 @@ def _in_whole_blocks(node: Node, x: Tensor, parameters: Sequence[Tensor]) -> int
     return None if rest or any(list(y.shape) != replaced(x.shape, axis, blocks) for y in parameters) else int(axis)
 
 
-def _saturated(x: Tensor, dtype: DType) -> Tensor:
-    """The values clamped to the range of `dtype`. NaN, whose cast C leaves open, becomes the lowest value."""
+def saturated(steps: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
+    """Floats rounded, moved by a zero point, and clamped to the range of `dtype`. NaN becomes the lowest value."""
     limits = ml_dtypes.iinfo(dtype)
-    x = p.where(x > int(limits.min), x, int(limits.min))
-    return p.where(x < int(limits.max), x, int(limits.max))
+    # `lower/saturation.py` knows this form.
+    y = p.apply("rint", steps) + zero
+    y = p.where(y > int(limits.min), y, int(limits.min))
+    return p.where(y < int(limits.max), y, int(limits.max))
 
 
 @operator("QuantizeLinear", host_types=NARROW)
@@ -100,12 +102,12 @@ def quantize(node: Node, x: Stored, y_scale: Stored, y_zero_point: Stored | None
     precision = type_attribute(node, "precision", usual if node.opset >= 23 else widened(usual))
     y = widen(p.cast(x, precision) / _spread(node, p.cast(scale, precision), x.shape, "y_scale"))
     expect_floats(y)
-    is_integer = dtype in INTEGERS or dtype in NARROW_INTEGERS
-    if is_integer:
-        y = p.apply("rint", y)
+    zero = None
     if y_zero_point is not None:
-        y = y + _spread(node, p.cast(computable(y_zero_point), y.dtype), x.shape, "y_zero_point")
-    return convert(node, _saturated(y, dtype) if is_integer else y, dtype)
+        zero = _spread(node, p.cast(computable(y_zero_point), y.dtype), x.shape, "y_zero_point")
+    if dtype in INTEGERS or dtype in NARROW_INTEGERS:
+        return convert(node, saturated(y, 0 if zero is None else zero, dtype), dtype)
+    return convert(node, y if zero is None else y + zero, dtype)
 
 
 @operator("DequantizeLinear", host_types=NARROW)
@@ -189,9 +191,9 @@ def _requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tenso
     factor = p.cast(a_scale, FLOAT32) * p.cast(b_scale, FLOAT32) / single(p.cast(y_scale, FLOAT32), "y_scale")
     # Bytes are requantised in float32, as onnxruntime does it.
     working = FLOAT32 if y_zero_point.dtype.itemsize == 1 else FLOAT64
-    y = p.apply("rint", p.cast(total, working) * p.broadcast_to(p.cast(factor, working), total.shape))
-    y = y + single(p.cast(y_zero_point, working), "y_zero_point")
-    return p.cast(_saturated(y, y_zero_point.dtype), y_zero_point.dtype)
+    steps = p.cast(total, working) * p.broadcast_to(p.cast(factor, working), total.shape)
+    zero = single(p.cast(y_zero_point, working), "y_zero_point")
+    return p.cast(saturated(steps, zero, y_zero_point.dtype), y_zero_point.dtype)
 
 
 @operator("MatMulInteger")

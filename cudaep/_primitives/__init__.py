@@ -16,7 +16,7 @@ from cudaep._primitives.creation import (
     uniform,
 )
 from cudaep._primitives.dims import Dim, Shape, Sym
-from cudaep._primitives.elementwise import apply, bit_cast, cast, equal, is_nan, maximum, minimum, where
+from cudaep._primitives.elementwise import apply, bit_cast, cast, equal, fma, is_nan, maximum, minimum, where
 from cudaep._primitives.formulas import Term, pointwise, takes_formulas
 from cudaep._primitives.guards import (
     assume,
@@ -100,6 +100,7 @@ __all__ = [
     "equal",
     "expect_items",
     "flip",
+    "fma",
     "foreign",
     "from_dims",
     "full",

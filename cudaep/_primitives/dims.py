@@ -355,7 +355,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
                 inner
                 and inner.op == "floor_divide"
                 and isinstance(by := inner.args[1], int)
-                and 0 < min(b, by)
+                and min(b, by) > 0
                 and b * by < MAX_EXTENT
             ):
                 rest, b = inner.args[0], b * by

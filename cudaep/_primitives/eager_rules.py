@@ -7,7 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudaep._devices import Array
-from cudaep._dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, INTEGERS, UINT8, DType, extremes
+from cudaep._dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT8,
+    DType,
+    extremes,
+)
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
 _SHORTEST_RUN = 256
@@ -25,6 +38,9 @@ def apply(xp: Any, op: str, operands: Sequence[Array], dtype: DType) -> Array:
     if kind == BFLOAT16 or (kind in HALVES and op in ("erf", "remainder")):
         wide = [x if x.dtype == BOOL else _widen(xp, x) for x in operands]
         return cast(xp, apply(xp, op, wide, dtype if dtype == BOOL else FLOAT32), dtype)
+    if op == "fma":  # float64 holds the product of two float32 exactly.
+        a, b, c = (xp.astype(x, FLOAT64) for x in operands)
+        return xp.astype(xp.add(xp.multiply(a, b), c), dtype)
     if kind in INTEGERS and op == "divide":
         a, b = operands
         return xp.floor_divide(xp.subtract(a, _integer_fmod(xp, a, b)), b)
@@ -72,8 +88,8 @@ def _float_remainder(xp: Any, a: Array, b: Array) -> Array:
     return xp.where(opposed, xp.add(rest, b), rest)
 
 
-NEEDS_ARRAYS = frozenset({"power", "remainder"})
-"""These rules compute on one operand alone, so neither may be a NumPy scalar."""
+NEEDS_ARRAYS = frozenset({"fma", "power", "remainder"})
+"""These rules compute on one operand alone, so none may be a NumPy scalar."""
 
 
 def cast(xp: Any, x: Array, dtype: DType) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cudaep._dtypes import BOOL, FLOATS, INT32, INT64, INTEGERS, NUMBERS, SUPPORTED, UINT64, DType, widened
+from cudaep._dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, INTEGERS, NUMBERS, SUPPORTED, UINT64, DType, widened
 from cudaep._errors import OperandError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Operand, Tensor, current
@@ -69,6 +69,13 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
         raise OperandError(f"expected a boolean condition, found {condition}")
     tensors = [condition, *_promote("where", (a, b))]
     return current().apply("where", tensors, tensors[1].dtype, broadcast_shapes(*(x.shape for x in tensors)))
+
+
+def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a * b + c` in float32, with no rounding of the product, except on a processor that lacks the instruction."""
+    if any(x.dtype != FLOAT32 for x in (a, b, c)):
+        raise OperandError(f"expected operands of float32, found {a}, {b} and {c}")
+    return current().apply("fma", [a, b, c], FLOAT32, broadcast_shapes(a.shape, b.shape, c.shape))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from cudaep._compiler.lower.expressions import Access, Buffer, estimate
 from cudaep._compiler.lower.places import order_of
 from cudaep._compiler.lower.ranges import has_selects
+from cudaep._compiler.lower.saturation import simplified
 from cudaep._compiler.lower.statements import (
     Block,
     Call,
@@ -210,7 +211,7 @@ def _walk_order(stage: Stage) -> tuple[int, ...]:
 
 def _merged(early: Stage, late: Stage) -> Stage:
     known = {store.access: store.value for store in early.stores}
-    late = late.rewritten(lambda node: known.get(node.access, node) if node.op == "load" else node)
+    late = late.rewritten(lambda node: known.get(node.access, node) if node.op == "load" else simplified(node))
     stores = [*early.stores, *late.stores]
     return Stage(early.extents, stores, early.reduction or late.reduction, origins=early.origins | late.origins)
 
