@@ -28,7 +28,7 @@ from cudaep._execution.program_files import ProgramFiles
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
-from cudaep._graph import Graph, Map, Model, Node, Value
+from cudaep._graph import Fused, Graph, Map, Model, Node, Value
 from cudaep._primitives import dims
 from cudaep._primitives.sequences import PartialShape, common_shapes, table_width
 
@@ -431,7 +431,7 @@ class ProgramCache:
 
     def _readings(self, graph: Graph) -> Counter[int]:
         """How often the model's own nodes in a graph read each of its arrays, by the array's `id`."""
-        values = (value for node in graph.walk() if type(node) is Node for value in node.inputs)
+        values = (value for node in graph.walk() if type(node) in (Node, Fused) for value in node.inputs)
         return Counter(self._arrays[value] for value in values if value in self._arrays)
 
     def _abandon(self, strategy: str, error: DeviceError) -> bool:

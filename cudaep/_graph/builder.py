@@ -119,7 +119,7 @@ class GraphBuilder:
         """Start on `model`. `built` has the graphs that nodes of `PRIVATE_DOMAIN` stand in for."""
         self._built = built or {}
         self._host_constants = HostConstants()
-        self._fixed: dict[Value, HostArray | Nibbles] = {}
+        self._fixed: dict[Value | None, HostArray | Nibbles] = {}
         self._fusion = Fusion(self._fixed, self._host_constants.unpack)
         self._model = model
         self._external = external

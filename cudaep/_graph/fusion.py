@@ -37,7 +37,7 @@ class Fusion:
 
     def __init__(
         self,
-        fixed: Mapping[Value, HostArray | Nibbles],
+        fixed: Mapping[Value | None, HostArray | Nibbles],
         readable: Callable[[Sequence[Value | None], dict[Value, HostArray]], tuple[Value | None, ...]],
     ) -> None:
         self._fixed, self._readable = fixed, readable
@@ -63,13 +63,8 @@ class Fusion:
         found = self._table(node, constants) if node.op_type == "Gather" else self._factors(node, constants)
         if not found:
             return node
-        operands = [found.get(k, (None, (value,))) for k, value in enumerate(node.inputs)]
-        conversions = tuple(conversion for conversion, _ in operands)
-        self._absorbed.update(step for x in conversions if x for step in x.nodes)
-        inputs = tuple(value for _, values in operands for value in values)
-        return Fused(
-            node.op_type, "", node.opset, node.path, inputs, node.outputs, node.attributes, conversions=conversions
-        )
+        self._absorbed.update(step for x, _ in found.values() if x for step in x.nodes)
+        return Fused.of(node, [found.get(k, (None, (value,))) for k, value in enumerate(node.inputs)])
 
     def arranged(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Sequence[Node]:
         """A graph's ordered nodes without the conversions that nothing reads any more.
@@ -113,7 +108,7 @@ class Fusion:
             if isinstance(weight, np.ndarray) and weight.size >= _LEAST_CAST_ELEMENTS and _widens(weight, node):
                 self._conversions[node.outputs[0]] = Conversion(node)
         elif (node.domain, node.op_type) == ("", "Transpose") and source and source.transpose is None:
-            weight = self._fixed.get(source.node.inputs[0])  # type: ignore[arg-type]
+            weight = self._fixed.get(source.node.inputs[0])
             if weight is not None and weight.ndim == 2 and node.attributes.get("perm", (1, 0)) == (1, 0):
                 self._conversions[node.outputs[0]] = replace(source, transpose=node)
         if weight is not None and node.outputs[0] in self._conversions:
@@ -142,7 +137,7 @@ class Fusion:
     def _in_blocks(self, conversion: Conversion, axis: int | None, constants: dict[Value, HostArray]) -> Operand | None:
         """A constant matrix that has blocks along `axis`, laid out as `block_dot` takes it. None for anything else."""
         node, values = conversion.node, (*conversion.node.inputs, None, None)[:3]
-        weights, scales, zeros = (value and self._fixed.get(value) for value in values)
+        weights, scales, zeros = map(self._fixed.get, values)
         block = node.attributes.get("block_size", 0)
         if (
             block < _SHORTEST_BLOCK
@@ -169,7 +164,7 @@ class Fusion:
 
         packed, scale, zero = constant(0, lambda: _packed(weights, axis, block)), values[1], None
         if is_turned := not axis and isinstance(scales, np.ndarray) and scales.dtype in FLOATS:
-            scale = constant(1, lambda: np.transpose(scales))  # type: ignore[arg-type]
+            scale = constant(1, lambda: np.transpose(scales))
         if zeros is not None:
             zero = constant(2, lambda: _unsigned(zeros) if axis else _unsigned(zeros).T)
         elif weights.dtype not in (INT4, INT8):

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from cudaep._dtypes import BOOL, INT64, HostArray
 from cudaep._graph import schemas
 from cudaep._graph.declared import hint, type_proto
-from cudaep._graph.model import Graph, Node, Value, ValueType
+from cudaep._graph.model import Fused, Graph, Node, Value, ValueType
 from cudaep._graph.serialization import as_proto
 
 _LARGEST_READ = 64
@@ -43,8 +43,9 @@ class _Inference:
         self._constants.update(graph.constants)
         self._types.update((value, _of_array(array)) for value, array in graph.constants.items())
         self._types.update(zip(graph.inputs, inputs, strict=False))
-        for node in graph.nodes:
-            self._types.update((x, found) for x, found in zip(node.outputs, self._node(node), strict=False) if x)
+        for fused in graph.nodes:
+            for node in fused.unfused() if isinstance(fused, Fused) else [fused]:
+                self._types.update((x, found) for x, found in zip(node.outputs, self._node(node), strict=False) if x)
         return list(map(self._type, graph.outputs))
 
     def _node(self, node: Node) -> Types:

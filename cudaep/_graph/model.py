@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -104,7 +104,19 @@ class Fused(Node):
     tensor, its scale and its zero point.
     """
 
+    original: Node
     conversions: tuple[Conversion | None, ...]
+
+    @staticmethod
+    def of(node: Node, operands: Sequence[tuple[Conversion | None, Sequence[Value | None]]]) -> Fused:
+        """The node with a conversion, or None, and the values that it is to read, in place of each input."""
+        inputs, conversions = tuple(x for _, values in operands for x in values), tuple(x for x, _ in operands)
+        fields = node.op_type, "", node.opset, node.path, inputs, node.outputs, node.attributes
+        return Fused(*fields, original=node, conversions=conversions)
+
+    def unfused(self) -> list[Node]:
+        """The model's nodes that it stands for."""
+        return [*(step for x in self.conversions if x for step in x.nodes), self.original]
 
     def converting_nodes(self) -> Iterator[Fused]:
         """For each value that it no longer reads, a node that computes a new value of that name."""
@@ -114,8 +126,8 @@ class Fused(Node):
             for step in conversion.nodes if conversion else ():
                 assert conversion is not None and step.outputs[0] is not None
                 own = conversion if step is conversion.transpose else replace(conversion, transpose=None)
-                outputs = (replace(step.outputs[0]),)
-                yield Fused("DequantizeLinear", "", step.opset, step.path, inputs, outputs, conversions=(own,))
+                node = Node("DequantizeLinear", "", step.opset, step.path, (), (replace(step.outputs[0]),))
+                yield Fused.of(node, [(own, inputs)])
 
 
 MAP = "session.map"

@@ -162,7 +162,8 @@ def _blocks(operand: _Converted) -> tuple[Tensor, Tensor, Tensor | None]:
     expect_floats(scales)
     is_turned = operand.node.attributes["axis"] in (0, -2)
     scales = p.transpose(scales, range(scales.rank)[::-1]) if operand.conversion.has_transposed_scales else scales
-    scales = p.conform(scales, packed.shape[:2][:: -1 if is_turned else 1], "x_scale")
+    shape = packed.shape[:2][:: -1 if is_turned else 1]
+    scales = p.conform(scales, shape, "x_scale") if scales.rank else p.broadcast_to(scales, shape)
     return packed, _transposed(scales, is_turned), None if operand.zero is None else _real(operand.zero)
 
 

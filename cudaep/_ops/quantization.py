@@ -174,8 +174,10 @@ def sum_type(total: Tensor, terms: Sequence[Dim], bias: Tensor) -> DType:
     return total.dtype if fits else FLOAT64
 
 
-def _centred(x: Tensor, zero_point: Tensor, axis: int) -> Tensor:
-    return p.cast(x, _INT16) - p.broadcast_to(_per_line(p.cast(zero_point, _INT16), x, axis), x.shape)
+def _centred(x: Tensor, zero_point: Tensor | None, axis: int, dtype: DType = _INT16) -> Tensor:
+    if zero_point is None:
+        return p.cast(x, dtype)
+    return p.cast(x, dtype) - p.broadcast_to(_per_line(p.cast(zero_point, dtype), x, axis), x.shape)
 
 
 def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -242,6 +244,10 @@ def conv_integer(
     """ConvInteger, as MatMulInteger is done. The padding is the zero point."""
     _expect_bytes(x, w)
     kernel_window(node, x, w)
+    if w.shape[1] == 1 and node.attributes["group"] > 1 and dims.bounds(dims.product(w.shape[2:]))[1] * 255**2 < 2**24:
+        # A depthwise filter has no channels for a byte product to run along. Its short sums are exact in float32.
+        x_zero = None if x_zero is None else single(x_zero, "x_zero_point")
+        return p.cast(convolve(node, _centred(x, x_zero, 1, FLOAT32), _centred(w, w_zero, 0, FLOAT32)), INT32)
     x, x_zero = _unlike(x, _zero(None if x_zero is None else single(x_zero, "x_zero_point"), x, 1, []), w)
     fill = 0 if x_zero is None else p.cast(x_zero, x.dtype)
     total, depth = convolve(node, x, w, INT32, fill), dims.product(w.shape[1:])

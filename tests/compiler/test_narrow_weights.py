@@ -110,13 +110,13 @@ def test_cuda_converts_on_load_too(name, rows, launch):
     _assert_multiplies(session, rows, dtype, weights)
 
 
-@pytest.mark.parametrize("name", ["float16", "integer"])
-def test_many_rows_still_go_to_cublas(name):
+@pytest.mark.parametrize(("name", "calls"), [("float16", 1), ("integer", 0)])
+def test_many_rows_go_to_cublas_unless_they_are_bytes(name, calls):
     body, dtype, constants, weights = CASES[name]
     session = cudaep.InferenceSession(_model(body, dtype, [64, DEPTH], constants), "sim", "compiled", launch="staged")
     with cudaep._devices.sim.record() as log:
         _assert_multiplies(session, 64, dtype, weights)
-    assert log.launches.count("cublas.gemm") == 1
+    assert log.launches.count("cublas.gemm") == calls
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_many_rows_still_go_to_cublas(name):
         ("row = Gather(u, i)  y = Add(row, row)", True),
         ("top = ReduceMax(v)  y = Mul(u, top)", True),
         ("sums = ReduceSum(u, first)  top = ReduceMax(v)  y = Mul(sums, top)", True),
-        ("flat = Reshape(u, rest)  at = Cast<to = 7>(v)  y = Gather(flat, at)", False),
+        ("flat = Reshape(u, rest)  at = Cast<to = 7>(v)  y = Gather(flat, at)", True),
         ("bent = Tanh(u)  top = ReduceMax(v)  y = Mul(bent, top)", False),
     ],
 )
@@ -137,6 +137,38 @@ def test_other_readers_agree_with_the_eager_tier(body, stays_narrow):
     found, expected = (cudaep.InferenceSession(model, "cpu", tier).run(None, feeds) for tier in ("compiled", "eager"))
     assert_close(found, expected)
     assert (sum(x.value.nbytes for x in translated(model, feeds).constants) < 1.1 * weights.nbytes) == stays_narrow
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "u = Cast<to = 1>(h)  t = Transpose(u)  r = Reshape(t, shape)  y = MatMul(x, r)",
+        "u = DequantizeLinear<axis = 0>(cube, s)  r = Reshape(u, shape)  y = MatMul(x, r)",
+        "u = DequantizeLinear(w, one)  v = DequantizeLinear(w, two)  r = Concat<axis = 1>(u, v)  y = MatMul(x, r)",
+        "u = Cast<to = 1>(h)  t = Transpose(u)  r = Concat<axis = 0>(t, t)  y = Gemm<transB = 1>(x, r)",
+        "u = Cast<to = 1>(h)  at = ArgMax<axis = 1>(x)  rows = Gather(u, at)  t = Transpose(u)  y = MatMul(rows, t)",
+    ],
+)
+def test_they_stay_narrow_through_reshapes_and_concatenations(body):
+    constants = {"h": _halves(np.float16), "w": _bytes(DEPTH, WIDTH), "cube": _bytes(DEPTH, 9, WIDTH // 9)}
+    constants |= {"s": _scales(DEPTH), "one": np.float32(1e-3), "two": np.float32(2e-3), "shape": [DEPTH, WIDTH]}
+    model, feeds = parse(f"(float[1,{DEPTH}] x) => (y) {{ {body} }}", **constants), {"x": noise(1, DEPTH)}
+    program = translated(model, feeds)
+    assert {x.value.dtype.itemsize for x in program.constants if x.value.size > 2 * WIDTH} in ({1}, {2})
+    assert program.arena_size < DEPTH * WIDTH // 8
+    found, expected = (cudaep.InferenceSession(model, "cpu", tier).run(None, feeds) for tier in ("compiled", "eager"))
+    assert_close(found, expected)
+
+
+def test_a_sum_of_columns_is_folded_a_few_at_a_time(monkeypatch):
+    weights, scales = _bytes(DEPTH, WIDTH), _scales(WIDTH)
+    body = "u = DequantizeLinear(w, s)  sums = ReduceSum(u, first)  y = Add(sums, x)"
+    model, feeds = parse(f"(float[{WIDTH}] x) => (y) {{ {body} }}", w=weights, s=scales, first=[0]), {"x": noise(WIDTH)}
+    sizes, cast = [], eager_rules.cast
+    monkeypatch.setattr(eager_rules, "cast", lambda xp, x, dtype: sizes.append(x.size) or cast(xp, x, dtype))
+    (sums,) = translated(model, feeds).constants
+    assert max(sizes) < weights.size // 4
+    assert_close([sums.value.reshape(-1)], [_dequantized(weights, scales).sum(0)])
 
 
 @pytest.mark.parametrize("tier", ["compiled", "eager"])
@@ -173,7 +205,7 @@ def test_constant_rows_of_a_weight_are_read_without_converting_the_rest(picks, m
     sizes, cast = [0], eager_rules.cast
     monkeypatch.setattr(eager_rules, "cast", lambda xp, x, dtype: sizes.append(x.size) or cast(xp, x, dtype))
     translated(model, feeds)
-    assert max(sizes) <= WIDTH
+    assert max(sizes) == np.size(picks) * WIDTH
     (_, (found,)) = cudaep.InferenceSession(model, "cpu", "compiled").run(None, feeds)
     assert_close([found], [np.tanh(_dequantized(constants["w"], constants["s"])[picks]) + feeds["x"]])
 

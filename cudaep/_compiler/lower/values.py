@@ -18,7 +18,7 @@ from cudaep._compiler.lower.places import Order, Place, dense, domain, order_of,
 from cudaep._compiler.lower.schedule import Schedule
 from cudaep._compiler.lower.statements import Block, If, Reserve, Stage, Statement, Store
 from cudaep._compiler.program import Constant
-from cudaep._compiler.trace.folding import compact, evaluate, is_converted
+from cudaep._compiler.trace.folding import compact, is_converted
 from cudaep._compiler.trace.ir import Carry, Op
 from cudaep._compiler.trace.views import affine_steps, scattered_box
 from cudaep._dtypes import INT64, DType
@@ -49,7 +49,6 @@ class Values:
         self.places: ChainMap[Op, Place] = ChainMap()
         self._constants: dict[tuple[Op, Order, bool], Place] = {}
         self.contents: dict[Buffer, Constant] = {}
-        self._widened: dict[Op, Op] = {}
         self._affine: dict[Op, Any] = {}
         constants = (op for op in schedule.live if op.kind == "constant")
         self.is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
@@ -232,11 +231,6 @@ class Values:
         """Where `op` lies, after putting it into memory if need be."""
         if op.kind == "view" and op.shape and op not in self.places:
             return self.place(op.args[0]).viewed(op.detail)
-        if self.peek(op) is None and is_converted(op):
-            # The program would otherwise convert it on every run, into as much memory.
-            if op not in self._widened:
-                self._widened[op] = Op("constant", (), evaluate(op), op.dtype, op.shape)
-            return self.place(self._widened[op])
         if self.peek(op) is None:
             self.places[op] = self.copy(op, self.order(op))
         return self.peek(op) or self.places[op]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -35,6 +35,9 @@ Such weights stay in a cache either way, and there a conversion would cost more 
 """
 
 _LONGEST_CONVERSION, _LONGEST_ARRANGEMENT = 10, 100
+
+_WIDENED_AT_ONCE = 1 << 16
+"""The elements of a converted weight that are wide at a time, while a reduction of it is folded."""
 
 
 def compact(value: HostArray) -> HostArray:
@@ -80,24 +83,85 @@ def _converted_from(how: str, args: Sequence[Op], dtype: DType, most_steps: int)
     return weight if all(8 * x.size <= compact(weight.detail).size for x in others) else None
 
 
-def evaluate(op: Op, views: Sequence[Op] = ()) -> HostArray:
-    """The elements of a constant or of a converted weight, or those that `views` take from it in turn.
+class _Step(NamedTuple):
+    """One elementwise step of a conversion, on arrays of the result's shape or on earlier steps."""
 
-    The views are taken before the conversion, so that a row of a large weight costs only a row.
-    """
+    how: str
+    dtype: DType
+    args: tuple[_Step | HostArray, ...]
+
+
+def _steps(op: Op, views: Sequence[Op] = ()) -> _Step | HostArray:
+    """A constant or a converted weight with all views taken first, so that a row of a large weight costs only a row."""
     if op.value is not None:
         return functools.reduce(_viewed, views, op.value)
     if op.kind == "view":
-        return evaluate(op.args[0], [op, *views])
-    return _mapped(op, [evaluate(arg, views) for arg in op.args])
+        return _steps(op.args[0], [op, *views])
+    return _Step(op.detail, op.dtype, tuple(_steps(arg, views) for arg in op.args))
 
 
-def _mapped(op: Op, operands: Sequence[HostArray]) -> HostArray:
+def _computed(step: _Step | HostArray, part: tuple[slice, ...] = ()) -> HostArray:
+    if not isinstance(step, _Step):
+        return step[part] if part else step
+    return _mapped(step.how, step.dtype, [_computed(arg, part) for arg in step.args])
+
+
+def evaluate(op: Op) -> HostArray:
+    """The elements of a constant or of a converted weight."""
+    return _computed(_steps(op))
+
+
+def _mapped(how: str, dtype: DType, operands: Sequence[HostArray]) -> HostArray:
     xp, shape, values = host_namespace(), operands[0].shape, list(map(compact, operands))
     with np.errstate(all="ignore"):
-        if op.detail == "cast":
-            return np.broadcast_to(rules.cast(xp, values[0], op.dtype), shape)
-        return np.broadcast_to(rules.apply(xp, op.detail, values, op.dtype), shape)
+        if how == "cast":
+            return np.broadcast_to(rules.cast(xp, values[0], dtype), shape)
+        return np.broadcast_to(rules.apply(xp, how, values, dtype), shape)
+
+
+def _rearranged(
+    steps: Sequence[_Step | HostArray], rule: Callable[[Sequence[HostArray]], HostArray | None]
+) -> _Step | HostArray | None:
+    """One conversion of what `rule` makes of the matching arrays of several, if they match and it agrees."""
+    first, inner = steps[0], [x for x in steps if isinstance(x, _Step)]
+    if any(x.dtype != first.dtype for x in steps):
+        return None
+    if not inner:
+        return rule([x for x in steps if not isinstance(x, _Step)])
+    if len(inner) < len(steps) or any(x.how != inner[0].how for x in inner):
+        return None
+    found = [_rearranged(args, rule) for args in zip(*(x.args for x in inner), strict=True)]
+    args = tuple(x for x in found if x is not None)
+    return inner[0]._replace(args=args) if len(args) == len(found) else None
+
+
+def _reshaped(value: HostArray, shape: tuple[int, ...]) -> HostArray | None:
+    """An array under another shape, unless that would spell out its repetitions."""
+    if compact(value).size == value.size:
+        return value.reshape(shape)
+    # The axes are cut into runs that all repeat or all do not, and no new axis may straddle two runs.
+    runs: list[list[int]] = []
+    for length, stride in zip(value.shape, value.strides, strict=True):
+        if length > 1 and runs and runs[-1][1] == bool(stride):
+            runs[-1][0] *= length
+        elif length > 1:
+            runs.append([length, bool(stride)])
+    kept = []
+    for length in shape:
+        if length > 1 and runs[0][0] % length:
+            return None
+        kept.append(length if length > 1 and runs[0][1] else 1)
+        if length > 1:
+            runs[0][0] //= length
+            del runs[: runs[0][0] == 1]
+    return np.broadcast_to(compact(value).reshape(kept), shape)
+
+
+def _joined(values: Sequence[HostArray], axis: int, shape: tuple[int, ...]) -> HostArray:
+    """A concatenation that goes on repeating along the other axes where all its parts do."""
+    kept = np.broadcast_shapes(*((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in map(compact, values)))
+    parts = [np.broadcast_to(compact(x), (*kept[:axis], x.shape[axis], *kept[axis + 1 :])) for x in values]
+    return np.broadcast_to(np.concatenate(parts, axis), shape)
 
 
 def _is_arranging(op: Op) -> bool:
@@ -123,7 +187,7 @@ def _arranged(op: Op, done: dict[Op, HostArray]) -> HostArray:
             case "concat":
                 done[op] = np.concatenate(values, op.detail)
             case _:
-                done[op] = _mapped(op, values)
+                done[op] = _mapped(op.detail, op.dtype, values)
     return done[op]
 
 
@@ -143,6 +207,7 @@ class Folder:
         self._room_to_widen = _MOST_WIDENING
         self._builder = builder
         self._done: dict[Any, Op] = {}
+        self._conversions: dict[Any, _Step | HostArray | None] = {}
 
     def fold(
         self, name: Any, args: Sequence[Op], shape: Shape, rule: Callable[..., Any], dtype: DType | None = None
@@ -171,6 +236,53 @@ class Folder:
             self._done[key] = self._builder.constant(
                 result if result.shape == shape else np.broadcast_to(result, static)
             )
+        return self._done[key]
+
+    def reshaped(self, x: Op, shape: Shape) -> Op | None:
+        """A converted weight under another shape, as the conversion of its reshaped constants, if they allow that."""
+        static: Any = shape
+        return self._inside("reshape", [x], shape, lambda values: _reshaped(values[0], static))
+
+    def joined(self, parts: Sequence[Op], axis: int, shape: Shape) -> Op | None:
+        """Weights that are converted alike, as the conversion of their concatenated constants."""
+        static: Any = shape
+        return self._inside(("concat", axis), parts, shape, lambda values: _joined(values, axis, static))
+
+    def _inside(
+        self, name: Any, args: Sequence[Op], shape: Shape, rule: Callable[[Sequence[HostArray]], HostArray | None]
+    ) -> Op | None:
+        weights = [weight for weight in map(narrow_weight, args) if weight is not None]
+        if len(weights) < len(args) or not dims.is_static(shape) or 0 in shape:
+            return None
+
+        def recorded(step: _Step | HostArray) -> Op:
+            if not isinstance(step, _Step):
+                return self._builder.constant(step)
+            return self._builder.add("map", list(map(recorded, step.args)), step.how, step.dtype, shape)
+
+        if (key := (name, tuple(args), shape)) not in self._conversions:
+            size = math.prod(map(int, shape)) * weights[0].dtype.itemsize
+            self._conversions[key] = step = _rearranged(list(map(_steps, args)), rule) if size <= self.room else None
+            self.room -= 0 if step is None else size
+        return None if (step := self._conversions[key]) is None else recorded(step)
+
+    def reduced(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op | None:
+        """The reduction of a constant, or of a converted weight, of which only a few lines are wide at a time."""
+        kept = [axis for axis in range(x.rank) if axis not in axes]
+        if not kept or (weight := narrow_weight(x)) is None:
+            return self.fold((op, axes), [x], shape, lambda xp, a: rules.reduce(xp, op, a, axes))
+        if (key := (op, axes, x)) not in self._done:
+            size = math.prod(map(int, shape)) * x.dtype.itemsize
+            if size > min(self.room, x.count // 2) or x.count > compact(weight.detail).size + _LARGEST_GROWTH:
+                return None
+            axis, steps, xp = max(kept, key=lambda k: int(x.shape[k])), _steps(x), host_namespace()
+            length = int(x.shape[axis])
+            count = max(_WIDENED_AT_ONCE * length // int(x.count), 1)
+            parts = ((*[slice(None)] * axis, slice(start, start + count)) for start in range(0, length, count))
+            with np.errstate(all="ignore"):
+                results = [rules.reduce(xp, op, _computed(steps, part), axes) for part in parts]
+            self.room -= size
+            self._done[key] = self._builder.constant(np.concatenate(results, kept.index(axis)))
         return self._done[key]
 
     def values(self, ops: Sequence[Op]) -> list[HostArray] | None:

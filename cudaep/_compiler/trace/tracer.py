@@ -230,7 +230,8 @@ class Tracer(Backend):
         return formulas.pointwise(self.builder, formula, operands, dtype, shape)
 
     def reshape(self, x: Op, shape: Shape) -> Op:
-        return views.reshape(self.builder, x, shape)
+        inside = self._folder.reshaped(x, shape) if is_converted(x) and views.merges_axes(x.shape, shape) else None
+        return views.reshape(self.builder, x, shape) if inside is None else inside
 
     def transpose(self, x: Op, permutation: tuple[int, ...]) -> Op:
         return views.view(self.builder, x, [x.shape[axis] for axis in permutation], [(k, 1) for k in permutation])
@@ -252,7 +253,10 @@ class Tracer(Backend):
     def concat(self, parts: Sequence[Op], axis: int, shape: Shape) -> Op:
         if 0 in shape:
             return views.empty(self.builder, parts[0].dtype, shape)
-        folded = self._fold(("concat", axis), parts, shape, lambda xp, *xs: xp.concatenate(list(xs), axis=axis))
+        if any(map(is_converted, parts)):
+            folded = self._folder.joined(parts, axis, shape)
+        else:
+            folded = self._fold(("concat", axis), parts, shape, lambda xp, *xs: xp.concatenate(list(xs), axis=axis))
         if folded is not None:
             return folded
         if sum(x.count for x in parts) <= PACK_LIMIT and (_packs(parts) or parts[0].dtype.kind in "ib"):
@@ -307,7 +311,7 @@ class Tracer(Backend):
         return rewrites.nonzero(self.builder, self._ranges, x)
 
     def reduce(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op:
-        if (folded := self._fold((op, axes), [x], shape, lambda xp, a: rules.reduce(xp, op, a, axes))) is not None:
+        if (folded := self._folder.reduced(op, x, axes, shape)) is not None:
             return folded
         depth = dims.product(x.shape[axis] for axis in axes)
         if isinstance(depth, int) and (depth <= _ALWAYS_SCALARS or x.kind == "pack"):

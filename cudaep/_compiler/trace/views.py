@@ -182,6 +182,10 @@ def reshape(builder: Builder, x: Op, shape: Shape) -> Op:
     return builder.add("reshape", [x], None, x.dtype, shape)
 
 
+def merges_axes(old: Shape, new: Shape) -> bool:
+    return _split_axes(old, new) is None
+
+
 def _split_axes(old: Shape, new: Shape) -> Axes | None:
     """The axes of a view that does this reshape. There are some, whatever the strides, if it merges no axes."""
     axes: list[tuple[int, Dim] | None] = [None] * len(new)
