@@ -131,6 +131,17 @@ def test_a_table_of_4_bit_integers_stays_packed(device, dtype, shape, gathered, 
         assert_matches(session.run(None, feeds), by_onnxruntime(model, feeds))
 
 
+@pytest.mark.parametrize("tier", ["eager", "compiled"])
+def test_qlinear_add_rounds_only_the_results_of_its_two_multiply_adds(tier):
+    a, b = (x.copy() for x in np.meshgrid(*[np.arange(256, dtype=np.uint8)] * 2))
+    subject = case("QLinearAdd", a, f32(0.1), np.uint8(0), b, f32(0.3), np.uint8(0), f32(1), np.uint8(0))
+    inner = np.float32(b * np.float64(np.float32(0.3)))
+    expected = np.rint(np.float32(a * np.float64(np.float32(0.1)) + inner))
+    assert (expected != np.rint(a * np.float32(0.1) + inner)).any()
+    (found,) = cudaep.InferenceSession(subject.model, "cpu", tier).run(None, subject.feeds)
+    np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize(
     ("subject", "message"),
     [
