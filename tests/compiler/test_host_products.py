@@ -41,13 +41,14 @@ def test_products_and_convolutions_of_every_kind_are_calls():
 
 
 def test_sizes_that_are_known_only_at_run_time_may_be_anything():
-    model = parse("(float[M, K] a, float[K, N] b) => (y) { c = Mul(a, w)  y = MatMul(c, b) }", w=np.float32([[1]]))
+    model = parse("(float[M, K] a, float[K, N] b) => (y) { y = MatMul(a, b) }")
     session = cudaep.InferenceSession(model, "cpu", "compiled")
     # The last is too deep for the library's sums.
-    sizes = [(70, 90, 80), (71, 91, 81), (1, 1, 1), (0, 5, 3), (4, 0, 3), (4, 5, 0), (3, 257, 17), (2, 70_000, 2)]
+    sizes = [(70, 290, 280), (71, 291, 281), (1, 1, 1), (0, 5, 3), (4, 0, 3), (4, 5, 0), (3, 257, 17), (2, 70_000, 2)]
     for m, k, n in sizes:
         a, b = noise(m, k), noise(k, n) / max(k, 1) ** 0.5
         assert_close(session.run(None, {"a": a, "b": b}), [a @ b])
+    assert "gemm_float32" in session._executor.programs.decision(session._model.graph).code.libraries
 
 
 def test_a_heavy_model_gets_one_program_for_all_lengths(monkeypatch):

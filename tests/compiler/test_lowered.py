@@ -116,8 +116,8 @@ def test_a_large_product_is_a_call_where_a_library_can_be_called(strategy, calls
 
 @without_rows()
 def test_a_large_product_on_the_cpu_is_a_call_with_each_axis_and_its_strides():
-    plan = planned(*_loop("w = MatMul(v, m)", [2, 40, 256], m=noise(256, 256)))
-    (call,), rows, columns, depth = in_loops(plan, statements.Call), (80, 256, 0, 256), (256, 0, 1, 1), (256, 1, 256, 0)
+    plan = planned(*_loop("w = MatMul(v, m)", [2, 40, 512], m=noise(512, 512)))
+    (call,), rows, columns, depth = in_loops(plan, statements.Call), (80, 512, 0, 512), (512, 0, 1, 1), (512, 1, 512, 0)
     assert (call.library, call.sizes) == ("gemm_float32", (0, 1, 1, 1, *rows, *columns, *depth))
     assert in_loops(plan, statements.Stage) == []
 
@@ -131,7 +131,7 @@ def test_a_small_product_is_a_stage():
     ("body", "shape", "weights"),
     [
         ("w = MatMul(v, m)", [70, 700], (700, 700)),
-        ("w = MatMul(m, v)", [700, 70], (700, 700)),
+        ("w = MatMul(m, v)", [700, 100], (700, 700)),
         ("w = MatMul(v, m)", [2, 70, 700], (2, 700, 700)),
         ("w = Gemm<transB = 1>(v, m)", [5, 1500], (1500, 1500)),
     ],

@@ -131,7 +131,7 @@ def _cases(folders):
         yield "lookup", lookup(), [{"n": 5, "table": ramp(4, 2), "at": [3, 0, -4, 1, -1]}]
         yield "accumulator", accumulator(), [{"n": n, "x": ramp(3)} for n in (0, 1, 50)]
         products = parse("(float[M, 259] x, w) => (y) { y = MatMul(x, w) }")
-        yield "products", products, [{"x": ramp(rows, 259), "w": ramp(259, 131)} for rows in (67, 65)]
+        yield "products", products, [{"x": ramp(rows, 259), "w": ramp(259, 261)} for rows in (67, 65)]
         yield "generated", (case := generate(1)).model, case.feeds[:1]
 
 
