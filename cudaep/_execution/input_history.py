@@ -23,6 +23,8 @@ class InputHistory:
     def __init__(self) -> None:
         self._first_seen: dict[Hashable, int] = {}
         self._changing: set[Hashable] = set()
+        self._has_guessed = False
+        """Whether some dimensions are only expected to change, and no program has been tried with them."""
         self._ragged: dict[int, tuple[PartialShape, ...]] = {}
         """The inputs that are sequences of several shapes, with what all their items have had in common."""
 
@@ -94,6 +96,14 @@ class InputHistory:
             for axis, (size, dim) in enumerate(zip(shape, declared, strict=False)):
                 if size != 1 and size != dim:
                     self._changing.add((position, len(shape), axis))
+                    self._has_guessed = True
+
+    def settle_guesses(self, have_compiled: bool) -> bool:
+        """Keep the changes that were only expected, or take them back and say so."""
+        is_wrong, self._has_guessed = self._has_guessed and not have_compiled, False
+        if is_wrong:
+            self._changing.clear()  # One of them may have to be a constant, such as the length of a shape.
+        return is_wrong
 
     def _change_together(self, exact: Sequence[Spec], graph: Graph) -> None:
         """Once a dimension has changed, expect the same of all that bear its name."""

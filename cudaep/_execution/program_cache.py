@@ -28,7 +28,7 @@ from cudaep._execution.program_files import ProgramFiles
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, RawSequence, spec_of
 from cudaep._execution.weights import Weights
-from cudaep._graph import Graph, Map, Model, Node, Value
+from cudaep._graph import Fused, Graph, Map, Model, Node, Value
 
 LAUNCHES = ("block", "grid", "staged")
 
@@ -207,6 +207,8 @@ class ProgramCache:
         exact = list(map(spec_of, inputs))
         specs, sizes = variants.history.generalised(exact, _as_graph(unit), is_stepped=variants.is_optional)
         found = self._variant(unit, variants, specs, sizes)
+        if variants.history.settle_guesses(have_compiled=not isinstance(found, str)):
+            return self._add(unit, variants, key, inputs, is_run)
         if isinstance(found, Executable):
             variants.latest = (Pattern(specs), found) if sizes else None
             return variants.remember(key, found)
@@ -345,7 +347,7 @@ class ProgramCache:
 
     def _readings(self, graph: Graph) -> Counter[int]:
         """How often the model's own nodes in a graph read each of its arrays, by the array's `id`."""
-        values = (value for node in graph.walk() if type(node) is Node for value in node.inputs)
+        values = (value for node in graph.walk() if type(node) in (Node, Fused) for value in node.inputs)
         return Counter(self._arrays[value] for value in values if value in self._arrays)
 
     def _abandon(self, strategy: str, error: DeviceError) -> bool:
