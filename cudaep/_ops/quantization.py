@@ -212,7 +212,7 @@ def matmul_integer(
     if a_zero is not None:
         total = total - a_zero * p.matmul(p.full([1, b.shape[-2]], 1, a.dtype), b, INT32)
     if (b_zero := _zero(b_zero, b, -1, replaced(b.shape, b.rank - 2, 1))) is not None:
-        sums = p.reduce("add", p.cast(a, INT32), [-1], keepdims=True)
+        sums = p.matmul(a, p.full([a.shape[-1], 1], 1, b.dtype), INT32)
         total = total - b_zero * (sums if a_zero is None else sums - a_zero * a.shape[-1])
     return total
 

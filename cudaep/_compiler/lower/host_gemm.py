@@ -11,8 +11,16 @@ from collections.abc import Sequence
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Access, magnitude
 from cudaep._compiler.lower.libraries import product_axes
-from cudaep._dtypes import FLOATS
+from cudaep._dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT8, INT32, UINT8
 from cudaep._primitives import Dim, Shape, dims
+
+_TYPES = {
+    *((FLOAT32, weights, FLOAT32) for weights in (FLOAT32, *HALVES)),
+    (FLOAT64, FLOAT64, FLOAT64),
+    (UINT8, INT8, INT32),
+    (INT8, UINT8, INT32),
+}
+"""Those of A, B and the result. A library is named after B's."""
 
 _LONGEST_DEPTH, _MANY_ROWS = 1 << 16, 64
 """The library adds runs of 256 terms into its result. A longer sum is left to a stage, unless that would be slow."""
@@ -23,12 +31,14 @@ def call(product: s.Stage) -> s.Call | None:
     reduction = product.reduction
     assert reduction is not None and isinstance(reduction.target, Access)
     result, extents = reduction.target, product.collapsed()
-    factors = [x.args[0] if x.op == "cast" and x.dtype not in FLOATS else x for x in reduction.value.args]
+    factors = [x.args[0] if x.op == "cast" else x for x in reduction.value.args]
     if any(x.op != "load" for x in factors):
         return None
     a, b = (x.access for x in factors)
     is_swapped, (batch, rows, columns) = product_axes(a, b, result, [k for k in extents if k not in reduction.axes])
     a, b = (b, a) if is_swapped else (a, b)
+    if (a.buffer.dtype, b.buffer.dtype, result.buffer.dtype) not in _TYPES:
+        return None
     dense: list[int] = []
     while found := [k for k in columns if result.stride(k) == dims.product(extents[j] for j in dense)]:
         dense.insert(0, columns.pop(columns.index(found[0])))

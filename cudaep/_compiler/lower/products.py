@@ -28,8 +28,11 @@ _FEWEST_FROM_MEMORY, _FEWEST_FROM_CACHE = 1 << 14, 1 << 21
 _CACHED_BYTES = 1 << 18
 _FEWEST_PACKED_USES, _FEWEST_COLUMNS = 4, 32
 
-_USES_WORTH_WIDENING = 64
-"""A narrow operand whose elements are each multiplied so often is widened first, into a temporary."""
+_USES_WORTH_WIDENING, _USES_WORTH_A_LIBRARY = 64, 16
+"""A narrow operand whose elements are each multiplied so often is widened first, into a temporary.
+
+The second number is for one that a CPU's library can then take.
+"""
 
 _SCALAR_USES_WORTH_WIDENING = 4
 """The same for an operand that the vectors do not run along, whose elements would be converted one by one."""
@@ -78,7 +81,11 @@ class _Product:
         self._has_bytes = all(x.dtype.itemsize == 1 for x in op.args) and a.dtype != op.args[1].dtype
         """Whether they are 8-bit integers as a processor's dot product takes them. Neither is then widened."""
         self._suits_host_library = not values.is_gpu and self._is_large()
-        is_as_stored = self._has_bytes or all(_stored(x).dtype == op.dtype for x in op.args)
+        b = op.args[1].args[0] if op.args[1].kind == "map" and op.args[1].detail == "cast" else op.args[1]
+        has_half_weights = b is _stored(op.args[1]) and b.dtype in HALVES and self._uses[0] != 1
+        is_as_stored = self._has_bytes or (
+            _stored(a).dtype == op.dtype and (has_half_weights or _stored(op.args[1]).dtype == op.dtype)
+        )
         self._is_packed_by_library = self._suits_host_library and is_as_stored
         self._along = self._library_axis() if self._is_packed_by_library else self._choose_axis()
 
@@ -109,7 +116,11 @@ class _Product:
         fixed = [(span, at) for span, at in zip(spans, places, strict=True) if at and not at.buffer.may_move]
         candidates = [x for x in candidates if not any(_is_strided(*pair, x) for pair in fixed)] or candidates
         for x, span, at, uses in zip(stored, spans, places, self._uses, strict=True):
-            if x.dtype != self._op.dtype and e.magnitude(uses) < _USES_WORTH_WIDENING and not self._has_halves:
+            if (
+                x.dtype != self._op.dtype
+                and e.magnitude(uses) < _USES_WORTH_WIDENING
+                and not (self._has_halves or self._has_bytes)
+            ):
                 # A narrow operand is converted a vector at a time, which is no reason to copy it first.
                 long = [axis for axis in candidates if axis in span and sizes[axis] >= _SHORTEST_CONVERTED]
                 candidates = [axis for axis in long if not (at and _is_strided(span, at, axis))] or candidates
@@ -160,10 +171,11 @@ class _Product:
         if self._has_halves:
             dequantized = (uses for x, uses in zip(op.args, self._uses, strict=True) if _stored(x).dtype != x.dtype)
             return dims.any_of(*(uses >= _USES_WORTH_WIDENING for uses in dequantized))
-        if self._has_bytes:
+        if self._has_bytes or self._is_packed_by_library:
             return False
+        enough = _USES_WORTH_A_LIBRARY if self._suits_host_library else _USES_WORTH_WIDENING
         narrow = [
-            uses >= (_USES_WORTH_WIDENING if self._along in span else _SCALAR_USES_WORTH_WIDENING)
+            uses >= (enough if self._along in span else _SCALAR_USES_WORTH_WIDENING)
             for x, span, uses in zip(op.args, self._spans, self._uses, strict=True)
             if _stored(x).dtype != op.dtype
         ]

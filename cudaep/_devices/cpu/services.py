@@ -24,6 +24,8 @@ GEMM_FLAGS = (
 _GEMMS = {
     "gemm_float32": ("float", "float", "float", ""),
     "gemm_float64": ("double", "double", "double", ""),
+    "gemm_float16": ("float", "unsigned short", "float", "OF_FLOAT16"),
+    "gemm_bfloat16": ("float", "unsigned short", "float", "OF_BFLOAT16"),
     "gemm_int8": ("unsigned char", "signed char", "unsigned", "OF_BYTES"),
     "gemm_uint8": ("signed char", "unsigned char", "unsigned", "OF_BYTES"),
     "gemm_blocks": ("float", "unsigned char", "float", "IN_BLOCKS"),

@@ -118,7 +118,7 @@ static void inner_products(const void *given, int part, int parts) {
             }
           UNROLLED for (int n = 0; n < COUNT; n++) {
             Sum total = total_of(totals[n]);
-            for (Size k = whole; k < terms; k++) total += a[k] * b[n][k];
+            for (Size k = whole; k < terms; k++) total += a[k] * term(b[n][k]);
             if (left + n < right) p.c[to[r] + left + n] = first ? p.c[to[r] + left + n] + total : total;
           }
         }

@@ -39,11 +39,7 @@ OUTLINE void pack(const Product *p, Size left, Size columns, Run run, Sum *restr
     if (are_neighbours)
       for (Size k = 0; k < run.words; k++) *(Vector *)(to + k * PANEL) = across(p->b + right[0], down + k * TERMS);
     else
-      for (Size k = 0; k < run.words; k++) {
-        Vector words;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) words[lane] = word(p->b + right[lane], down + k * TERMS);
-        *(Vector *)(to + k * PANEL) = words;
-      }
+      for (Size k = 0; k < run.words; k++) *(Vector *)(to + k * PANEL) = gathered(p->b, right, down + k * TERMS);
   }
 }
 #endif

@@ -62,10 +62,51 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector total) {
 #endif
 }
 
-/* The word of one column, whose terms lie at `down`; those of neighbouring columns; and neighbouring words of one. */
-INLINE Sum word(const B *b, const Size *down) { return b[*down]; }
-INLINE Vector across(const B *b, const Size *down) { return *(const Vector *)(b + *down); }
+#if defined(OF_FLOAT16) || defined(OF_BFLOAT16)
+typedef unsigned Unsigned __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE Vector widened(Unsigned x) {
+#ifdef OF_BFLOAT16
+  return (Vector)(x << 16);
+#else
+  typedef int Signed __attribute__((vector_size(VECTOR_BYTES)));
+  const Unsigned size = x & 0x7fff, is_small = (Unsigned)(size < 0x400), is_special = (Unsigned)(size >= 0x7c00);
+  const Unsigned normal = (size << 13) + 0x38000000 + (is_special & 0x38000000);
+  const Unsigned small = (Unsigned)(__builtin_convertvector((Signed)size, Vector) * 0x1p-24f);
+  return (Vector)((x & 0x8000) << 16 | (is_small & small) | (~is_small & normal));
+#endif
+}
+
+INLINE Vector along(const B *b) {
+#if defined(OF_FLOAT16) && defined(__F16C__) && (VECTOR_BYTES < 64 || defined(__AVX512F__))
+  Vector wide;
+  __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "m"(*(const B(*)[LANES])b));
+  return wide;
+#else
+  Unsigned bits;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) bits[lane] = b[lane];
+  return widened(bits);
+#endif
+}
+INLINE Sum term(B x) { return widened(x + (Unsigned){0})[0]; }
+INLINE Vector gathered(const B *b, const Size *right, const Size *down) {
+  B side_by_side[LANES];
+  UNROLLED for (int lane = 0; lane < LANES; lane++) side_by_side[lane] = b[right[lane] + *down];
+  return along(side_by_side);
+}
+#else
+/* Neighbouring words of one column; one term; and the words of the columns at `right`, whose terms lie at `down`. */
 INLINE Vector along(const B *b) { return *(const Vector *)b; }
+INLINE Sum term(B x) { return x; }
+INLINE Vector gathered(const B *b, const Size *right, const Size *down) {
+  Vector words;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) words[lane] = b[right[lane] + *down];
+  return words;
+}
+#endif
+
+/* The words of neighbouring columns. */
+INLINE Vector across(const B *b, const Size *down) { return along(b + *down); }
 
 #else
 
@@ -129,6 +170,13 @@ INLINE Sum word(const B *b, const Size *down) {
   union { Field term[TERMS]; Sum all; } made;
   UNROLLED for (int k = 0; k < TERMS; k++) made.term[k] = b[down[k]];
   return made.all;
+}
+
+INLINE Sum term(B x) { return x; }
+INLINE Vector gathered(const B *b, const Size *right, const Size *down) {
+  Vector words;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) words[lane] = word(b + right[lane], down);
+  return words;
 }
 
 INLINE Vector across(const B *b, const Size *down) {
