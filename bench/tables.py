@@ -16,9 +16,9 @@ def comparison(medians, ours, rivals):
         best = {column: min(seconds) for column, seconds in times.items()}
         theirs = [best[column] for column in rivals if column in best]
         ratio = f"{min(theirs) / best[ours]:.2f}" if theirs and ours in best else ""
-        rows.append([f"`{name}`", *(_milliseconds(best[x]) if x in best else "" for x in columns), ratio])
+        rows.append([f"`{name}`", *(milliseconds(best[x]) if x in best else "" for x in columns), ratio])
     return markdown_table(["Workload", *columns, "Ratio"], rows)
 
 
-def _milliseconds(seconds):
+def milliseconds(seconds):
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"

@@ -1,4 +1,4 @@
-"""Pretrained models, through the examples that download them by name. CUDAEP_PRETRAINED=1 opts in."""
+"""Pretrained models, through the examples and the benchmark that download them by name. CUDAEP_PRETRAINED=1 opts in."""
 
 import importlib
 import importlib.metadata
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cudaep
+from bench.published.__main__ import main as benchmark_published
 from tests.compiler.support import assert_close
 from tests.session.support import ROOT
 
@@ -50,7 +51,7 @@ def test_silero_vad_streams_with_its_state_on_the_device(example, device):
     assert (session.last_run.bytes_to_device, session.last_run.bytes_to_host) == (chunk_bytes, 0)
 
 
-@pytest.mark.parametrize("tier", ["eager", "compiled"])
+@pytest.mark.parametrize("tier", ["eager", "compiled", "auto"])
 def test_minilm_agrees_with_onnxruntime(example, tier):
     minilm = example("minilm", "huggingface_hub", "tokenizers")
     session = cudaep.InferenceSession(minilm.model_path(), tier=tier)
@@ -58,3 +59,10 @@ def test_minilm_agrees_with_onnxruntime(example, tier):
     for sentences in (minilm.SENTENCES, ["Short."]):
         feeds = minilm.tokenize(sentences)
         assert_close(session.run(None, feeds), peer.run(None, feeds))
+
+
+def test_the_benchmark_downloads_and_checks_a_model(tmp_path, capsys):
+    pytest.importorskip("huggingface_hub")
+    pytest.importorskip("tokenizers")
+    assert benchmark_published(["minilm-int8", "--folder", str(tmp_path), "--seconds", "0"]) == 0
+    assert "| `minilm-int8` |" in capsys.readouterr().out
