@@ -1,5 +1,7 @@
 """Embed sentences with Xenova/all-MiniLM-L6-v2, a model without a loop.
 
+Its first run is eager, and the second compiles it, so the time that is printed is the compiled program's.
+
 Needs huggingface_hub and tokenizers. The model is downloaded by name.
 
     python examples/pretrained/minilm.py "A cat sleeps." "A kitten naps." "Prices rose."
@@ -43,12 +45,11 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     path, feeds = model_path(), tokenize(arguments.sentences)
-    for tier in ("eager", "compiled"):
-        session = cudaep.InferenceSession(path, device=arguments.device, tier=tier)
-        (hidden,) = cudaep.asnumpy(session.run(None, feeds))
-        print(f"tier={tier!r}", similarities(hidden, feeds["attention_mask"]).round(2), sep="\n")
-        for name, seconds in beside_onnxruntime(session, path, feeds).items():
-            print(f"{name}: {1e3 * seconds:.1f} ms")
+    session = cudaep.InferenceSession(path, device=arguments.device)
+    (hidden,) = cudaep.asnumpy(session.run(None, feeds))
+    print(similarities(hidden, feeds["attention_mask"]).round(2))
+    for name, seconds in beside_onnxruntime(session, path, feeds).items():
+        print(f"{name}: {1e3 * seconds:.1f} ms")
 
 
 if __name__ == "__main__":
