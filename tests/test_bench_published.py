@@ -87,9 +87,3 @@ def test_an_offset_that_all_results_share_hides_no_difference():
     assert agreement.difference([np.float32([101.5, 99.5])], [np.float32([101, 99])]) == 0.5
     with pytest.raises(ValueError, match="shapes"):
         agreement.difference([np.ones((2, 1))], [np.ones(2)])
-
-
-def test_the_spectral_difference_hears_pitch_and_not_phase():
-    angles = 0.3 * np.arange(4096)
-    assert agreement.spectral_difference([np.cos(angles)], [np.sin(angles)]) < 1e-3
-    assert agreement.spectral_difference([np.sin(1.1 * angles)], [np.sin(angles)]) > 1

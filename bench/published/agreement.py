@@ -15,13 +15,3 @@ def difference(found, expected):
         raise ValueError(f"expected results of shapes {wanted}, found {shapes}")
     ours, theirs = (np.concatenate([x.ravel() for x in arrays], dtype=np.float64) for arrays in (found, expected))
     return float(np.sqrt(np.mean((ours - theirs) ** 2)) / theirs.std())
-
-
-def spectral_difference(found, expected):
-    """The `difference` between the magnitudes of short-time spectra, for sounds whose phase depends on rounding."""
-
-    def magnitudes(sound):
-        frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 512)[::256]
-        return np.abs(np.fft.rfft(frames * np.hanning(512)))
-
-    return difference(list(map(magnitudes, found)), list(map(magnitudes, expected)))

@@ -52,4 +52,6 @@ def built_as_int4(repository, folder):
         "extra_options": "hf_token=false",
     }
     arguments = [f"--{name}={value}" for name, value in options.items()]
-    subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments], stdout=sys.stderr, check=True
+    )

@@ -47,13 +47,6 @@ def piper_phonemes(repository):
     return {"input": np.int64([ids]), "input_lengths": np.int64([len(ids)]), "scales": np.float32([0, 1, 0])}
 
 
-def kokoro_phonemes(repository):
-    """The style is no speaker's: it changes the sound, and not the operators that run."""
-    numbers = _json(repository, "tokenizer.json")["model"]["vocab"]
-    ids = [numbers[sign] for sign in f"${PHONEMES}$"]
-    return {"input_ids": np.int64([ids]), "style": np.zeros((1, 256), np.float32), "speed": np.float32([1])}
-
-
 def speech(_):
     """Piper's reading of the phonemes, at 16 kHz, between seconds of silence."""
     import onnxruntime

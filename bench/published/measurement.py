@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.published.agreement import difference
 from bench.published.models import INPUTS
 from bench.published.runtimes import cudaep_on, onnxruntime_on
 
@@ -69,7 +70,7 @@ def compare(model, folder, device, seconds):
         cold = in_fresh_process(trial, cudaep_on, device, model, folder, code_cache, None)
         ours = in_fresh_process(trial, cudaep_on, device, model, folder, code_cache, seconds)
         theirs = in_fresh_process(trial, onnxruntime_on, device, model, folder, code_cache, seconds)
-    worst = np.max([model.difference(found, theirs.results[0]) for found in (*cold.results, *ours.results)])
+    worst = np.max([difference(found, theirs.results[0]) for found in (*cold.results, *ours.results)])
     if not worst <= model.tolerance:
         raise ValueError(f"the results differ by {worst:.1e}, and {model.tolerance:.0e} is allowed")
     return Comparison(ours, theirs, max(cold.warm_up - ours.warm_up, 0), worst)

@@ -20,7 +20,6 @@ class Model:
     files: tuple[str, ...] = ("model.onnx",)
     """The job takes a session of each."""
     tolerance: float = agreement.FLOAT
-    difference: Callable = agreement.difference
 
 
 _DISTILGPT2, _SMOLLM2, _MINILM = (
@@ -52,13 +51,6 @@ MODELS = {
         tolerance=agreement.QUANTISED,
     ),
     "piper": Model(inputs.VOICES, partial(files.published, name=inputs.VOICE), inputs.piper_phonemes),
-    "kokoro": Model(
-        "onnx-community/Kokoro-82M-v1.0-ONNX",
-        files.published,
-        inputs.kokoro_phonemes,
-        tolerance=0.1,
-        difference=agreement.spectral_difference,
-    ),
     "silero-vad": Model(
         "silero-vad",
         partial(files.in_package, name="silero_vad/data/silero_vad.onnx"),
