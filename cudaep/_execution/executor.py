@@ -107,11 +107,8 @@ class Executor:
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
     ) -> Work[list[Raw]]:
         # A profile is wanted of what every later run does.
-        run.is_first = not self.programs.is_due(graph) and run.profiler is None
-        if not run.is_first:
-            return self._compiled(run, graph, inputs, (), bound)
-        self.programs.see(graph, inputs)
-        return self._eagerly(run, graph, inputs)
+        run.is_first = not self.programs.is_due(graph) and run.profiler is None and self.programs.see(graph, inputs)
+        return self._eagerly(run, graph, inputs) if run.is_first else self._compiled(run, graph, inputs, (), bound)
 
     def _eagerly(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
         drive_graph = functools.partial(self.partitions.run, self._partition)

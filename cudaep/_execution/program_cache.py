@@ -119,14 +119,21 @@ class ProgramCache:
         variants = self._of_graph if unit is self._graph else self._variants(unit)
         return variants.decision is not None or not (variants.is_optional or isinstance(unit, Node))
 
-    def see(self, graph: Graph, inputs: Sequence[Raw]) -> None:
-        """Note the inputs of an eager first run, so that what changes in the second is a variable from the start."""
-        variants = self._variants(graph)
+    def see(self, graph: Graph, inputs: Sequence[Raw]) -> bool:
+        """Note a first run's inputs, so that what changes in the second is a variable from the start.
+
+        The answer is whether the run is to be eager. A large model's need not be, if its program is in the code cache.
+        """
+        variants, is_large = self._variants(graph), self._files.is_large
         variants.decision = tiering.FIRST_RUN
-        if sum(x.nbytes for x in self._weights.arrays) > tiering.MOST_SPECIALISED_BYTES:
+        if is_large:
             variants.history.expect_changes(graph, inputs)
-        with suppress(UncompilableError):
-            variants.history.generalised(list(map(spec_of, inputs)), graph)
+        try:
+            specs, sizes = variants.history.generalised(list(map(spec_of, inputs)), graph, is_stepped=True)
+        except UncompilableError:
+            return True
+        request = Request(specs, machine_of(self._device, self._strategies), tuple(sizes.items()))
+        return not (is_large and self.disabled is None and self._files.has_program(graph, request))
 
     def find(self, unit: Unit, inputs: Sequence[Raw], is_run: bool = True) -> Executable | str:
         """The program for these inputs, or why there is none."""

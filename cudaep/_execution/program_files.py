@@ -20,6 +20,7 @@ from cudaep._devices.cache import build_id
 from cudaep._devices.forking import cached_property
 from cudaep._dtypes import UINT8
 from cudaep._errors import UncompilableError
+from cudaep._execution import tiering
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Model, Node, Watch
 from cudaep._ops import custom
@@ -38,6 +39,17 @@ class ProgramFiles:
 
     def __init__(self, model: Model, weights: Weights) -> None:
         self._model, self._weights = model, weights
+        self.is_large = sum(x.nbytes for x in weights.arrays) > tiering.MOST_SPECIALISED_BYTES
+
+    def has_program(self, graph: Graph, request: Request) -> bool:
+        """Whether a large model's program is stored. Its weights are hashed only if some model like it has one."""
+        if cache.find(self._mark(), ".mark") is None or self._digest is None:
+            return False
+        entry = cache.find(list(self._key(graph, request)), ".program")
+        return entry is not None and bool(entry.content) and isinstance(self._loads(entry.content), Program)
+
+    def _mark(self) -> list[str]:
+        return [build_id(), hashlib.sha256(next(self._model.stored.fingerprint())).hexdigest()]
 
     def program(self, graph: Graph, request: Request) -> Program:
         """What `translate` gives or raises. `graph` is the model's, or a loop of it, perhaps with nodes added."""
@@ -53,6 +65,8 @@ class ProgramFiles:
             return self._dumps(made[0])
 
         stored = cache.fetch(list(self._key(graph, request)), ".program", build).content
+        if self.is_large:
+            cache.fetch(self._mark(), ".mark", bytes)
         found = made[0] if made else self._loads(stored) if stored else translate(graph, request)
         if isinstance(found, str):
             raise UncompilableError(found)
@@ -74,6 +88,8 @@ class ProgramFiles:
 
     def _key(self, graph: Graph, request: Request) -> Iterator[str]:
         specs, machine, sizes, disproved, is_timed, measured = request
+        # On a CPU the libraries do a large model's work at any size, so the first typical sizes serve all others.
+        sizes = () if self.is_large and not machine.is_gpu else sizes
         yield from (build_id(), str(self._digest), repr(host_target()), repr(sorted(custom.registered)))
         yield repr((machine, sizes, disproved if disproved is None else sorted(disproved), is_timed, measured))
         for spec in specs:

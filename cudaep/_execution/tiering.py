@@ -1,4 +1,4 @@
-"""When the tier "auto" compiles. It goes by counts alone, so a script gets the same tiers on every machine."""
+"""When the tier "auto" compiles. It goes by counts, and never by a clock."""
 
 from __future__ import annotations
 

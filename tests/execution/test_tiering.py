@@ -202,3 +202,25 @@ def test_a_timeout_that_is_too_short_for_compiling_leaves_the_run_eager(monkeypa
     assert "more than half of timeout=2 s" in session.explain()
     run(session, x=ramp(40))
     assert session.last_run.launches == 1
+
+
+def test_a_large_model_starts_from_the_code_cache_at_any_length_but_never_compiles_in_a_first_run(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDAEP_CACHE_DIR", str(tmp_path))
+    translations = count_translations(monkeypatch)
+
+    def first_run(seed, rows):
+        table = np.random.default_rng(seed).random((2100, 1024), np.float32)
+        model = parse("(int64[N] at) => (y) { rows = Gather(table, at)  y = Neg(rows) }", table=table)
+        session = cudaep.InferenceSession(model, "cpu")
+        assert_same(run(session, at=np.arange(rows)), [-table[:rows]])
+        return session
+
+    cold = first_run(0, 5)
+    assert (len(translations), "eager" in cold.explain()) == (0, True)
+    run(cold, at=np.arange(5))
+    warm = first_run(0, 9)
+    assert (len(translations), "eager" in warm.explain()) == (1, False)
+    other_weights = first_run(1, 5)
+    assert (len(translations), "eager" in other_weights.explain()) == (1, True)
