@@ -25,6 +25,7 @@ def _sample(device):
 
 
 @pytest.mark.parametrize(("device", "name"), [case for device in DEVICES for case in _sample(device)])
+@pytest.mark.filterwarnings("ignore:tier='compiled' runs")
 def test_node_case(device, name):
     node_cases.check(name, device=device, tier="compiled")
 

@@ -66,6 +66,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.filterwarnings("ignore:tier='compiled' runs")
 def test_past_a_limit(load, kind):
     nodes, constants, words = REFUSED[kind]
     assert_fails(lambda: run(load(parse(f"(float[1] x) => (y) {{ {nodes} }}", **constants)), x=f32(1)), words)
