@@ -204,11 +204,8 @@ def test_a_timeout_that_is_too_short_for_compiling_leaves_the_run_eager(monkeypa
     assert session.last_run.launches == 1
 
 
-def test_a_large_model_starts_from_the_code_cache_at_any_length_but_never_compiles_in_a_first_run(
-    tmp_path, monkeypatch
-):
+def test_a_large_model_starts_from_the_code_cache_at_any_length(made, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDAEP_CACHE_DIR", str(tmp_path))
-    translations = count_translations(monkeypatch)
 
     def first_run(seed, rows):
         table = np.random.default_rng(seed).random((2100, 1024), np.float32)
@@ -218,9 +215,9 @@ def test_a_large_model_starts_from_the_code_cache_at_any_length_but_never_compil
         return session
 
     cold = first_run(0, 5)
-    assert (len(translations), "eager" in cold.explain()) == (0, True)
+    assert (len(made), "eager" in cold.explain()) == (0, True)
     run(cold, at=np.arange(5))
     warm = first_run(0, 9)
-    assert (len(translations), "eager" in warm.explain()) == (1, False)
+    assert (len(made), "eager" in warm.explain()) == (1, False)
     other_weights = first_run(1, 5)
-    assert (len(translations), "eager" in other_weights.explain()) == (1, True)
+    assert (len(made), "eager" in other_weights.explain()) == (1, True)
