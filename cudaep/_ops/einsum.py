@@ -58,14 +58,8 @@ def einsum(node: Node, *inputs: Tensor) -> Tensor:
 
 
 def _sizes(term: _Term) -> Sizes:
-    limits = map(dims.bounds, term.tensor.shape)
-    return tuple(
-        zip(
-            term.labels,
-            (max(low, min(high, _TYPICAL_LENGTH)) if low < high else low for low, high in limits),
-            strict=True,
-        )
-    )
+    lengths = (max(low, min(high, _TYPICAL_LENGTH)) for low, high in map(dims.bounds, term.tensor.shape))
+    return tuple(zip(term.labels, lengths, strict=True))
 
 
 @functools.lru_cache(maxsize=1024)

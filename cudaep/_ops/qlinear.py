@@ -5,26 +5,16 @@ from __future__ import annotations
 import itertools
 
 from cudaep import _primitives as p
-from cudaep._dtypes import FLOAT32, INT64, INTEGERS, NARROW, DType
+from cudaep._dtypes import FLOAT32, INT64, INTEGERS, DType
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.activations import FUNCTIONS, sigmoid
 from cudaep._ops.operands import expect_one_type, expect_rank, single
 from cudaep._ops.pooling import average_pool, window_maxima
-from cudaep._ops.quantization import Stored, dequantize, matmul_integer, qlinear_conv, quantize, saturated, sum_type
+from cudaep._ops.quantization import matmul_integer, qlinear_conv, saturated, sum_type
 from cudaep._ops.registry import MICROSOFT, operator
 from cudaep._ops.sliding import WINDOW_ATTRIBUTES, channels_first, channels_last
 from cudaep._primitives import Tensor, dims
-
-
-@operator("QuantizeLinear", domain=MICROSOFT, host_types=NARROW, attributes={"axis": 1})
-def quantize_linear(node: Node, x: Stored, scale: Stored, zero: Stored | None = None) -> Stored:
-    return quantize(node, x, scale, zero)
-
-
-@operator("DequantizeLinear", domain=MICROSOFT, host_types=NARROW, attributes={"axis": 1})
-def dequantize_linear(node: Node, x: Stored, scale: Stored, zero: Stored | None = None) -> Tensor:
-    return dequantize(node, x, scale, zero)
 
 
 def _scale(scale: Tensor | None) -> Tensor:

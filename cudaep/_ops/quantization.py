@@ -29,7 +29,7 @@ from cudaep._graph import Node
 from cudaep._ops.casts import computable, convert
 from cudaep._ops.convolution import biased, convolve, kernel_window
 from cudaep._ops.operands import along, expect_floats, expect_rank, flattened, replaced, single, type_attribute, widen
-from cudaep._ops.registry import operator
+from cudaep._ops.registry import MICROSOFT, operator
 from cudaep._primitives import Dim, HostValue, Shape, Tensor, dims
 
 Stored = Tensor | HostValue
@@ -92,6 +92,7 @@ def saturated(steps: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
 
 
 @operator("QuantizeLinear", host_types=NARROW)
+@operator("QuantizeLinear", domain=MICROSOFT, host_types=NARROW, attributes={"axis": 1})
 def quantize(node: Node, x: Stored, y_scale: Stored, y_zero_point: Stored | None = None) -> Stored:
     dtype = type_attribute(node, "output_dtype", UINT8 if y_zero_point is None else y_zero_point.dtype, NARROW)
     if dtype not in NARROW and (dtype not in INTEGERS or dtype.itemsize > 2):
@@ -111,6 +112,7 @@ def quantize(node: Node, x: Stored, y_scale: Stored, y_zero_point: Stored | None
 
 
 @operator("DequantizeLinear", host_types=NARROW)
+@operator("DequantizeLinear", domain=MICROSOFT, host_types=NARROW, attributes={"axis": 1})
 def dequantize_linear(node: Node, x: Stored, x_scale: Stored, x_zero_point: Stored | None = None) -> Tensor:
     return dequantize(node, x, x_scale, x_zero_point)
 
