@@ -33,7 +33,7 @@ def _embedded(
     indices = ids, p.iota(ids.shape[1]) if position_ids is None else position_ids, segment_ids
     names = "word_embedding", "position_embedding", "segment_embedding"
     found = [
-        _rows(table, index, name)
+        _rows(table, p.conform(index, [*index.shape[:-1], ids.shape[1]], f"the indices into {name}"), name)
         for table, index, name in zip(tables, indices, names, strict=True)
         if table is not None and index is not None
     ]

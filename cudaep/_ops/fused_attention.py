@@ -70,9 +70,9 @@ def _attended(
         penalty = p.scalar(node.attributes["mask_filter_value"], scores.dtype)
         scores = scores + p.where(_kept(mask, batch, length, k.shape[2]), 0, penalty)
     if node.attributes.get("unidirectional") and length != 1:
-        # A lone query sees every key, even those of another sequence.
-        last = p.positions(scores.shape, 2) + dims.select(dims.equal(length, 1), k.shape[2], earlier)
-        scores = p.where(p.iota(k.shape[2]) <= last, scores, -math.inf)
+        # As in onnxruntime, the last query sees every key, even where there are more new keys than queries.
+        query = p.positions([length, 1], 0)
+        scores = p.where((p.iota(k.shape[2]) <= query + earlier) | p.equal(query, length - 1), scores, -math.inf)
     return join_heads(p.cast(attend(scores, v), q.dtype)), scores
 
 

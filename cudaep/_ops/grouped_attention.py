@@ -178,7 +178,9 @@ def group_query_attention(
         p.require(dims.maximum(used, total) <= held, "expected a past of {} or more where key is empty", total)
         present = [past_key, past_value]
     else:
-        capacity = dims.maximum(held, total)
+        capacity, is_token = dims.maximum(held, total), p.unsqueeze(step.places < along(step.ends, 0, 2), [1, 3])
+        # A prompt's padding gets a weight of 0, which silences only finite values.
+        v = v if length == 1 else p.where(is_token | (p.apply("absolute", widen(v)) < math.inf), v, 0)
         present = [_updated(past, new, step, capacity) for past, new in ((past_key, k), (past_value, v))]
     keys, values = (p.narrow(cache, 2, 0, used) for cache in present)
 
@@ -244,6 +246,8 @@ def rotary_embedding(node: Node, x: Tensor, position_ids: Tensor, cos: Tensor, s
     positions = as_integers(position_ids, "position_ids")
     if positions.rank < 2:
         positions = single(positions, "position_ids of rank 1") + p.iota(length)
+    else:
+        positions = p.conform(positions, [positions.shape[0], length], "position_ids")
     angles = _angles(cos, sin, p.broadcast_to(positions, [batch, length]))
     y = rotate(heads, *angles, interleaved=node.attributes["interleaved"])
     return y if x.rank == 4 else join_heads(y)

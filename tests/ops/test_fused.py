@@ -132,6 +132,10 @@ def test_compiles(device):
             case("EmbedLayerNormalization", i32([[5]]), None, noise(5, 8), noise(4, 8), None, noise(8), noise(8)),
             "row 5 is outside word_embedding",
         ),
+        (
+            case("EmbedLayerNormalization", i32([[1, 2]]), i32([[0]]), *[noise(4, 8)] * 3, noise(8), noise(8)),
+            "the indices into segment_embedding",
+        ),
     ],
     ids=str,
 )

@@ -70,6 +70,7 @@ CASES = {
     "cross of lengths": multi_head(Q, K, V, None, i32([5, 2]), noise(2, 1, 3, 5), scale=0.2),
     "cross from heads": multi_head(Q, *pasts(5), BIAS),
     "causal": multi_head(K, K, V, unidirectional=1, outputs=3),
+    "causal with more keys": multi_head(Q, K, V, unidirectional=1),
     "lone query": multi_head(Q[:, :1], K, V, unidirectional=1),
     "growing past": multi_head(
         Q, noise(2, 3, 8), noise(2, 3, 8), BIAS, KEPT, None, *pasts(2), unidirectional=1, outputs=3

@@ -122,6 +122,15 @@ def test_unwritten_rows_of_a_buffer_are_not_read(device):
     assert_matches(subject.run(device)[:1], expected)
 
 
+@pytest.mark.parametrize("held", [0, 6])
+def test_padding_that_is_not_finite_does_not_reach_the_tokens(held, device):
+    subject = grouped(4, held, [4, 2])
+    expected = subject.run_onnxruntime()[0]
+    for name in ("in0", "in1", "in2"):
+        subject.feeds[name][1, 2:] = [[np.nan], [np.inf]]
+    assert_matches([subject.run(device)[0][:, :2]], [expected[:, :2]])
+
+
 def fed(subject, **feeds):
     subject.feeds |= feeds
     return subject
@@ -142,6 +151,7 @@ def fed(subject, **feeds):
         (grouped(1, 2, [3], num_heads=None), "expected the attribute 'num_heads', but it is absent"),
         (grouped(1, 2, [3], scale="big"), "expected the attribute 'scale' to be one float, found 'big'"),
         (rotary(noise(1, 3, 8), [7], 4), "position 9 is outside cos_cache"),
+        (rotary(noise(2, 3, 8), [[2], [1]], 4), "position_ids"),
         (case("RotaryEmbedding", noise(1, 3, 8)), "expected at least 4 inputs, found 1"),
     ],
     ids=str,
