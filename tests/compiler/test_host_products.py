@@ -67,3 +67,11 @@ def test_a_length_that_the_compiler_must_know_stays_a_constant():
     for length in (7, 7, 30):
         assert_agrees(session, model, {"x": noise(length, 64), "to": np.array([-1, 8, 12])})
     assert "compiled, in one program" in session.explain()
+
+
+def test_huge_activations_do_not_overflow_before_the_blocks_are_scaled():
+    attributes = "K = 128, N = 64, bits = 4, block_size = 32"
+    text = f"(float[1, 128] x) => (y) {{ y = com.microsoft.MatMulNBits<{attributes}>(x, w, scales) }}"
+    model = parse(text, w=np.full((64, 4, 16), 0xFF, np.uint8), scales=np.full((64, 4), 2.0**-20, np.float32))
+    (y,) = cudaep.InferenceSession(model, "cpu", "compiled").run(None, {"x": np.full((1, 128), 2.0**124, np.float32)})
+    np.testing.assert_array_equal(y, np.full((1, 64), 128 * 7 * 2.0**104, np.float32))

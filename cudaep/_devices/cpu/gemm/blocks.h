@@ -46,7 +46,7 @@ typedef int Words __attribute__((vector_size(4 * WORDS), aligned(1), may_alias))
 
 /* A term is masked where it lies in its half of the word, so its factor is divided by its place's value.
  * The factors of one step are a vector for each place, and then each word's sum of them, for the zero points.
- * False if one of those is not finite: an infinity would cancel to a NaN. */
+ * False if a factor is near overflow, since sums are scaled last, or infinite, which would cancel to a NaN. */
 OUTLINE bool arrange(const Product *p, const float *a, Size steps, float *restrict arranged) {
   const int bits = p->bits, each = 32 / bits;
   Floats nothing = {0};
@@ -62,9 +62,9 @@ OUTLINE bool arrange(const Product *p, const float *a, Size steps, float *restri
       static const float INVERSES[] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f};
       ((Floats *)arranged)[place] = factors * INVERSES[place * bits / 4 % 4];
       sum -= factors;
+      nothing += factors * 0x1p32f * 0;
     }
     ((Floats *)arranged)[each] = sum * (p->zeros ? 1 : zero_of(p, 0));
-    nothing += sum * 0;
   }
   for (int lane = 0; lane < WORDS; lane++)
     if (nothing[lane] != 0) return false;
