@@ -14,9 +14,12 @@ from cudaep._compiler.lower.expressions import Access
 from cudaep._compiler.lower.matrix_vector import Layout, MatrixVector
 from cudaep._compiler.lower.residency import Fill, Resident, Slice
 from cudaep._devices import BLOCK_THREADS
-from cudaep._primitives import Dim, dims
+from cudaep._primitives import Dim, Sym, dims
 
 _FILLED_AT_ONCE = 8
+
+_MOST_ROWS_OF_STEP, _PASSES_WORTH_TILES, _ROWS_OF_PROMPT = 16, 16, 128
+"""A product that is laid out for a step's rows passes over its matrix again and again when it is given a prompt."""
 
 
 def to_tensor(nest: Nest, group: ThreadGroup, single_block: bool, threads: int, multiprocessors: int) -> StageCode:
@@ -30,10 +33,21 @@ def to_tensor(nest: Nest, group: ThreadGroup, single_block: bool, threads: int, 
     if found is not None and layout is not None:
         assert resident is None or resident.tiles == layout.tiles
         product = _Product(nest, found, layout, resident)
-        return StageCode(product.code(group), mapping=product.mapping(single_block, threads), headers=("products.h",))
+        code = product.code(group)
+        is_long = blocks > 1 and resident is None and _is_long(found, layout)
+        if isinstance(is_long, Sym) and (square := contraction(nest)) and tiles.pays(square, _ROWS_OF_PROMPT):
+            tiled = tiles.tiled(nest, square, group, single_block, threads, blocks, _ROWS_OF_PROMPT)
+            code = [*braced(f"if ({nest.writer.dim(is_long)})", tiled.body), *braced("else", code)]
+        return StageCode(code, mapping=product.mapping(single_block, threads), headers=("products.h",))
     if (square := contraction(nest)) is not None and tiles.pays(square):
         return tiles.tiled(nest, square, group, single_block, threads, blocks)
     return reductions.to_tensor(nest, group, single_block, threads, blocks)
+
+
+def _is_long(found: MatrixVector, layout: Layout) -> Dim:
+    """Whether a product that typically has a step's rows has so many that tiles are quicker."""
+    enough = min(_PASSES_WORTH_TILES * layout.rows * layout.row_lanes, _ROWS_OF_PROMPT)
+    return found.size(found.rows) <= _MOST_ROWS_OF_STEP and found.extent(found.rows) >= enough
 
 
 def _batch(found: MatrixVector) -> list[Axis]:

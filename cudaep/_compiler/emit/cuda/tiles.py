@@ -23,18 +23,19 @@ _SPARE = 4
 STAGING_BYTES = max(2 * _STEP_BYTES * (_MOST_SIDE + _SPARE), JOIN_BYTES)
 
 
-def _size(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+def _size(axes: Sequence[Axis], expected: int = 0) -> int:
+    return math.prod(max(axis.size, min(expected, dims.bounds(axis.extent)[1])) for axis in axes)
 
 
-def pays(found: Contraction) -> bool:
-    """Whether a product is large enough on every side to fill a tile."""
-    return min(_size(found.rows), _size(found.columns)) >= _LEAST_SIDE and _size(found.depth) >= _LEAST_SIDE // 2
+def pays(found: Contraction, expected: int = 0) -> bool:
+    """Whether a product fills a tile on every side, if its run-time sizes are at least as large as `expected`."""
+    rows, columns, depth = (_size(axes, expected) for axes in (found.rows, found.columns, found.depth))
+    return min(rows, columns) >= _LEAST_SIDE and depth >= _LEAST_SIDE // 2
 
 
-def _outputs_each(found: Contraction, lanes: Sequence[int], blocks: int) -> list[int]:
+def _outputs_each(found: Contraction, lanes: Sequence[int], blocks: int, expected: int) -> list[int]:
     """How many rows and columns a thread keeps, if the threads stand in `lanes`."""
-    sizes = _size(found.rows), _size(found.columns)
+    sizes = _size(found.rows, expected), _size(found.columns, expected)
     each = [max(min(size // n, _MOST_SIDE // n, _MOST_EACH), 1) for size, n in zip(sizes, lanes, strict=True)]
     # Smaller tiles make more of them, for the blocks that would otherwise be idle.
     while max(each) > 2 and _size(found.batch) * math.prod(sizes) < blocks * math.prod([*each, *lanes]):
@@ -43,7 +44,7 @@ def _outputs_each(found: Contraction, lanes: Sequence[int], blocks: int) -> list
 
 
 def tiled(
-    nest: Nest, found: Contraction, group: ThreadGroup, single_block: bool, threads: int, blocks: int
+    nest: Nest, found: Contraction, group: ThreadGroup, single_block: bool, threads: int, blocks: int, expected: int = 0
 ) -> StageCode:
     """The code in which each block computes whole tiles of the result.
 
@@ -52,7 +53,7 @@ def tiled(
     """
     kind, itemsize, write = nest.total_type, found.a.value.dtype.itemsize, nest.writer.dim
     step, wide_lanes = _STEP_BYTES // itemsize, 1 << threads.bit_length() // 2
-    high, wide = _outputs_each(found, (threads // wide_lanes, wide_lanes), blocks)
+    high, wide = _outputs_each(found, (threads // wide_lanes, wide_lanes), blocks, expected)
     height, width = high * threads // wide_lanes, wide * wide_lanes
     down, across = dims.ceil_divide(count(found.rows), height), dims.ceil_divide(count(found.columns), width)
     tiles = count(found.batch) * down * across
