@@ -30,9 +30,10 @@ def block_dot(values: Values, op: Op) -> Place:
     product, rows = _Product(values, op), op.shape[0]
     unpacks = values.is_gpu and rows >= _ROWS_WORTH_UNPACKING
     if isinstance(unpacks, Sym):
-        values.either(unpacks, product.unpacked, product.packed)
+        # Ahead of the branch, one reservation serves all layers. In it, each would be a point at which to stop.
+        values.either(unpacks, functools.partial(product.unpacked, product.temporary(unpacks)), product.packed)
     else:
-        product.unpacked() if unpacks else product.packed()
+        product.unpacked(product.temporary(1)) if unpacks else product.packed()
     return product.result
 
 
@@ -91,10 +92,13 @@ class _Product:
         operands = [s.LibraryOperand(x.buffer, 0, ()) for x in places]
         return s.Call("gemm_blocks", operands, (*sizes, self._bits, block), True, stage)
 
-    def unpacked(self) -> None:
-        """The product with a temporary that holds all the weights as floats."""
+    def temporary(self, is_needed: Dim) -> Place:
+        """Room for all the weights as floats, which takes no memory unless it `is_needed`."""
+        return self._values.allocate_when_reached(FLOAT32, (is_needed * self._columns, self._depth), row_major(2))
+
+    def unpacked(self, matrix: Place) -> None:
+        """The product with a temporary into which the weights are unpacked."""
         values = self._values
-        matrix = values.allocate_when_reached(FLOAT32, (self._columns, self._depth), row_major(2))
         extents, (column, block, word) = domain((self._columns, self._blocks, self._words))
         scale = e.load(self._scales.at([column, block]))
         terms = self._word(column, block, word)
