@@ -31,6 +31,9 @@ from cudaep._primitives import Dim, dims
 _TOO_CLOSE = 3
 """Prices within this factor of each other decide nothing that a measurement can."""
 
+_LONGEST_SOURCE = 200_000
+"""So many characters of different stages take NVRTC over 15 s as one kernel. Staged kernels compile side by side."""
+
 _MOST_REGISTERS = {512: 128, 1024: 64}
 """What each thread of a large block can have."""
 _LARGE_BLOCK_GAIN = 1.25
@@ -128,9 +131,12 @@ class _Chooser:
         if offered == ("staged",):
             return self._finished(staged, [Choice(path, {}, (), False) for path in self._paths])
         persistent, total = self._persistent()
-        is_open = "staged" in offered and ("staged" in forced or _TOO_CLOSE * total >= self._least_staged())
+        has_loops = len(self._parts) > 1
+        handicap = _TOO_CLOSE if not has_loops and self._source_length(persistent[0]) > _LONGEST_SOURCE else 1
+        margin = _TOO_CLOSE if has_loops else handicap  # Only loops have rivals.
+        is_open = "staged" in offered and ("staged" in forced or margin * total >= self._least_staged())
         staged_total = sum(self._price(k, staged[k]) for k in self._positions) if is_open else math.inf
-        is_staged = "staged" in forced or (not forced and staged_total < total)
+        is_staged = "staged" in forced or (not forced and staged_total < handicap * total)
         choices = []
         for k, (shape, path) in enumerate(zip(persistent, self._paths, strict=True)):
             shapes = self._best(k) | {shape.strategy: shape} | ({"staged": staged[k]} if is_open else {})
@@ -145,6 +151,9 @@ class _Chooser:
             can_be_timed = path is not None and not _has_rows(self._parts[k])
             choices.append(Choice(path, prices, tuple(close) if can_be_timed else (), k in self._measured))
         return self._finished(staged if is_staged else persistent, choices)
+
+    def _source_length(self, shape: _Shape) -> int:
+        return sum(map(len, self._candidate(0, shape).functions.sources.values()))
 
     def _is_rival(self, position: int, other: _Shape, chosen: _Shape) -> bool:
         """Whether two shapes are close in price, and differ by more than blocks that only wait."""
@@ -189,11 +198,26 @@ class _Chooser:
             strategies = [x for x in self._machine.strategies if x != "staged"]
             if "block" in strategies and _is_small(self._parts[position]) and self._measured.get(position) != "grid":
                 strategies = ["block"]
-            self._shapes[position] = {
-                x: min(self._candidates(position, x), key=lambda shape: self._price(position, shape))
-                for x in strategies
-            }
+            elif "grid" in strategies and self._overwhelms_a_block(position):
+                strategies = ["grid"]
+            self._shapes[position] = {x: self._cheapest(position, x) for x in strategies}
         return self._shapes[position]
+
+    def _cheapest(self, position: int, strategy: str) -> _Shape:
+        return min(self._candidates(position, strategy), key=lambda shape: self._price(position, shape))
+
+    def _overwhelms_a_block(self, position: int) -> bool:
+        """Whether the arithmetic alone rules one block out, which spares emitting a model's layers for it."""
+        if position % 2:
+            return False
+
+        def operations(block: s.Block) -> int:
+            stages, branches = filter(None, map(s.stage_of, block)), (x for x in block if isinstance(x, s.If))
+            own = sum(costs.typical(dims.product(x.extents)) * costs.operations(x) for x in stages)
+            return own + sum(min(map(operations, x.arms)) for x in branches)
+
+        cycles = operations(self._parts[position]) // GPU.operations_per_cycle
+        return cycles > _TOO_CLOSE * self._price(position, self._cheapest(position, "grid"))
 
     def _candidates(self, position: int, strategy: str) -> Iterator[_Shape]:
         shape = _Shape(strategy, 1 if strategy == "block" else MOST_BLOCKS, BLOCK_THREADS)

@@ -256,6 +256,10 @@ class CupyRuntime(Runtime):
                 self._modules[source] = module
             return [self._wrap(self._modules[source].get_function(name)) for name in names]
 
+    def compile_ahead(self, sources: Sequence[str]) -> None:
+        if len(missing := [x for x in sources if x not in self._modules]) > 1:
+            cancellation.in_thread(lambda stop: nvrtc.compile_all(missing, self._architecture, stop))
+
     def _wrap(self, function: Any) -> Function:
         stream, calls = self._stream, cupy.cuda.driver
 

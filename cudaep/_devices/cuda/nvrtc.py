@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from cudaep._devices import cache
+from cudaep._devices.toolchain import usable_cores
 from cudaep._errors import DeviceError
 
 # A product is rounded before the next node adds to it. Generated code asks for each fused multiply-add by name.
@@ -67,6 +70,12 @@ def architecture_for(capability: int) -> str:
 def compile_image(source: str, architecture: str) -> bytes:
     """A cubin for `sm_NN`, or PTX for `compute_NN`."""
     return cache.fetch(_key(source, architecture, "image"), ".cubin", lambda: _compile(source, architecture)[0]).content
+
+
+def compile_all(sources: Sequence[str], architecture: str, stop: threading.Event) -> None:
+    """Put the images of some sources into the code cache, side by side. None is begun after `stop`."""
+    with ThreadPoolExecutor(usable_cores(), "cudaep compiler") as pool:
+        list(pool.map(lambda source: stop.is_set() or compile_image(source, architecture), sources))
 
 
 def resources(source: str, architecture: str) -> dict[str, Resources]:

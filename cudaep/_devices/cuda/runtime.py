@@ -129,6 +129,9 @@ class Runtime(ABC):
     def load(self, source: str, names: Sequence[str]) -> list[Function]:
         """The named kernels of CUDA source, compiled through the code cache."""
 
+    def compile_ahead(self, sources: Sequence[str]) -> None:  # noqa: B027
+        """Put sources that are about to be loaded into the code cache, side by side if the runtime can."""
+
     @abstractmethod
     def blas_problem(self) -> str | None:
         """Why cuBLAS cannot be used, or None if it can."""

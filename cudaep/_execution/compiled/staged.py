@@ -24,6 +24,12 @@ from cudaep._execution.values import Raw, Trips, Work
 _TRIPS_PER_LOOK = 4096
 """A loop that has no other reason to wait looks this often for a check that has failed on the device."""
 
+_TERMS_WORTH_A_WAIT = 1 << 26
+"""cuBLAS gains more on such a product than it costs to learn that the checks before it have passed."""
+
+_UNIT_LENGTH, _MOST_UNITS = 1 << 15, 16
+"""Each unit reads the prelude again, which so many characters of kernels repay."""
+
 
 def _gemm(
     device: CudaDevice, dtype: DType, addresses: Sequence[int], sizes: Sequence[int], half: DType | None = None
@@ -64,6 +70,15 @@ def _launches(steps: Sequence[p.Step]) -> Iterator[p.Launch]:
             yield from _launches(inner)
 
 
+def _units(program: p.Program) -> dict[str, list[str]]:
+    """Sources of about one length, which can be compiled side by side, each with the names of its kernels."""
+    texts = program.kernels
+    groups: list[list[str]] = [[] for _ in range(min(sum(map(len, texts.values())) // _UNIT_LENGTH + 1, _MOST_UNITS))]
+    for k, name in enumerate(texts):
+        groups[k % len(groups)].append(name)
+    return {"\n".join([program.prelude, *map(texts.__getitem__, names)]): names for names in groups if names}
+
+
 class StagedExecutable(Executable):
     """The kernels of a staged program, and its expressions as functions."""
 
@@ -71,8 +86,11 @@ class StagedExecutable(Executable):
 
     def __init__(self, program: p.Program, code: p.Staged, device: CudaDevice, constants: Sequence[Array]) -> None:
         super().__init__(program, device, constants)
-        self.code, names = code, list(program.kernels)
-        kernels = dict(zip(names, device.load_kernels(program.source, names), strict=True)) if names else {}
+        self.code, units = code, _units(program)
+        device.runtime.compile_ahead(list(units))
+        kernels: dict[str, Kernel] = {}
+        for source, names in units.items():
+            kernels.update(zip(names, device.load_kernels(source, names), strict=True))
         self.launches = {x: self._prepare(x, kernels[x.kernel]) for x in _launches(code.steps)}
         self.on_device = {k: x for k, x in enumerate(code.values) if isinstance(x, p.Variable) and x.slot is not None}
         self.formulas = formulas_of(code.expressions)
@@ -272,9 +290,16 @@ class StagedInstance(Instance):
 
     def _call(self, step: p.Call) -> None:
         addresses, sizes = [int(self._values[k]) for k in step.buffers], list(map(self._read, step.sizes))
+        if step.relies_on_checks and self._is_unchecked and self._repays_a_wait(sizes):
+            self._fetch()
         is_safe = not (step.relies_on_checks and self._is_unchecked)
         if not (is_safe and LIBRARIES[step.library](self._device, step.dtype, addresses, sizes)):
             self._launch(step.fallback)
+
+    def _repays_a_wait(self, sizes: Sequence[int]) -> bool:
+        is_valid, *extents = sizes[:5]
+        is_large = math.prod(extents) >= _TERMS_WORTH_A_WAIT and is_for_cublas(*extents)
+        return bool(is_valid) and is_large and self._device.has_blas
 
     def _reserve(self, step: p.Reserve) -> None:
         size, old = self._read(step.size), self._arrays.get(step.buffer)
