@@ -1,5 +1,7 @@
 """What a GPU gets for a model without loops whose lengths are known only at run time."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -35,6 +37,12 @@ def test_a_product_of_a_steps_rows_has_tiles_too(typical, tiled):
     stages = program.source.removeprefix(program.prelude)
     assert (stages.count("scatter_totals<"), stages.count("long long top = (line")) == (1, tiled)
     assert [(x.strategy, x.blocks >= 128) for x in program.code.entries] == [("grid", True)]
+
+
+@pytest.mark.parametrize("strategy", ["grid", "staged"])
+def test_a_matrix_vector_product_has_a_tile_for_every_multiprocessor(strategy):
+    source = _on_h100(*_layers([4096]), 1, (strategy,)).source
+    assert re.findall(r"tile < (\d+);", source) == ["132"]
 
 
 def test_a_steps_program_is_right_for_a_prompt():

@@ -74,9 +74,9 @@ class StagedCode(NamedTuple):
     """The variables in the conditions of `checks`."""
 
 
-def emit(lowered: s.Lowered, memory: Memory) -> StagedCode:
+def emit(lowered: s.Lowered, memory: Memory, multiprocessors: int) -> StagedCode:
     """The kernels and the steps of a lowered program."""
-    return _Emitter(lowered).emit(memory)
+    return _Emitter(lowered, multiprocessors).emit(memory)
 
 
 @dataclass
@@ -91,8 +91,8 @@ class _ScalarRun:
 class _Emitter:
     """One walk over a lowered program, which gathers its kernels."""
 
-    def __init__(self, lowered: s.Lowered) -> None:
-        self._lowered, self._dialect = lowered, CudaDialect("staged")
+    def __init__(self, lowered: s.Lowered, multiprocessors: int) -> None:
+        self._lowered, self._dialect = lowered, CudaDialect("staged", multiprocessors=multiprocessors)
         self._functions = Functions(self._dialect)
         self._on_host = host_variables(lowered)
         self._slots = {
