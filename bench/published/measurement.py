@@ -3,11 +3,10 @@
 import concurrent.futures
 import multiprocessing
 import os
-import resource
 import statistics
-import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +59,8 @@ def trial(runtime, device, model, folder, code_cache, seconds):
         start = time.perf_counter()
         result = model.job(*sessions, inputs)
         times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # getrusage would report the parent's peak, if that is higher.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return Trial(first, warm_up, statistics.median(times) if times else None, peak, (first_result, result))
 
 
