@@ -80,7 +80,7 @@ def tables():
         operands, each = (codes(5, 6 * bits), i64([[4, -1], [0, 2]]), noise(5, 3)), 8 // bits
         yield case("GatherBlockQuantized", *operands, bits=bits, block_size=16)
         yield case("GatherBlockQuantized", *operands, codes(5, -(-3 // each)), bits=bits, block_size=16)
-    yield case("GatherBlockQuantized", codes(5, 8), i32([1, 5, -6]), noise(5, 1, dtype=np.float16), block_size=16)
+    yield case("GatherBlockQuantized", codes(5, 8), i32([1, 4, -5]), noise(5, 1, dtype=np.float16), block_size=16)
 
 
 CASES = [*dynamic(), *static(np.int8), *static(np.uint8), *tables()]
@@ -161,3 +161,11 @@ def test_qlinear_add_rounds_only_the_results_of_its_two_multiply_adds(tier):
 def test_bad_operand(subject, message):
     with pytest.raises(cudaep.Error, match=f"subject.*{re.escape(message)}"):
         subject.run("cpu")
+
+
+def test_a_quantised_table_gives_zeros_for_an_index_out_of_range():
+    """Its schema says so, but onnxruntime 1.30 refuses such an index."""
+    table, block_scales = np.full((5, 8), 0x99, np.uint8), np.full((5, 1), 0.5, np.float32)
+    expected = np.zeros((3, 16), np.float32)
+    expected[0] = 0.5
+    check(case("GatherBlockQuantized", table, i32([1, 5, -6]), block_scales, block_size=16), [expected])
