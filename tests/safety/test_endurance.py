@@ -58,6 +58,8 @@ def test_threads_compile_at_once(device, tmp_path, monkeypatch):
 def holdings(session):
     """Python's memory blocks, and the simulator's allocations. Every array takes at least one block."""
     session._device.synchronize()  # Pinned memory is given back in batches.
+    # Python's cache of attributes keeps thousands of names alive, and fills at a rate that depends on addresses.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     return np.array([sys.getallocatedblocks(), sum(type(x) is Allocation for x in gc.get_objects())])
 
