@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._compiler import Known, Program, Request, host_target, translate
+from cudaep._compiler import MOST_REPACKED_BYTES, Known, Program, Request, host_target, translate
 from cudaep._devices import cache, cancellation
 from cudaep._devices.cache import build_id
 from cudaep._devices.forking import cached_property
 from cudaep._dtypes import UINT8
 from cudaep._errors import UncompilableError
-from cudaep._execution import tiering
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Model, Node, Watch
 from cudaep._ops import custom
@@ -39,7 +38,8 @@ class ProgramFiles:
 
     def __init__(self, model: Model, weights: Weights) -> None:
         self._model, self._weights = model, weights
-        self.is_large = sum(x.nbytes for x in weights.arrays) > tiering.MOST_SPECIALISED_BYTES
+        self.is_large = sum(x.nbytes for x in weights.arrays) > MOST_REPACKED_BYTES
+        """Whether the time goes into products that take any size, so that one program serves every length."""
 
     def has_program(self, graph: Graph, request: Request) -> bool:
         """Whether a large model's program is stored. Its weights are hashed only if some model like it has one."""

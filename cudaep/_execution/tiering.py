@@ -12,9 +12,6 @@ FIRST_RUN = "a first run does not wait for the compiler"
 TRIPS_BEFORE_PARTITIONS = 32
 """A loop that cannot be compiled makes so many trips, in all its runs, before parts of its body are."""
 
-MOST_SPECIALISED_BYTES = 1 << 23
-"""With more weights, the time goes into products that take any size, so one program is made for every length."""
-
 _RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 
 _MOST_NODES_AROUND_LOOPS = 256

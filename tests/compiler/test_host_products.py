@@ -5,7 +5,7 @@ import pytest
 
 import cudaep
 from cudaep._compiler.lower import statements, values
-from cudaep._execution import tiering
+from cudaep._execution import program_files
 from tests.compiler.products import Products
 from tests.compiler.support import assert_agrees, assert_close, count_translations, noise, planned
 from tests.session.support import parse
@@ -13,9 +13,9 @@ from tests.session.support import parse
 
 @pytest.fixture(autouse=True)
 def every_model_is_heavy(monkeypatch):
-    monkeypatch.setattr(values, "_MOST_REPACKED_BYTES", 0)
+    monkeypatch.setattr(values, "MOST_REPACKED_BYTES", 0)
     monkeypatch.setattr(values, "_NEGLIGIBLE_BYTES", 0)
-    monkeypatch.setattr(tiering, "MOST_SPECIALISED_BYTES", 0)
+    monkeypatch.setattr(program_files, "MOST_REPACKED_BYTES", 0)
 
 
 CASES = [

@@ -87,7 +87,7 @@ def test_a_program_holds_them_at_their_own_size(name, strategy):
 @pytest.mark.parametrize("may_repack", [True, False])
 def test_products_are_right_for_any_number_of_rows(name, may_repack, monkeypatch):
     if not may_repack:
-        monkeypatch.setattr(values, "_MOST_REPACKED_BYTES", 0)
+        monkeypatch.setattr(values, "MOST_REPACKED_BYTES", 0)
     body, dtype, constants, weights = CASES[name]
     session = cudaep.InferenceSession(_model(body, dtype, ["rows", DEPTH], constants), "cpu", "compiled")
     for rows in (1, 7, 70, 2):

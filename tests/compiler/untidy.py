@@ -8,7 +8,7 @@ import pytest
 
 import cudaep
 from tests.compiler.support import assert_close
-from tests.session.support import parse
+from tests.session.support import paired_tensors, parse
 
 _CONSTANTS = {
     "front": [0],
@@ -48,14 +48,8 @@ def branch(condition, then, otherwise, declared="float[]"):
 
 def assert_alike(found, expected):
     """Close, for tensors, lists of them and empty optionals."""
-    if expected is None:
-        assert found is None
-    elif isinstance(expected, list):
-        assert type(found) is list
-        for item, wanted in zip(found, expected, strict=True):
-            assert_alike(item, wanted)
-    else:
-        assert_close([found], [expected], 1e-5)
+    for ours, wanted in paired_tensors(found, expected):
+        assert_close([ours], [wanted], 1e-5)
 
 
 def is_one_program(session):

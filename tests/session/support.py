@@ -102,16 +102,22 @@ def run(session, **feeds):
     return cudaep.asnumpy(session.run(None, feeds))
 
 
-def assert_same(found, expected):
-    """Equal in structure, type, shape and value."""
+def paired_tensors(found, expected):
+    """The tensors of two values side by side. Their lists and empty optionals must agree."""
     if expected is None:
         assert found is None
     elif isinstance(expected, list):
         assert type(found) is list
         for item, wanted in zip(found, expected, strict=True):
-            assert_same(item, wanted)
+            yield from paired_tensors(item, wanted)
     else:
-        np.testing.assert_array_equal(cudaep.asnumpy(found), expected, strict=True)
+        yield found, expected
+
+
+def assert_same(found, expected):
+    """Equal in structure, type, shape and value."""
+    for ours, wanted in paired_tensors(found, expected):
+        np.testing.assert_array_equal(cudaep.asnumpy(ours), wanted, strict=True)
 
 
 def assert_fails(call, *words):

@@ -151,9 +151,8 @@ class _Emitter:
                 sources[name] = "\n".join([*called.values(), *dialect.entry(lines), ""])
             else:
                 sources |= {**called, name: "\n".join([*dialect.entry(lines), ""])}
-            layout.libraries |= (
-                {"share": Slot.SHARE.value} if layout.libraries or any(x.uses_threads for x in made) else {}
-            )
+            if layout.libraries or any(x.uses_threads for x in made):
+                layout.libraries["share"] = Slot.SHARE.value
             shared_bytes = max(x.shared.size for x in kernel.stretches)
             entries.append(
                 Entry(name, kernel.strategy, kernel.blocks, kernel.threads, shared_bytes, function.first_point)

@@ -32,8 +32,10 @@ def block_dot(values: Values, op: Op) -> Place:
     if isinstance(unpacks, Sym):
         # Ahead of the branch, one reservation serves all layers. In it, each would be a point at which to stop.
         values.either(unpacks, functools.partial(product.unpacked, product.temporary(unpacks)), product.packed)
+    elif unpacks:
+        product.unpacked(product.temporary(1))
     else:
-        product.unpacked(product.temporary(1)) if unpacks else product.packed()
+        product.packed()
     return product.result
 
 

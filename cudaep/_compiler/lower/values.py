@@ -24,7 +24,7 @@ from cudaep._compiler.trace.views import affine_steps, scattered_box
 from cudaep._dtypes import INT64, DType
 from cudaep._primitives import Dim, Shape, dims
 
-_MOST_REPACKED_BYTES = 1 << 23
+MOST_REPACKED_BYTES = 1 << 23
 """Weights that fit in a cache are worth a copy in the best layout. If there are more, each is used as it lies."""
 
 _NEGLIGIBLE_BYTES = 1 << 16
@@ -51,7 +51,7 @@ class Values:
         self.contents: dict[Buffer, Constant] = {}
         self._affine: dict[Op, Any] = {}
         constants = (op for op in schedule.live if op.kind == "constant")
-        self.is_heavy = sum(compact(op.detail).nbytes for op in constants) > _MOST_REPACKED_BYTES
+        self.is_heavy = sum(compact(op.detail).nbytes for op in constants) > MOST_REPACKED_BYTES
         self._variables: dict[Op, Variable] = {}
         symbols = [op for op in schedule.live if op.symbol is not None]
         for op in symbols:
