@@ -119,6 +119,10 @@ class ProgramCache:
         variants = self._of_graph if unit is self._graph else self._variants(unit)
         return variants.decision is not None or not (variants.is_optional or isinstance(unit, Node))
 
+    def expect_changes(self, inputs: Sequence[Raw]) -> None:
+        """Give the graph's first program a run-time size for each dimension that the model leaves open."""
+        self._variants(self._graph).history.expect_changes(self._graph, inputs)
+
     def see(self, graph: Graph, inputs: Sequence[Raw]) -> bool:
         """Note a first run's inputs, so that what changes in the second is a variable from the start.
 

@@ -63,9 +63,8 @@ class InferenceSession:
         memory_limit: int | None = None,
     ) -> None:
         self._options = pickling.options_among(locals())
-        for name, value, choices in (("tier", tier, TIERS), ("launch", launch, ("auto", *LAUNCHES))):
-            if value not in choices:
-                raise FeedError(f"expected {name} to be one of {quoted(list(choices))}, found {value!r}")
+        require_tier(tier)
+        _require_choice("launch", launch, ("auto", *LAUNCHES))
         memory_limit = None if memory_limit is None else _whole_number("memory_limit", memory_limit, 1)
         self._device = open_device(device, stream)
         self._model = load(model)
@@ -159,7 +158,7 @@ class InferenceSession:
         would, and draws its own random numbers. `timeout` and `max_trips` are for all the instances together.
         """
         chosen = None if output_names is None else self._choose(output_names)
-        if not (names := frozenset(_names("over", over))):
+        if not (names := frozenset(as_names("over", over))):
             raise FeedError("expected over to name at least one input")
         executor, mapped = self._executor, self._mapped(names)
         run = Run(
@@ -188,7 +187,7 @@ class InferenceSession:
         body's inputs, and the body's values that are named in `watch`. At the end the iterator has `outputs`.
         The feeds are copied now, so the caller may change them.
         """
-        names, every, executor = _names("watch", watch), _whole_number("every", every, 1), self._executor
+        names, every, executor = as_names("watch", watch), _whole_number("every", every, 1), self._executor
         graph, run = self._watched_graph(every, names), Run(executor.lock)
         return executor.lock.hold(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
 
@@ -241,7 +240,7 @@ class InferenceSession:
 
         `ax` is one Axes for all the values, or one for each. It gives the Axes, or a list of them for a list of names.
         """
-        names = _names("watch", watch)
+        names = as_names("watch", watch)
         axes = plot(self.steps(input_feed, every, names), names, ax)
         return axes[0] if isinstance(watch, str) else axes
 
@@ -269,6 +268,20 @@ def waiting_passes(session: InferenceSession) -> int:
     return session._executor.partitions.waiting_passes
 
 
+def expect_changes(session: InferenceSession, input_feed: Mapping[str, Any]) -> None:
+    """Tell a session that the lengths which its model leaves open will differ from those of these feeds."""
+    session._executor.programs.expect_changes(session._feeds.bind(input_feed))
+
+
+def require_tier(tier: str) -> None:
+    _require_choice("tier", tier, TIERS)
+
+
+def _require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise FeedError(f"expected {name} to be one of {quoted(list(choices))}, found {value!r}")
+
+
 def _whole_number(name: str, value: Any, least: int) -> int:
     """An argument as an `int`. 1e6 is as good as 1_000_000."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
@@ -277,7 +290,7 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     return min(int(value), 2**62)
 
 
-def _names(argument: str, given: Any) -> tuple[str, ...]:
+def as_names(argument: str, given: Any) -> tuple[str, ...]:
     is_listed = isinstance(given, Iterable) and not isinstance(given, str)
     names = () if given is None else tuple(given) if is_listed else (given,)
     if not all(isinstance(name, str) for name in names):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,10 +13,17 @@ from cudaep._devices import asnumpy
 from cudaep._dtypes import FLOAT64, HostArray, describe
 from cudaep._errors import Error, FeedError
 from cudaep._graph import printable
-from cudaep._watch.steps import Steps
+from cudaep._watch.steps import Step
 
 
-def plot(steps: Steps, names: Sequence[str], ax: Any) -> list[Any]:
+class Stepping(Protocol):
+    """The steps of a run that can be given up."""
+
+    def __iter__(self) -> Iterator[Step]: ...
+    def close(self) -> None: ...
+
+
+def plot(steps: Stepping, names: Sequence[str], ax: Any) -> list[Any]:
     """An Axes for each name. A run that fails or is interrupted is drawn as far as it came."""
     try:
         from matplotlib.axes import Axes

@@ -1,0 +1,346 @@
+"""`Merge`, the state in which two paths go on together: after an If, or at the start of a Loop's trip.
+
+What differs between the paths becomes a phi: an If's output or a carried value. Nothing here knows which variables are
+read later. What cannot be merged becomes `Unknown`, and a phi that nothing reads is removed with the dead code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from cudaep._building import Region, Shape, new_value
+from cudaep._building.naming import WISH
+from cudaep._dtypes import INT64, DType
+from cudaep._jit.objects import containers
+from cudaep._jit.objects.arrays import Array, Buffer, Object, Unknown
+from cudaep._jit.objects.containers import Column, Columns, Dict, List
+from cudaep._jit.objects.conversion import CONSTANTS, Range, as_operand, describe
+from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative, tag_of
+from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.tensor import Number, Operand, Tensor, cast, part_type, result_type, tensor
+from cudaep._jit.trace import Cell, Path, State, Unsettled, current
+
+
+class Phi(NamedTuple):
+    """A value of the model that is the `first` on one path, and the `second` on the other."""
+
+    first: ir.Value
+    second: ir.Value
+    merged: ir.Value
+
+
+class Variable(Cell):
+    def __init__(self, name: str, initial: Any, born: int | None = None) -> None:
+        super().__init__(initial, born)
+        self.name = name
+
+
+def common_scalar(a: Operand, b: Operand) -> tuple[DType, bool]:
+    """The type of a scalar that is one of two, and whether it is Python's."""
+    dtype, (x, y) = result_type(a, b), map(tensor, (a, b))
+    for number in (x, y):
+        if number.is_python and number.constant is not None and not _is_exact(number, dtype) and dtype.kind in "iu":
+            dtype = INT64
+    return dtype, x.is_python and y.is_python
+
+
+def _is_exact(x: Tensor, dtype: DType) -> bool:
+    assert x.constant is not None
+    with np.errstate(all="ignore"):
+        return bool(np.array_equal(x.constant.astype(dtype), x.constant, equal_nan=True))
+
+
+def _is_same_constant(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.parts == b.parts and a.is_python == b.is_python
+    # By their text, since 0.0 equals -0.0 and NaN does not equal itself.
+    return type(a) is type(b) and isinstance(a, CONSTANTS) and (repr(a) == repr(b) if isinstance(a, Number) else a == b)
+
+
+class _Mismatch(Exception):
+    """Two values have no common type."""
+
+
+class Merge:
+    """The merged `state` of two paths that parted at the tick `since` in the region `outer`.
+
+    With a `loop`, the first path is that before its first trip. A variable whose type is another there takes the type
+    that the trips give it, and is known to be of no use until one has run.
+    """
+
+    def __init__(
+        self, paths: tuple[Path, Path], since: int, outer: Region, loop: object = None, is_strict: bool = False
+    ) -> None:
+        """With `is_strict`, a number is not converted on the first path if the first trip could tell."""
+        self._paths, self._since, self._outer, self._loop, self._is_strict = paths, since, outer, loop, is_strict
+        self._objects: dict[tuple[int, int], Object] = {}
+        self._stand_for: tuple[dict[Object, list[tuple[Object, bool]]], ...] = ({}, {})
+        """On each path, the merged objects that an object is (True) or overlaps (False)."""
+        self.phis: list[Phi] = []
+        self.form: list[Any] = []
+        """All that was decided. Merges with one first path and equal forms have the same phis in the same order."""
+        self.state = State(dict(paths[0].state.contents))
+        self.changed: list[Cell] = []
+        cells = {cell for path in paths for cell in path.state.contents if cell.born < since}
+        for cell in sorted(cells, key=lambda x: x.serial):
+            a, b = (path.state.contents.get(cell, cell.initial) for path in paths)
+            if a is not b:
+                self.form.append(cell)
+                self.changed.append(cell)
+                self._name = getattr(cell, "name", "")
+                self.state.contents[cell] = self._contents(cell, a, b) if isinstance(cell, Object) else self._join(a, b)
+        self._merge_aliases()
+
+    def _on(self, side: int) -> Any:
+        return current().on(self._paths[side])
+
+    def _decided(self, result: Any, *form: Any) -> Any:
+        self.form.append(form)
+        return result
+
+    def _join(self, a: Any, b: Any) -> Any:
+        if a is b or _is_same_constant(a, b):
+            return self._decided(a)
+        if any(isinstance(x, Union) or is_alternative(x) for x in (a, b)):
+            return self._union(a, b)
+        if unknown := [x for x in (a, b) if isinstance(x, Unknown)]:
+            return self._decided(unknown[0], Unknown)
+        if (UNUSED is a or UNUSED is b) and self._is_from_before(there := b if a is UNUSED else a):
+            return self._decided(there, repr(there) if isinstance(there, CONSTANTS) else getattr(there, "parts", there))
+        try:
+            return self._alike(a, b)
+        except _Mismatch:
+            return self._decided(Unknown(self._difference(a, b)), Unknown)
+
+    def _difference(self, a: Any, b: Any) -> str:
+        found = []
+        for side, value in enumerate((a, b)):
+            with self._on(side):
+                is_unknown = isinstance(value, Array) and isinstance(value.buffer.get(), Unknown)
+                found.append("an array" if is_unknown else "nothing" if value is UNUSED else describe(value))
+        paths = ("before", "after a trip of") if self._loop else ("on one path through", "on another through")
+        what = f"`{self._name}`" if self._name else "the result"
+        return (
+            f"{what} is {found[0]} {paths[0]} line "
+            f"{current().place.line} and {found[1]} {paths[1]} it; give it one type and rank, as with astype or np.zeros"
+        )
+
+    def _is_from_before(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return all(map(self._outer.sees, value.parts))
+        return value.born < self._since if isinstance(value, Object) else isinstance(value, CONSTANTS)
+
+    def _union(self, a: Any, b: Any) -> Any:
+        tags, others, constants = [], [], set[Any]()
+        for x in (a, b):
+            if isinstance(x, Union):
+                tag, own, other = x.tag, x.constants, x.other
+            elif is_alternative(x):
+                tag, own, other = tag_of(x), frozenset([x]), UNUSED
+            else:
+                tag, own, other = UNUSED if x is UNUSED else 0, frozenset(), x
+            tags.append(tag), others.append(other), constants.update(own)  # type: ignore[func-returns-value]
+        self.form.append(frozenset(constants))
+        tag, other = self._join(*tags), self._join(*others)
+        if isinstance(other, Union):  # The first trip's value has another type.
+            tag, constants = self._first_trip_tag(tags, other), constants | other.constants
+            other = other.other
+        if isinstance(other, Unknown):
+            return other
+        if isinstance(tag, int):
+            return next((x for x in constants if tag_of(x) == tag), other)
+        return Union(tag, frozenset(constants), other)
+
+    def _first_trip_tag(self, tags: list[Any], inner: Union) -> Any:
+        (first_trip,) = inner.constants
+        with self._on(0):
+            first = tensor(tags[0])
+            first = replace(first + cast(first < 1, INT64) * tag_of(first_trip), is_python=True)
+        return self._join(first, tags[1])
+
+    def _alike(self, a: Any, b: Any) -> Any:
+        """The merge of two values of one kind, or of one and UNUSED."""
+        there = [x for x in (a, b) if x is not UNUSED]
+        try:
+            if all(isinstance(x, Array) for x in there):
+                return self._array(a, b)
+            if all(
+                isinstance(x, Tensor | Number) or self._is_0d(side, x) or x is UNUSED for side, x in enumerate((a, b))
+            ):
+                return self._scalar(a, b)
+            if len(set(map(type, there))) > 1:
+                raise _Mismatch
+            if isinstance(there[0], Object):
+                return self._object(a, b)
+            if isinstance(there[0], tuple) and len(set(map(len, there))) == 1:
+                return containers.rebuilt(there[0], self._items(a, b))
+            if isinstance(there[0], slice | Range):
+                bounds = (x if x is UNUSED else (x.start, x.stop, x.step) for x in (a, b))
+                return type(there[0])(*self._items(*bounds))
+            raise _Mismatch
+        except _Mismatch:
+            if self._loop is None or len(there) < 2:
+                raise
+        first = FirstTrip(self._difference(a, b), self._loop)
+        if isinstance(later := self._join(UNUSED, b), Unknown):
+            return later
+        return Union(self._join(tag_of(first), 0), frozenset([first]), later)
+
+    def _items(self, a: Any, b: Any) -> list[Any]:
+        count = len(b if a is UNUSED else a)
+        self.form.append(count)
+        return list(map(self._join, *([x] * count if x is UNUSED else x for x in (a, b))))
+
+    def _is_0d(self, side: int, value: Any) -> bool:
+        with self._on(side):
+            return isinstance(value, Array) and not isinstance(value.buffer.get(), Unknown) and not value.read().ndim
+
+    def _scalar(self, *values: Any) -> Tensor:
+        operands = []
+        for side, value in enumerate(values):
+            with self._on(side):
+                operands.append(value if value is UNUSED else tensor(as_operand(value)))
+        there = [x for x in operands if x is not UNUSED]
+        dtype, is_python = common_scalar(there[0], there[-1])
+        if self._is_strict and len(there) > 1 and (first := there[0]).dtype != dtype:
+            is_wide = dtype.kind in "fc" or dtype == INT64
+            if not (first.is_python and first.constant is not None and is_wide and _is_exact(first, dtype)):
+                raise _Mismatch
+        return replace(self._phi(operands, dtype, ()), is_python=self._decided(is_python, is_python))
+
+    def _phi(self, tensors: list[Any], dtype: DType, shape: Shape) -> Tensor:
+        sides = []
+        for side, x in enumerate(tensors):
+            with self._on(side):
+                sides.append(shapes.full([n or 0 for n in shape], 0, dtype) if x is UNUSED else cast(x, dtype))
+        return Tensor(dtype, shape, self._phis(sides[0].parts, sides[1].parts, dtype, shape))
+
+    def _phis(
+        self,
+        first: tuple[ir.Value, ...],
+        second: tuple[ir.Value, ...],
+        dtype: DType,
+        shape: Shape,
+        is_sequence: bool = False,
+    ) -> tuple[ir.Value, ...]:
+        self.form.append((dtype, shape, is_sequence))
+        merged = tuple(new_value(part_type(dtype), shape, is_sequence) for _ in first)
+        for value in merged if self._name else ():
+            value.meta[WISH] = self._name
+        self.phis += map(Phi, first, second, merged)
+        return merged
+
+    def _tensors(self, a: Any, b: Any) -> Tensor | Unknown:
+        """The merge of two arrays' contents."""
+        there = [x for x in (a, b) if x is not UNUSED]
+        if unknown := [x for x in there if isinstance(x, Unknown)]:
+            return self._decided(unknown[0], Unknown)  # type: ignore[no-any-return]
+        x, y = there[0], there[-1]
+        if (x.dtype, x.ndim) != (y.dtype, y.ndim):
+            raise _Mismatch
+        if len(there) > 1 and x.parts == y.parts:
+            return self._decided(x)  # type: ignore[no-any-return]
+        return self._phi([a, b], x.dtype, containers.common_shape(x.shape, y.shape))
+
+    def _array(self, *arrays: Any) -> Object:
+        if (key := (id(arrays[0]), id(arrays[1]))) in self._objects:
+            return self._decided(self._objects[key], list(self._objects).index(key))  # type: ignore[no-any-return]
+        contents = []
+        for side, x in enumerate(arrays):
+            with self._on(side):
+                contents.append(
+                    x if x is UNUSED else x.buffer.get() if isinstance(x.buffer.get(), Unknown) else x.read()
+                )
+        is_contiguous = all(x is UNUSED or x.is_contiguous for x in arrays)
+        merged = self._objects[key] = Buffer(self._tensors(*contents), is_contiguous)
+        merged.name = self._decided(self._name, is_contiguous)
+        for side, x in enumerate(arrays):
+            if x is not UNUSED:
+                self._stand_for[side].setdefault(x.buffer, []).append((merged, x is x.buffer))
+        return merged
+
+    def _object(self, *objects: Any) -> Object:
+        """The merge of two lists, dicts or random generators."""
+        if (key := (id(objects[0]), id(objects[1]))) in self._objects:
+            return self._decided(self._objects[key], list(self._objects).index(key))  # type: ignore[no-any-return]
+        merged = self._objects[key] = type(next(x for x in objects if x is not UNUSED))(None)
+        merged.name, contents = self._name, []
+        for side, x in enumerate(objects):
+            contents.append(x if x is UNUSED else self._paths[side].state.contents.get(x, x.initial))
+            if x is not UNUSED:
+                self._stand_for[side].setdefault(x, []).append((merged, True))
+        merged.initial = self._contents(merged, *contents)
+        return merged
+
+    def _contents(self, owner: Object, a: Any, b: Any) -> Any:
+        there = [x for x in (a, b) if x is not UNUSED]
+        if isinstance(owner, Buffer) or any(isinstance(x, Unknown) for x in there):
+            return self._tensors(a, b)
+        if isinstance(owner, Dict):
+            if list(there[0]) != list(there[-1]):
+                problem = (
+                    f"the keys of the dict `{owner.name}` depend on line {current().place.line}; add them all before it"
+                )
+                return self._decided(Unknown(problem), Unknown)
+            values = (x if x is UNUSED else tuple(x.values()) for x in (a, b))
+            return dict(zip(there[0], self._items(*values), strict=True))
+        if not isinstance(owner, List):
+            return self._join(a, b)
+        if all(isinstance(x, tuple) for x in there) and len(there[0]) == len(there[-1]):
+            return tuple(self._items(a, b))
+        try:
+            return self._columns(owner, *(() if x is UNUSED else x for x in (a, b)))
+        except Unsettled as refusal:
+            return self._decided(Unknown(refusal.problem), Unknown)
+
+    def _columns(self, owner: List, *lists: Any) -> Columns:
+        types, sides = [], []
+        for side, items in enumerate(lists):
+            with self._on(side):
+                types += [containers.type_of(items)] if isinstance(items, Columns) or items else []
+        wanted = containers.common_type(types[0], types[-1])
+        for side, items in enumerate(lists):
+            with self._on(side):
+                sides.append(containers.in_columns(items, wanted).tree)
+            for array in containers.arrays_in(items):
+                self._stand_for[side].setdefault(array.buffer, []).append((owner, False))
+
+        def merged(a: Column, b: Column) -> Column:
+            kind, count = a.type, a.count if a.count == b.count else None
+            return Column(
+                kind, self._phis(a.parts, b.parts, kind.dtype, kind.shape or (count,), bool(kind.shape)), count
+            )
+
+        return self._decided(Columns(containers.mapped(merged, *sides)), wanted)  # type: ignore[no-any-return]
+
+    def _merge_aliases(self) -> None:
+        sides = [self._aliases(side) for side in range(2)]
+        order = {x: k for k, x in enumerate(self._objects.values())}
+        self._name = ""
+        for pair in sorted(sides[0].keys() | sides[1].keys(), key=lambda x: (x[0].serial, x[1].serial)):
+            a, b = (side.get(pair, False) for side in sides)
+            if a is not b or any(x in order for x in pair):
+                self.form.append((*(order.get(x, x) for x in pair), a is None or b is None))
+                a = None if a is None or b is None else self._join(a, b)
+            self.state.relate(*pair, a)
+
+    def _aliases(self, side: int) -> dict[tuple[Object, Object], Any]:
+        """Which of the objects that remain may be one, on one path."""
+        aliases, stand_for = self._paths[side].state.aliases, self._stand_for[side]
+
+        def remaining(x: Object) -> Iterator[tuple[Object, bool]]:
+            yield from stand_for.get(x, ())
+            yield from [(x, True)] * (x.born < self._since)
+
+        found: dict[tuple[Object, Object], Any] = {}
+        for x in aliases.keys() | stand_for.keys():
+            for y, are_same in [(x, True), *aliases.get(x, {}).items()]:
+                for (a, is_a), (b, is_b) in ((p, q) for p in remaining(x) for q in remaining(y)):
+                    if a.serial < b.serial:
+                        found[a, b] = are_same if is_a and is_b and found.get((a, b), True) is not None else None
+        return found

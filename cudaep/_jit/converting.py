@@ -1,0 +1,77 @@
+"""Converting a function to a model: one trace, or several if some of its inputs turn out to have to be constants."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+import cudaep._jit.library  # noqa: F401
+from cudaep._building.dead_code import subgraphs
+from cudaep._errors import RunError, UnsupportedError
+from cudaep._jit.python import syntax
+from cudaep._jit.python.outside import History, Outside
+from cudaep._jit.results import Results
+from cudaep._jit.trace import Place, Raised, Refusal, Trace
+
+
+class Converted(NamedTuple):
+    trace: Trace
+    outside: Outside
+    results: Results
+
+
+def convert(root: tuple[Any, ...], history: History) -> Converted:
+    """Trace a function, which `root` holds with a value for each of its parameters."""
+    code, attempt = root[0].__code__, dataclasses.replace(history, fixed=set(history.fixed))
+    while True:
+        trace = Trace(Place(code.co_filename, code.co_firstlineno, f"def {code.co_name}"))
+        trace.outside = outside = Outside(root, attempt)
+        try:
+            with trace.active():
+                function = outside.read(outside.root, 0, operator.itemgetter(0), code.co_name)
+                names = enumerate(syntax.parameters(function.node), 1)
+                values = {name: outside.read(outside.root, k, operator.itemgetter(k), name, True) for k, name in names}
+                results = Results(function.run(values, None), outside)
+        except RecursionError:
+            raise UnsupportedError(trace.place.message("the calls or the statements nest too deeply for jit")) from None
+        except Refusal as refusal:
+            needed = next((x for x in _remedies(refusal, outside) if not x <= attempt.fixed), None)
+            if needed is None:
+                kind = RunError if isinstance(refusal, Raised) else UnsupportedError
+                raise kind(refusal.place.message(refusal.problem)) from None
+            attempt.fixed |= needed
+        else:
+            history.fixed = attempt.fixed
+            return Converted(trace, outside, results)
+
+
+def _remedies(refusal: Refusal, outside: Outside) -> Iterable[set[str]]:
+    """The inputs whose values, or for arrays whose shapes, might avoid a refusal if they were constants."""
+    inputs = {x.value: x for x in outside.inputs.values() if not x.is_drawn}
+    yield {x.name for value, x in inputs.items() if value.shape is not None and value.shape.is_dynamic()}
+    for cause in refusal.causes:
+        sources = _sources(cause)
+        if all(x in inputs and x.shape == () and not x.dtype.is_floating_point() for x in sources):  # type: ignore[union-attr]
+            yield {inputs[x].name for x in sources}
+    yield {x.name for value, x in inputs.items() if value.shape == () and value.dtype == ir.DataType.BOOL}
+
+
+def _sources(value: ir.Value) -> set[ir.Value]:
+    """The inputs of the model and of its bodies that a value is computed from. Of a shape, only the scalars count."""
+    found, seen, waiting = set(), set(), [(value, False)]
+    while waiting:
+        if (item := waiting.pop()) not in seen:
+            seen.add(item)
+            value, is_shape = item
+            if (node := value.producer()) is not None:
+                inner = [x for graph in subgraphs(node) for x in graph.outputs]
+                waiting += [(x, is_shape or node.op_type == "Shape") for x in (*node.inputs, *inner) if x is not None]
+            elif not value.is_initializer() and (
+                not is_shape or (value.dtype == ir.DataType.INT64 and value.shape == ())
+            ):
+                found.add(value)
+    return found

@@ -1,0 +1,228 @@
+"""The tables of what jit knows of Python's and NumPy's functions, and the call of one of them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cudaep._jit.control.writes import store
+from cudaep._jit.objects.arrays import Array
+from cudaep._jit.objects.containers import leaves
+from cudaep._jit.objects.conversion import Opaque, as_constant, as_dtype, as_operand, as_tensor, as_value, describe
+from cudaep._jit.objects.unions import definite
+from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Tensor, apply, cast, where
+from cudaep._jit.trace import Raised, Refusal
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+NUMERIC = "numeric"
+"""The owner of the methods and the attributes that arrays and scalars have."""
+
+_PURE_MODULES = (
+    "math",
+    "cmath",
+    "numpy",
+    "numpy.linalg",
+    "numpy.fft",
+    "numpy.polynomial",
+    "scipy.linalg",
+    "scipy.special",
+)
+_IMPURE = (
+    "load",
+    "save",
+    "from",
+    "gen",
+    "set",
+    "get",
+    "memmap",
+    "empty",
+    "ndarray",
+    "print",
+    "info",
+    "show",
+    "test",
+    "err",
+)
+"""What the names of NumPy's functions start with whose results depend on more than their arguments."""
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """A function of the interpreter's values. It gives such values, or tensors, which become new arrays."""
+
+    function: Callable[..., Any]
+    original: Callable[..., Any] | None
+    """What gives the same for constant arguments, if that neither changes one of them nor gives a view of one."""
+
+
+FUNCTIONS: dict[Any, Implementation] = {}
+METHODS: dict[tuple[Any, str], Implementation] = {}
+ATTRIBUTES: dict[tuple[Any, str], Callable[[Any], Any]] = {}
+
+
+def implements(*originals: Any, method: str | None = None, folds: bool = True) -> Callable[[_F], _F]:
+    """Register a function for some of NumPy's or Python's, and for the arrays' `method` with the same parameters."""
+
+    def register(function: _F) -> _F:
+        for original in originals:
+            FUNCTIONS[original] = Implementation(function, original if folds else None)
+        if method is not None:
+            METHODS[NUMERIC, method] = FUNCTIONS[originals[0]]
+        return function
+
+    return register
+
+
+def method(owner: Any, *names: str) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        METHODS.update({(owner, name): Implementation(function, None) for name in names})
+        return function
+
+    return register
+
+
+def attribute(owner: Any, name: str) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        ATTRIBUTES[owner, name] = function
+        return function
+
+    return register
+
+
+def ufunc(*ufuncs: np.ufunc) -> Callable[[_F], _F]:
+    def register(rule: _F) -> _F:
+        UFUNCS.update(dict.fromkeys(ufuncs, rule))
+        return rule
+
+    return register
+
+
+@dataclass(frozen=True)
+class Method(Opaque):
+    """A method of the library, bound to its `receiver`."""
+
+    name: str
+    implementation: Implementation
+    receiver: Any
+    description = "a method"
+
+    def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return _call(f".{self.name}", self.implementation, [self.receiver, *arguments], keywords)
+
+
+def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """The result of calling any value."""
+    if isinstance(function := definite(function), Opaque):
+        return function.call(arguments, keywords)
+    if not callable(function):
+        raise Raised(f"TypeError: {describe(function)} is not callable")
+    name = title(function)
+    if function in FUNCTIONS:
+        return _call(name, FUNCTIONS[function], arguments, keywords)
+    if isinstance(function, np.ufunc):
+        return call_ufunc(function, arguments, keywords)
+    if isinstance(function, type) and issubclass(function, np.number | np.bool_) and len(arguments) == 1:
+        return as_value(as_tensor(arguments[0], as_dtype(function)))
+    refusal = Refusal(f"jit does not know {name}; call it outside the function, or write it in what docs/jit.md lists")
+    if _is_pure(function):
+        try:
+            as_constant((*arguments, *keywords.values()), "")
+        except Refusal as varying:
+            refusal.causes = varying.causes
+        if folded := _folded(function, arguments, keywords, np.inf):
+            return folded[0]
+    raise refusal
+
+
+def title(function: Any) -> str:
+    module, name = getattr(function, "__module__", None), getattr(function, "__qualname__", type(function).__name__)
+    return name if module in (None, "builtins") else f"{module}.{name}"
+
+
+def _is_pure(function: Any) -> bool:
+    if isinstance(function, types.BuiltinMethodType) and isinstance(function.__self__, str | int | float | np.dtype):
+        return True
+    module = ".".join(part for part in (getattr(function, "__module__", None) or "").split(".")[:2] if part[:1] != "_")
+    return module in _PURE_MODULES and not getattr(function, "__name__", "set").startswith(_IMPURE)
+
+
+def _folded(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], most: float) -> list[Any]:
+    """A list of the function's own result, if the arguments are constants and it has at most `most` elements."""
+    try:
+        given, named = as_constant(tuple(arguments), ""), {key: as_constant(x, "") for key, x in keywords.items()}
+    except Refusal:
+        return []
+    arrays = [x for x in leaves((*given, *named.values())) if isinstance(x, np.ndarray)]
+    for array in arrays:
+        array.flags.writeable = False
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            result = function(*given, **named)
+    except Exception as error:
+        if "read-only" in str(error):
+            return []
+        raise Raised.like(error) from None
+    results = [x for x in leaves(tuple(result) if isinstance(result, list) else result) if isinstance(x, np.ndarray)]
+    is_view = any(np.may_share_memory(x, y) for x in results for y in arrays)
+    return [] if is_view or any(x.size > most for x in results) else [as_value(result)]
+
+
+@functools.cache
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function)
+
+
+def _call(name: str, implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    signature = _signature(implementation.function)
+    if "out" in keywords and "out" not in signature.parameters:
+        rest = {key: x for key, x in keywords.items() if key != "out"}
+        result = _call(name, implementation, arguments, rest)
+        return result if keywords["out"] is None else into(keywords["out"], as_tensor(result))
+    if implementation.original and (folded := _folded(implementation.original, arguments, keywords, MOST_FOLDED)):
+        return folded[0]
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        listed = ", ".join(str(x.replace(annotation=x.empty)) for x in signature.parameters.values())
+        raise Refusal(f"{name}: {error}; jit takes ({listed})") from None
+    return as_value(implementation.function(*arguments, **keywords), _are_c_ordered(arguments))
+
+
+def _are_c_ordered(arguments: Sequence[Any]) -> bool:
+    return all(x.is_c_ordered for x in leaves(tuple(arguments)) if isinstance(x, Array))
+
+
+def call_ufunc(function: np.ufunc, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if unknown := keywords.keys() - {"out", "dtype", "where"}:
+        raise Refusal(f"jit does not know the keyword `{min(unknown)}` of a ufunc; it takes out, where and dtype")
+    operands, outs = arguments[: function.nin], arguments[function.nin :] or leaves(keywords.get("out"))
+    if len(operands) < function.nin:
+        raise Raised(f"TypeError: {function.__name__} takes {function.nin} operands")
+    result = apply(function, *map(as_operand, operands), dtype=as_dtype(keywords.get("dtype")))
+    out, *more = outs
+    if more or (out is None and "where" in keywords):
+        raise Refusal("jit takes one `out`, and `where` only with it; use np.where")
+    if out is None:
+        return as_value(result, _are_c_ordered(operands))
+    return into(out, result, as_operand(keywords.get("where", True)))
+
+
+def into(out: Any, result: Tensor, chosen: Any = True) -> Array:
+    """An array, after a ufunc has written its result to the `chosen` elements."""
+    if not isinstance(out := definite(out), Array):
+        raise Raised(f"TypeError: expected an array to write to, found {describe(out)}")
+    old = out.read()
+    if not np.can_cast(result.dtype, old.dtype, "same_kind"):
+        raise Raised(f"UFuncTypeError: cannot cast the result from {result.dtype} to {old.dtype} in place")
+    result = cast(result, old.dtype)
+    store(out, shapes.broadcast_to(result if chosen is True else where(chosen, result, old), shapes.lengths(old)))
+    return out

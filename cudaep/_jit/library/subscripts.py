@@ -1,0 +1,101 @@
+"""Subscripts of arrays, lists, tuples and dicts: reading them, and assigning to them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cudaep._dtypes import BOOL, INT64
+from cudaep._jit.control.iteration import item_of
+from cudaep._jit.control.writes import store, write
+from cudaep._jit.library import lists, operators
+from cudaep._jit.objects.arrays import Array, Buffer, Indexed
+from cudaep._jit.objects.containers import Dict, List
+from cudaep._jit.objects.conversion import (
+    Opaque,
+    Range,
+    as_constant,
+    as_index,
+    as_operand,
+    as_tensor,
+    as_value,
+    describe,
+)
+from cudaep._jit.objects.unions import definite
+from cudaep._jit.tensors import indexing
+from cudaep._jit.tensors.tensor import Number, Tensor, cast, where
+from cudaep._jit.trace import Raised, Refusal
+
+
+def _given(index: Any) -> list[Any]:
+    """The items of an array's subscript, with tensors for its arrays and lists."""
+
+    def one(item: Any) -> Any:
+        if isinstance(item, slice):
+            return slice(*(n if n is None else as_index(n) for n in (item.start, item.stop, item.step)))
+        if item is None or item is Ellipsis:
+            return item
+        x = as_operand(item)
+        return cast(x, INT64) if isinstance(x, Tensor) and x.shape == (0,) and not isinstance(item, Array) else x
+
+    return list(map(one, index if isinstance(index := definite(index), tuple) else [index]))
+
+
+def _joined(array: Array, given: list[Any]) -> tuple[Array, list[Any]]:
+    """`a[i][j]` as `a[i, j]`, so that to assign an element does not assign its row."""
+    if isinstance(array, Indexed) and not any(isinstance(x, Tensor) and x.ndim for x in given):
+        picks = [x for x in array.key.items if isinstance(x, int | Tensor)]
+        if all(x == indexing.ALL for x in array.key.items[len(picks) :]):
+            return array.base, [*picks, *given]
+    return array, given
+
+
+def get_item(container: Any, index: Any) -> Any:
+    container = definite(container)
+    if isinstance(container, Array) or (isinstance(container, Tensor) and not container.is_python):
+        array, given = _joined(container if isinstance(container, Array) else Buffer(container), _given(index))
+        key = indexing.parse(given, contents := array.read())
+        result = indexing.get(contents, key)
+        if key.is_basic and (result.ndim or any(x is Ellipsis for x in given)):
+            return Indexed(array, key)
+        return as_value(result, is_c_ordered=False)
+    if isinstance(container, Dict):
+        return lists.get_entry(container, index)
+    if isinstance(container, tuple | List):
+        return lists.sliced(container, index) if isinstance(index, slice) else item_of(container, as_index(index))
+    if isinstance(container, Tensor | Number) or container is None:
+        raise Raised(f"TypeError: {describe(container)} is not subscriptable")
+    if isinstance(container, Opaque) and not isinstance(container, Range):
+        return container.attribute("__getitem__").call([index], {})
+    try:
+        return as_value(as_constant(container, "a range with a subscript")[as_constant(index, "this subscript")])
+    except (LookupError, TypeError) as error:
+        raise Raised.like(error) from None
+
+
+def set_item(container: Any, index: Any, value: Any) -> None:
+    if isinstance(container := definite(container), Array):
+        array, given = _joined(container, _given(index))
+        contents = array.read()
+        store(array, indexing.assigned(contents, given, as_tensor(value, contents.dtype)))
+    elif isinstance(container, Dict):
+        write(container, container.contents() | {lists.key_of(index): value})
+    elif isinstance(container, List) and not isinstance(index, slice):
+        lists.set_item(container, as_index(index), value)
+    else:
+        raise Refusal(f"jit cannot assign to this subscript of {describe(container)}; use an array")
+
+
+def operate_on_item(function: Callable[..., Any], container: Any, index: Any, operand: Callable[[], Any]) -> None:
+    """As `container[index] += operand()`."""
+    item, value = get_item(container, index), operand()
+    if isinstance(container, Array) and isinstance(index, Array) and isinstance(value, Tensor | Number):
+        mask, old = index.read(), container.read()
+        if mask.dtype == BOOL and mask.ndim == old.ndim and function is not operator.pow:
+            # It costs less to work on all the elements than to find the chosen ones.
+            new = operators.operate_in_place(function, Buffer(old), value).read()
+            return store(container, where(mask, new, old))
+    result = operators.operate_in_place(function, item, value)
+    is_done = result is item and (isinstance(container, List | Dict) or isinstance(item, Indexed))
+    return None if is_done else set_item(container, index, result)

@@ -1,0 +1,185 @@
+"""Lists and dicts, and the columns in which a model holds a list whose length shows only at run time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from cudaep._building import Shape
+from cudaep._dtypes import INT64, DType
+from cudaep._jit.objects.arrays import Array, Object, overlapping
+from cudaep._jit.tensors import indexing, shapes
+from cudaep._jit.tensors.shapes import Length
+from cudaep._jit.tensors.tensor import Number, Tensor, cast, constant, part_type, tensor
+from cudaep._jit.trace import Unsettled, current
+
+
+class List(Object):
+    """A list. It holds a tuple of its items, or `Columns`."""
+
+
+class Dict(Object):
+    """A dict whose keys are constants. It holds a dict, which is never changed."""
+
+
+@dataclass(frozen=True)
+class ItemType:
+    """The type of a list's numbers or arrays."""
+
+    dtype: DType
+    shape: Shape = ()
+    is_python: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Numbers as a vector, or arrays as a sequence. A complex column has two `parts`."""
+
+    type: ItemType
+    parts: tuple[ir.Value, ...]
+    count: int | None = None
+
+    @property
+    def vector(self) -> Tensor:
+        return Tensor(self.type.dtype, (self.count,), self.parts)
+
+    def each_part(self, op_type: str, *others: Tensor | ir.Value) -> tuple[ir.Value, ...]:
+        """An operator of sequences, applied to each part."""
+        operands = [x.parts if isinstance(x, Tensor) else (x, x) for x in others]
+        return tuple(current().builder.op(op_type, *own) for own in zip(self.parts, *operands, strict=False))
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """A list's items. `tree` is a column, or if the items are tuples, a tuple of trees."""
+
+    tree: Any
+
+    def __iter__(self) -> Iterator[Column]:
+        return leaves(self.tree)
+
+    @property
+    def type(self) -> Any:
+        return mapped(lambda column: column.type, self.tree)
+
+    @property
+    def length(self) -> Length:
+        column = next(iter(self))
+        if not column.type.shape:
+            return shapes.length(column.vector, 0)
+        return Tensor(INT64, (), column.each_part("SequenceLength")[:1], is_python=True, bounds=shapes.LENGTH_RANGE)
+
+    def item(self, index: Length, owner: List) -> Any:
+        def one(column: Column) -> Any:
+            kind = column.type
+            if not kind.shape:
+                return replace(indexing.take(column.vector, index, 0), is_python=kind.is_python)
+            parts = column.each_part("SequenceAt", cast(index, INT64).value)
+            return overlapping(Tensor(kind.dtype, kind.shape, parts), owner)
+
+        return mapped(one, self.tree)
+
+    def appended(self, item: Any) -> Columns:
+        def one(column: Column, new: Any) -> Column:
+            new = cast(new.read() if isinstance(new, Array) else new, column.type.dtype)
+            if column.type.shape:
+                return Column(column.type, column.each_part("SequenceInsert", new))
+            return of_vector(shapes.concatenate([column.vector, shapes.unsqueeze(new, [0])], 0), column.type.is_python)
+
+        return Columns(mapped(one, in_columns(self, common_type(self.type, item_type(item))).tree, item))
+
+
+def of_vector(vector: Tensor, is_python: bool) -> Column:
+    return Column(ItemType(vector.dtype, (), is_python), vector.parts, vector.shape[0])
+
+
+def rebuilt(like: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
+    """A tuple of the class of another, which may be a named one."""
+    return like._make(items) if hasattr(like, "_make") else tuple(items)
+
+
+def mapped(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """A function's results for the leaves of nested tuples."""
+    if not isinstance(tree, tuple):
+        return function(tree, *others)
+    return rebuilt(tree, [mapped(function, *own) for own in zip(tree, *others, strict=True)])
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, tuple):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def item_type(item: Any) -> Any:
+    """An `ItemType`, or a tuple of such trees."""
+    if isinstance(item, tuple) and item:
+        return rebuilt(item, map(item_type, item))
+    if not isinstance(item, Array | Tensor | Number):
+        raise Unsettled(
+            "a list that grows in a loop, or is indexed by a variable, can hold only numbers, arrays and tuples of "
+            "them; use an array for a list of lists, and a list for each key of a dict"
+        )
+    x = item.read() if isinstance(item, Array) else tensor(item)
+    return ItemType(x.dtype, x.shape, x.is_python)
+
+
+def common_type(a: Any, b: Any) -> Any:
+    """The type of a list that has items of two types. It is that of `numpy.array(the_list)`."""
+    if isinstance(a, tuple) and type(a) is type(b) and len(a) == len(b):
+        return rebuilt(a, map(common_type, a, b))
+    if isinstance(a, tuple) or isinstance(b, tuple) or len(a.shape) != len(b.shape):
+        raise Unsettled("the items of a list that grows differ in their rank or structure; keep a list for each kind")
+    dtype = np.result_type(a.dtype, b.dtype)
+    # A NumPy scalar that Python's numbers have widened must not widen others in turn.
+    is_python = all(x.is_python or x.dtype != dtype for x in (a, b)) and (a.is_python or b.is_python)
+    return ItemType(dtype, common_shape(a.shape, b.shape), is_python)
+
+
+def common_shape(a: Shape, b: Shape) -> Shape:
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
+
+
+def type_of(*lists: Sequence[Any] | Columns) -> Any:
+    """The common type of the items of some lists, of which one must have some."""
+    types = [x for items in lists for x in ([items.type] if isinstance(items, Columns) else map(item_type, items))]
+    return functools.reduce(common_type, types)
+
+
+def in_columns(items: Sequence[Any] | Columns, wanted: Any) -> Columns:
+    """A list's items in columns of the `wanted` type, which covers theirs."""
+
+    def converted(kind: ItemType, column: Column) -> Column:
+        if not kind.shape:
+            return of_vector(cast(column.vector, kind.dtype), kind.is_python)
+        if kind.dtype != column.type.dtype:
+            raise Unsettled(f"a list of {column.type.dtype} arrays gets one of {kind.dtype}; convert them with astype")
+        return Column(kind, column.parts)
+
+    def made(kind: ItemType, *own: Any) -> Column:
+        tensors = [cast(x.read() if isinstance(x, Array) else x, kind.dtype) for x in own]
+        if not kind.shape:
+            return of_vector(shapes.stack(tensors) if own else constant([], kind.dtype), kind.is_python)
+        builder = current().builder
+        if not own:
+            empty = builder.op("SequenceEmpty", dtype=ir.DataType.from_numpy(part_type(kind.dtype)))
+            return Column(kind, (empty,) * (1 + (kind.dtype.kind == "c")))
+        return Column(
+            kind, tuple(builder.op("SequenceConstruct", *x) for x in zip(*(y.parts for y in tensors), strict=True))
+        )
+
+    return Columns(
+        mapped(converted, wanted, items.tree) if isinstance(items, Columns) else mapped(made, wanted, *items)
+    )
+
+
+def arrays_in(items: Any) -> list[Array]:
+    """The arrays among some items, and in tuples there."""
+    return [x for x in leaves(items) if isinstance(x, Array)]

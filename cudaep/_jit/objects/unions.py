@@ -1,0 +1,80 @@
+"""`Union`, a value that is None, a string or unbound on some paths, and the placeholders that go with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cudaep._jit.objects.arrays import Unknown
+from cudaep._jit.tensors.tensor import Tensor, equal, require
+from cudaep._jit.trace import Raised, Unsettled, current
+
+
+@dataclass(frozen=True)
+class Missing:
+    """The lack of a value."""
+
+    kind: str
+
+
+UNBOUND = Missing("unbound")
+UNUSED = Missing("unused")
+"""What no path reads, such as the result of a function that has not returned. Any value may take its place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Union:
+    """One of some `constants`, or the `other` value if `tag` is 0."""
+
+    tag: Tensor
+    constants: frozenset[Any]
+    other: Any
+
+    def holds(self, constant: Any) -> Tensor | bool:
+        return constant in self.constants and equal(self.tag, tag_of(constant))
+
+
+@dataclass(frozen=True)
+class FirstTrip(Unknown):
+    """What a variable holds before a loop, if the trips give it another type. `loop` tells whose body that is."""
+
+    loop: object
+
+
+def is_alternative(value: Any) -> bool:
+    """Whether a union holds a value among its constants."""
+    return value is None or value is UNBOUND or isinstance(value, str | FirstTrip)
+
+
+def tag_of(constant: Any) -> int:
+    tags = current().tags
+    return tags.setdefault(constant, len(tags) + 1)
+
+
+def bound(value: Any, name: str) -> Any:
+    """A variable's value, checked to be there."""
+    unbound = f"UnboundLocalError: `{name}` has no value yet"
+    if value is UNBOUND:
+        raise Raised(unbound)
+    if isinstance(value, Unknown):
+        raise Unsettled(value.problem)
+    if not isinstance(value, Union):
+        return value
+    absent = [x for x in value.constants if isinstance(x, Missing | FirstTrip)]
+    for each in sorted(absent, key=tag_of):
+        if isinstance(each, FirstTrip) and each.loop in current().loops:
+            raise Unsettled(each.problem)
+        require(~value.holds(each), unbound if each is UNBOUND else f"the loop made no trip, and {each.problem}")
+    rest = value.constants.difference(absent)
+    if len(rest) + (value.other is not UNUSED) > 1:
+        return Union(value.tag, rest, value.other)
+    return next(iter(rest)) if rest else bound(value.other, name)
+
+
+def definite(value: Any) -> Any:
+    """An operand, checked to be no None or string."""
+    if isinstance(value := bound(value, "an item"), Union):
+        listed = " or ".join(sorted(map(repr, value.constants)))
+        require(value.other is not UNUSED and equal(value.tag, 0), f"TypeError: an operand is {listed}")
+        return value.other
+    return value

@@ -1,0 +1,231 @@
+"""The interpreter of expressions."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudaep._jit.control.flow import Condition, branch
+from cudaep._jit.control.iteration import MOST_UNROLLED, Iterator, for_each, items_of, unpacked
+from cudaep._jit.library import lists, operators, subscripts
+from cudaep._jit.library.attributes import get_attribute
+from cudaep._jit.library.registry import call
+from cudaep._jit.objects.containers import Dict, List
+from cudaep._jit.objects.conversion import as_constant, truth
+from cudaep._jit.objects.unions import definite
+from cudaep._jit.python.frames import Frame
+from cudaep._jit.python.syntax import FunctionNode
+from cudaep._jit.trace import Place, Raised, Refusal, current
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.MatMult: operator.matmul,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+}
+
+_YIELD = "a generator; append to a list, and return that"
+_REFUSED: dict[type, str] = {
+    ast.Set: "a set; use a tuple, or an array of bools",
+    ast.SetComp: "a set; use a list, or an array of bools",
+    ast.Yield: _YIELD,
+    ast.YieldFrom: _YIELD,
+    ast.Try: "`try`; test the condition with `if`",
+    ast.Match: "`match`; use `if` and `elif`",
+    ast.ClassDef: "a class; use tuples, or a dict with constant keys",
+}
+
+
+class Expressions:
+    """What evaluates expressions in a `frame`, for a call from the place `caller`."""
+
+    def __init__(self, frame: Frame, caller: Place | None) -> None:
+        self.frame, self.caller = frame, caller
+
+    def define(self, node: FunctionNode) -> Any:
+        """The function that a `def` or a `lambda` makes."""
+        raise NotImplementedError
+
+    def move_to(self, node: ast.expr | ast.stmt) -> None:
+        source = self.frame.source
+        current().move_to(Place(source.file, node.lineno, source.lines[node.lineno - 1].strip(), self.caller))
+
+    def visit(self, node: ast.expr | ast.stmt) -> Any:
+        self.move_to(node)
+        if (visitor := getattr(self, f"visit_{type(node).__name__}", None)) is None:
+            raise Refusal(f"jit cannot express {_REFUSED.get(type(node), 'this; move it out of the function')}")
+        return visitor(node)
+
+    def values(self, parent: ast.expr | ast.stmt, nodes: Sequence[ast.expr | None]) -> list[Any]:
+        """The operands of a node, with starred ones unpacked."""
+        found: list[Any] = []
+        for node in nodes:
+            found += unpacked(self.visit(node.value)) if isinstance(node, ast.Starred) else [node and self.visit(node)]
+        self.move_to(parent)
+        return found
+
+    def test(self, node: ast.expr) -> Condition:
+        """The truth of an expression, whose operands then need no common type."""
+        if isinstance(node, ast.BoolOp):
+            return truth(self._short_circuit(node.op, node.values, self.test))
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return truth(operators.negation(self.test(node.operand)))
+        return truth(self.visit(node))
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.frame.set(target.id, value)
+        elif isinstance(target, ast.Subscript):
+            subscripts.set_item(*self.values(target, [target.value, target.slice]), value)  # type: ignore[call-arg]
+        elif isinstance(target, ast.Tuple | ast.List):
+            targets = [x.value if isinstance(x, ast.Starred) else x for x in target.elts]
+            star = next((k for k, x in enumerate(target.elts) if isinstance(x, ast.Starred)), None)
+            items = unpacked(value, len(targets) if star is None else None)
+            if star is not None:
+                if (end := len(items) - len(targets) + star + 1) < star:
+                    raise Raised("ValueError: not enough values to unpack")
+                items = (*items[:star], List(items[star:end]), *items[end:])
+            for each, item in zip(targets, items, strict=True):
+                self.assign(each, item)
+        else:
+            raise Refusal("jit cannot assign an attribute; keep the value in a variable, and return it")
+
+    def visit_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self.frame.get(node.id)
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.assign(node.target, value := self.visit(node.value))
+        return value
+
+    def visit_Tuple(self, node: ast.Tuple) -> Any:
+        return tuple(self.values(node, node.elts))
+
+    def visit_List(self, node: ast.List) -> Any:
+        return List(tuple(self.values(node, node.elts)))
+
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        entries: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            more = self.visit(value) if key is None else ((self.visit(key), self.visit(value)),)
+            entries |= lists.dict_(more).contents()
+        return Dict(entries)
+
+    def visit_Slice(self, node: ast.Slice) -> Any:
+        return slice(*self.values(node, [node.lower, node.upper, node.step]))
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        return subscripts.get_item(*self.values(node, [node.value, node.slice]))
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        return get_attribute(self.values(node, [node.value])[0], node.attr)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        return operators.operate(OPERATORS[type(node.op)], *self.values(node, [node.left, node.right]))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return self.test(node)
+        return operators.operate(OPERATORS[type(node.op)], *self.values(node, [node.operand]))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._short_circuit(node.op, node.values, self.visit)
+
+    def _short_circuit(self, op: ast.boolop, nodes: Sequence[Any], evaluate: Callable[[Any], Any]) -> Any:
+        first = evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        arms = [lambda: self._short_circuit(op, nodes[1:], evaluate), lambda: first]
+        return branch(first, *(arms if isinstance(op, ast.And) else arms[::-1]))
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        operands = [self.visit(node.left)]
+
+        def compare(position: int) -> Any:
+            operands[position + 1 :] = self.values(node, [node.comparators[position]])
+            a, b, op = operands[position], operands[position + 1], node.ops[position]
+            if type(op) in OPERATORS:
+                return operators.operate(OPERATORS[type(op)], a, b)
+            result = operators.is_same(a, b) if isinstance(op, ast.Is | ast.IsNot) else operators.contains(b, a)
+            return operators.negation(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
+
+        return self._short_circuit(ast.And(), range(len(node.ops)), compare)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        return branch(self.test(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+
+    def visit_Lambda(self, node: ast.Lambda) -> Any:
+        return self.define(node)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        function, *arguments = self.values(node, [node.func, *node.args])
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            (value,) = self.values(node, [keyword.value])
+            keywords |= lists.dict_(definite(value)).contents() if keyword.arg is None else {keyword.arg: value}
+        return call(function, arguments, keywords)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return "".join(self.values(node, node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value, specification = self.values(node, [node.value, node.format_spec])
+        convert: Any = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion, lambda x: x)
+        return format(convert(as_constant(value, "a value in a string")), specification or "")
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        result = List(())
+        self._comprehend(node, lambda inner: lists.append(result, inner.visit(node.elt)), lists.MOST_LISTED)
+        return result
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        return Iterator(items_of(self.visit_ListComp(node)))
+
+    def visit_DictComp(self, node: ast.DictComp) -> Any:
+        result = Dict({})
+        self._comprehend(
+            node, lambda x: subscripts.set_item(result, *x.values(node, [node.key, node.value])), MOST_UNROLLED
+        )
+        return result
+
+    def _comprehend(self, node: Any, add: Callable[[Expressions], None], most_unrolled: int) -> None:
+        names = [x.id for each in node.generators for x in ast.walk(each.target) if isinstance(x, ast.Name)]
+        inner = type(self)(Frame(names, self.frame.source, self.frame, self.frame.beyond), self.caller)
+
+        def clause(position: int) -> None:
+            if position == len(node.generators):
+                return add(inner)
+            each = node.generators[position]
+
+            def body(item: Any) -> bool:
+                inner.assign(each.target, item)
+                is_chosen = inner._short_circuit(ast.And(), each.ifs, inner.test) if each.ifs else True
+                branch(is_chosen, lambda: clause(position + 1), lambda: None)
+                return True
+
+            items = items_of((inner if position else self).visit(each.iter))
+            return for_each(items, body, f"for {ast.unparse(each.target)}", most_unrolled)
+
+        clause(0)

@@ -1,0 +1,397 @@
+"""`Outside`: what a function reads and does not make, which is its arguments, its globals and all that they lead to.
+
+Each read has a guard. A later call repeats the reads, and the model serves it only if every guard holds.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from cudaep._dtypes import FLOAT64, INT64, DType
+from cudaep._jit.library.registry import call, implements
+from cudaep._jit.objects import containers
+from cudaep._jit.objects.arrays import Buffer
+from cudaep._jit.objects.containers import Columns, Dict, List
+from cudaep._jit.objects.conversion import CONSTANTS, Opaque, as_value
+from cudaep._jit.python import syntax
+from cudaep._jit.python.statements import Function
+from cudaep._jit.tensors import indexing
+from cudaep._jit.tensors.tensor import INT64_RANGE, Tensor, check_type, complex_of, equal, part_type, require
+from cudaep._jit.trace import Raised, Refusal, current
+
+_LIBRARIES = frozenset({"numpy", "cupy", "scipy", "cupyx", *sys.stdlib_module_names} - {"__main__"})
+_FIXED = ("numpy", "math", "cmath", "itertools", "functools", "operator", "scipy", "copy", "builtins")
+"""The packages whose members are taken not to change."""
+
+_MOST_LISTED_INTEGERS = 8
+"""A list of up to so many integers may be a shape or some axes, so each is read on its own."""
+
+Step = Callable[[Any], Any]
+
+
+class Read(NamedTuple):
+    """How to get an object from that of an earlier read, and whether the model serves for it."""
+
+    parent: int
+    step: Step
+    guard: Callable[[Any], bool]
+
+
+class Input(NamedTuple):
+    """An input of the model, and how its feed is made from the object of a read."""
+
+    value: ir.Value
+    name: str
+    """That of its origin."""
+    read: int
+    feed: Step
+    position: int
+    """Where the function, or the argument that it is reached from, is in the root."""
+    is_captured: bool
+    """Whether it is no argument, nor an item of one."""
+    is_drawn: bool = False
+    """Whether to make its feed advances a random generator."""
+
+
+@dataclass
+class History:
+    """What the earlier traces of a function have met, by the names of its inputs."""
+
+    shapes: dict[Hashable, tuple[int | None, ...]] = field(default_factory=dict)
+    """The lengths that have not changed."""
+    integers: dict[str, int | None] = field(default_factory=dict)
+    """The captured integers and bools, or None for one that has changed."""
+    fixed: set[str] = field(default_factory=set)
+    """The numbers, and the arrays' shapes, on which the model's structure depends."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An object from outside, the position of its read, and the name that an input for it gets."""
+
+    object: Any
+    read: int
+    name: str
+    is_argument: bool = False
+    position: int = 0
+
+
+READERS: dict[type, Callable[[Outside, Origin], Any]] = {}
+"""How to make a value of an object of another class. It may add guards and inputs."""
+
+
+def is_device_array(x: Any) -> bool:
+    return hasattr(type(x), "get") and hasattr(type(x), "strides")
+
+
+def _package(x: Any) -> str:
+    name = x.__name__ if isinstance(x, types.ModuleType) else getattr(x, "__module__", None)
+    return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+class Outside:
+    """The reads of one trace. The first object is the tuple of the function and its arguments."""
+
+    def __init__(self, root: tuple[Any, ...], history: History) -> None:
+        self.root, self.history = Origin(root, 0, ""), history
+        self.reads: list[Read] = []
+        self.objects: list[Any] = [root]
+        self.inputs: dict[str, Input] = {}
+        self.arrays: dict[Buffer, Origin] = {}
+        self.uses_cupy = False
+        self._values: dict[Hashable, Any] = {}
+
+    def origin(self, parent: Origin, key: Any, step: Step, name: str, is_argument: bool = False) -> Origin:
+        """A new read, which holds for any object of the same class."""
+        kind = type(found := step(parent.object))
+        self.reads.append(Read(parent.read, step, lambda x: type(x) is kind))
+        self.objects.append(found)
+        return Origin(
+            found,
+            len(self.reads),
+            name,
+            is_argument,
+            parent.position or (key if parent is self.root and is_argument else 0),
+        )
+
+    def guard(self, origin: Origin, guard: Callable[[Any], bool]) -> None:
+        """Replace the guard of a read."""
+        self.reads[origin.read - 1] = self.reads[origin.read - 1]._replace(guard=guard)
+
+    def read(self, parent: Origin, key: Hashable, step: Step, name: str, is_argument: bool = False) -> Any:
+        """The value for what a step gives. `key` tells the step from the others of its parent."""
+        if (parent.read, key) not in self._values:
+            self._values[parent.read, key] = self._value(self.origin(parent, key, step, name, is_argument))
+        return self._values[parent.read, key]
+
+    def attribute(self, parent: Origin, attribute: str, name: str) -> Any:
+        return self.read(parent, attribute, operator.attrgetter(attribute), name)
+
+    def input(
+        self, origin: Origin, dtype: DType, shape: Sequence[int | None], feed: Step, is_drawn: bool = False
+    ) -> Tensor:
+        """A new input of the model. A complex one has its two parts on one more axis."""
+        name = origin.name
+        while name in self.inputs:
+            name += "'"
+        declared = [f"{name}.shape[{k}]" if n is None else n for k, n in enumerate(shape)] + [2] * (dtype.kind == "c")
+        builder = current().builder
+        value = builder.input(name, part_type(dtype), declared)
+        own = (lambda x: _as_pairs(feed(x))) if dtype.kind == "c" else feed
+        self.inputs[name] = Input(
+            value, origin.name, origin.read, own, origin.position, not origin.is_argument, is_drawn
+        )
+        if dtype.kind != "c":
+            return Tensor(dtype, tuple(shape), (value,))
+        pairs = Tensor(part_type(dtype), (*shape, 2), (value,))
+        with builder.inside(builder.main):
+            return complex_of(indexing.take(pairs, 0, len(shape)), indexing.take(pairs, 1, len(shape)))
+
+    def _value(self, origin: Origin) -> Any:
+        x = origin.object
+        if isinstance(x, np.ndarray) or is_device_array(x):
+            return self._array(origin)
+        if isinstance(x, np.number | np.bool_) or type(x) in (bool, int, float, complex):
+            return self._number(origin)
+        if reader := next((READERS[kind] for kind in type(x).__mro__ if kind in READERS), None):
+            return reader(self, origin)
+        if isinstance(x, tuple | list | dict):
+            return self._container(origin)
+        if isinstance(x, (*CONSTANTS, range, slice)) and not isinstance(x, type):
+            kind = type(x)
+            self.guard(origin, lambda other: type(other) is kind and other == x)
+            return as_value(x)
+        if isinstance(x, np.ufunc | types.BuiltinFunctionType | type) or (
+            _package(x) in _LIBRARIES and (callable(x) or _package(x) in (*_FIXED, "cupy"))
+        ):
+            self.guard(origin, functools.partial(operator.is_, x))
+            return self._of_library(x)
+        if isinstance(x, types.FunctionType):
+            return self._function(origin)
+        return _Instance(self, origin)
+
+    def _of_library(self, x: Any) -> Any:
+        """A module or a function, or NumPy's that does the same as CuPy's."""
+        if _package(x) != "cupy" and _package(type(x)) != "cupy":
+            return x
+        self.uses_cupy = True
+        if isinstance(x, types.ModuleType):
+            return _CuPy(importlib.import_module(x.__name__.replace("cupy", "numpy", 1)))
+        modules = {"linalg": np.linalg, "fft": np.fft, "random": np.random}
+        home = next((module for name, module in modules.items() if name in (getattr(x, "__module__", "") or "")), np)
+        return _CuPy(home).attribute(x.__name__.removeprefix("cupy_"))
+
+    def member(self, owner: Any, name: str, found: Any) -> Any:
+        """The value for an attribute of a module, a class or a constant."""
+        if isinstance(owner, type) and _package(owner) not in _LIBRARIES:
+            origin = self.origin(self.root, None, lambda _: owner, owner.__name__)
+            return self.read(origin, name, operator.attrgetter(name), f"{origin.name}.{name}")
+        return as_value(found)
+
+    def module(self, name: str) -> Any:
+        if name.partition(".")[0] not in (*_FIXED, "cupy"):
+            raise Refusal(f"jit cannot import {name}; import it outside the function")
+        return self._of_library(importlib.import_module(name))
+
+    def _array(self, origin: Origin) -> Buffer:
+        x, kind = origin.object, type(origin.object)
+        if isinstance(x, np.ndarray) and kind not in (np.ndarray, np.memmap):
+            raise Refusal(
+                f"`{origin.name}` is a {kind.__name__}, whose rules are not an array's; convert it with np.asarray"
+            )
+        dtype, shape, is_c_ordered = x.dtype, self._shape(origin.name, x.shape), x.flags.c_contiguous
+        fixed = [(axis, n) for axis, n in enumerate(shape) if n is not None]
+
+        def fits(other: Any) -> bool:
+            if type(other) is not kind or other.dtype != dtype:
+                return False
+            if (found := other.shape) != shape and (len(found) != len(shape) or any(found[k] != n for k, n in fixed)):
+                return False
+            return len(found) < 2 or not is_c_ordered or other.flags.c_contiguous
+
+        self.guard(origin, fits)
+        buffer = Buffer(self.input(origin, check_type(dtype), shape, _itself), is_c_ordered, born=0)
+        buffer.name, self.arrays[buffer] = origin.name, origin
+        return buffer
+
+    def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+        """A shape with None for each length that has changed from one call to another."""
+        earlier = self.history.shapes.get((name, len(shape)), shape)
+        common = self.history.shapes[name, len(shape)] = containers.common_shape(earlier, shape)
+        return shape if name in self.history.fixed else common
+
+    def _number(self, origin: Origin) -> Any:
+        x, kind, name, history = origin.object, type(origin.object), origin.name, self.history
+        is_constant = name in history.fixed or (kind is int and not INT64_RANGE[0] <= x <= INT64_RANGE[1])
+        if kind in (int, bool) and not origin.is_argument:
+            # It is likely to be a length, and a constant one makes better code.
+            history.integers[name] = x if history.integers.get(name, x) == x else None
+            is_constant = is_constant or history.integers[name] is not None
+        if is_constant:
+            text = repr(x)
+            self.guard(origin, lambda other: type(other) is kind and repr(other) == text)
+        elif kind is int:
+            self.guard(origin, lambda other: type(other) is int and INT64_RANGE[0] <= other <= INT64_RANGE[1])
+        if is_constant and not (origin.is_argument and np.asarray(x).dtype == np.dtype(kind)):
+            return as_value(x)
+        number = dataclasses.replace(
+            self.input(origin, np.dtype(kind), (), np.asarray), is_python=kind in (bool, int, float, complex)
+        )
+        if not is_constant:
+            return number
+        with current().builder.inside(current().builder.main):
+            require(equal(number, x) | (x != x), f"the model was made for {name} = {x!r}")
+        return as_value(x)
+
+    def _container(self, origin: Origin) -> Any:
+        x, kind = origin.object, type(origin.object)
+        item = kinds.pop() if kind is list and len(kinds := set(map(type, x))) == 1 else None
+        if item in (float, np.float64) or (item is int and len(x) > _MOST_LISTED_INTEGERS):
+            return self._numbers(origin, item)
+        keys = list(x) if isinstance(x, dict) else range(len(x))
+        if isinstance(x, dict):
+            self.guard(origin, lambda other: type(other) is kind and list(other) == keys)
+        else:
+            self.guard(origin, lambda other: type(other) is kind and len(other) == len(keys))
+        names = [f"{origin.name}.{key}" for key in getattr(x, "_fields", ())] or [f"{origin.name}[{k!r}]" for k in keys]
+        items = [
+            self.read(origin, k, operator.itemgetter(k), name, origin.is_argument)
+            for k, name in zip(keys, names, strict=True)
+        ]
+        if isinstance(x, tuple):
+            return containers.rebuilt(x, items)
+        return List(tuple(items), born=0) if isinstance(x, list) else Dict(dict(zip(keys, items, strict=True)), born=0)
+
+    def _numbers(self, origin: Origin, item: type) -> List:
+        (count,), dtype = self._shape(origin.name, (len(origin.object),)), INT64 if item is int else FLOAT64
+        self.guard(origin, lambda x: type(x) is list and count in (None, len(x)) and set(map(type, x)) == {item})
+        vector = self.input(origin, dtype, (count,), _itself)
+        return List(Columns(containers.of_vector(vector, item is not np.float64)), born=0)
+
+    def _function(self, origin: Origin) -> Function:
+        function, code = origin.object, origin.object.__code__
+        self.guard(origin, lambda other: type(other) is types.FunctionType and other.__code__ is code)
+        try:
+            source = syntax.source_of(function)
+        except syntax.SourceError as error:
+            raise Refusal(str(error)) from None
+
+        def beyond(name: str) -> Any:
+            try:
+                return self.read(origin, name, _free_variable(code, name), name)
+            except (KeyError, ValueError):
+                raise Raised(f"NameError: name '{name}' is not defined") from None
+
+        def default(name: str) -> Any:
+            position = code.co_varnames.index(name) - code.co_argcount
+            step = (lambda f: f.__defaults__[position]) if position < 0 else (lambda f: f.__kwdefaults__[name])
+            return self.read(origin, ("default", name), step, f"{code.co_name}.{name}")
+
+        return Function(source, source.node, None, beyond, default)
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+def _as_pairs(x: Any) -> Any:
+    return x[..., None].view(x.real.dtype)
+
+
+def _free_variable(code: types.CodeType, name: str) -> Step:
+    if name in code.co_freevars:
+        position = code.co_freevars.index(name)
+        return lambda function: function.__closure__[position].cell_contents
+    return lambda f: f.__globals__[name] if name in f.__globals__ else f.__builtins__[name]
+
+
+@dataclass(frozen=True)
+class _Partial(Opaque):
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    description = "a function"
+
+    def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return call(self.function, [*self.arguments, *arguments], self.keywords | keywords)
+
+
+@dataclass(frozen=True)
+class _CuPy(Opaque):
+    """One of CuPy's modules, which stands for NumPy's `module`."""
+
+    module: types.ModuleType
+    description = "a module of CuPy"
+
+    def attribute(self, name: str) -> Any:
+        if name in ("asnumpy", "get_array_module"):
+            return np.array if name == "asnumpy" else _Partial(_first, (self,), {})
+        return as_value(getattr(self.module, name)) if hasattr(self.module, name) else super().attribute(name)
+
+
+def _first(*values: Any) -> Any:
+    return values[0]
+
+
+@dataclass(frozen=True)
+class _Instance(Opaque):
+    """Any other object, such as `self`, a dataclass of settings or a module of the user's."""
+
+    outside: Outside
+    origin: Origin
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"`{self.origin.name}`, a {type(self.origin.object).__name__}"
+
+    def attribute(self, name: str) -> Any:
+        origin = self.origin
+        found = inspect.getattr_static(origin.object, name, None)
+        if found is None and not hasattr(origin.object, name):
+            raise Refusal(f"{self.description}, has no attribute `{name}`; pass numbers, arrays or lists")
+        if isinstance(found, property):
+            return call(self.outside.read(origin, name, lambda x: getattr(type(x), name).fget, name), [self], {})
+        if isinstance(found, types.FunctionType) and found is inspect.getattr_static(type(origin.object), name, None):
+            # The receiver stays this value, so that its arrays are read once.
+            step = lambda x: getattr(x, name).__func__  # noqa: E731
+            return _Partial(self.outside.read(origin, name, step, name), (self,), {})
+        if isinstance(origin.object, types.ModuleType) and _package(origin.object) in _LIBRARIES and callable(found):
+            return found
+        return self.outside.read(origin, name, operator.attrgetter(name), f"{origin.name}.{name}")
+
+    def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return call(self.attribute("__call__"), arguments, keywords)
+
+    def truth(self) -> Tensor | bool:
+        if any(hasattr(type(self.origin.object), name) for name in ("__bool__", "__len__")):
+            raise Refusal(f"jit cannot tell the truth of {self.description}; write `is not None`")
+        return True
+
+
+implements(_first, folds=False)(_first)
+implements(functools.partial, folds=False)(lambda function, /, *given, **named: _Partial(function, given, named))
+
+
+def _method(outside: Outside, origin: Origin) -> Any:
+    function, receiver = (outside.attribute(origin, name, origin.name) for name in ("__func__", "__self__"))
+    return _Partial(function, (receiver,), {})
+
+
+def _partial(outside: Outside, origin: Origin) -> Any:
+    function, given, named = (outside.attribute(origin, name, origin.name) for name in ("func", "args", "keywords"))
+    return _Partial(function, given, named.contents())
+
+
+READERS.update({types.MethodType: _method, functools.partial: _partial})

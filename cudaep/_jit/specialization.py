@@ -1,0 +1,161 @@
+"""`Specialization`, the model that a function becomes for some types and shapes, and the running of it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from cudaep._devices import asnumpy
+from cudaep._errors import Error, FeedError
+from cudaep._jit.converting import convert
+from cudaep._jit.exporting import portable
+from cudaep._jit.python.outside import History, Input, is_device_array
+from cudaep._jit.results import Outcome
+from cudaep._jit.variables import ShownVariables
+from cudaep._session import InferenceSession
+from cudaep._session.session import expect_changes, lock_of
+
+_NODE = re.compile(
+    r"node '(?:[^']*/)?(?P<name>(?P<label>[^/' ]+:\d+) [^']*)' \(\w+\)(?P<trips>(?:, trip \d+ of '[^']*')*)"
+)
+
+
+class Specialization:
+    """The model for a `root`, the tuple of a function and its arguments, and for all that pass the same guards.
+
+    The variables in `watch` are carried by the loops that assign them, even if no later trip reads them.
+    """
+
+    def __init__(
+        self,
+        root: tuple[Any, ...],
+        defaults: Mapping[str, Any],
+        history: History,
+        options: Mapping[str, Any],
+        watch: frozenset[str] = frozenset(),
+    ) -> None:
+        trace, outside, results = convert(root, history)
+        self.watch, self.inputs, self.decode, self.changed = watch, outside.inputs, results.decode, results.changed
+        self._reads, self._arrays = outside.reads, {x.read: x.name for x in outside.arrays.values()}
+        self._feeds = [(name, x.read, x.feed) for name, x in self.inputs.items()]
+        objects = outside.objects
+        self._captured = self._captured_feeds(objects)
+        same = {x: y for x, y in defaults.items() if x in self.inputs and type(y) is type(objects[self.inputs[x].read])}
+        numbers = {x: np.array(self.inputs[x].feed(y)) for x, y in same.items() if np.isscalar(y)}
+        for name, feed in (numbers | self._captured).items():
+            self.inputs[name].value.const_value = ir.Tensor(feed)
+            trace.builder.main.graph.register_initializer(self.inputs[name].value)
+        trace.builder.kept += [x for shown in trace.shown if shown.name in watch for x in shown.values]
+        self._model = trace.builder.model(root[0].__name__, results.outputs)
+        self.variables = ShownVariables(trace.shown, self._model.graph)
+        self._places, self._checks = trace.places, {node.name: found for node, found in trace.checks.items()}
+        self.session = InferenceSession(self._model, **options)
+        is_for_device = outside.uses_cupy or any(is_device_array(objects[k]) for k in self._arrays)
+        self._goes_to_host = not is_for_device and self.session.device != "cpu"
+        expect_changes(self.session, self.feeds(objects, may_draw=False))
+
+    def match(self, root: tuple[Any, ...]) -> list[Any] | None:
+        """The object of each read, if the model serves them."""
+        objects = [root]
+        try:
+            for parent, step, guard in self._reads:
+                objects.append(found := step(objects[parent]))
+                if not guard(found):
+                    return None
+        except (LookupError, AttributeError, ValueError, TypeError):
+            return None
+        return objects
+
+    def feeds(self, objects: Sequence[Any], may_draw: bool = True) -> dict[str, Any]:
+        if not may_draw:
+            return {name: _without_drawing(x, objects) for name, x in self.inputs.items()}
+        return {name: feed(objects[read]) for name, read, feed in self._feeds}
+
+    def _captured_feeds(self, objects: Sequence[Any]) -> dict[str, Any]:
+        feeds = {name: asnumpy(_without_drawing(x, objects)) for name, x in self.inputs.items() if x.is_captured}
+        return {name: np.array(x, self.inputs[name].value.dtype.numpy(), order="C") for name, x in feeds.items()}  # type: ignore[union-attr]
+
+    def has_current_defaults(self, objects: Sequence[Any]) -> bool:
+        """Whether the session's defaults for what the function captures are what a call would feed."""
+        inputs = ((name, x) for name, x in self.inputs.items() if x.is_captured and not x.is_drawn)
+        return all(np.array_equal(asnumpy(x.feed(objects[x.read])), self._captured[name], True) for name, x in inputs)
+
+    def call(self, objects: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        if self.changed:
+            self.require_writable(objects)
+        try:
+            outputs = self.session.run(None, self.feeds(objects), **options)
+        except Error as error:
+            raise self._explained(error) from None
+        outcome = Outcome(asnumpy(outputs) if self._goes_to_host else outputs, objects)
+        if self.changed:
+            self.write_back(outcome, objects)
+        return self.decode(outcome)
+
+    def for_caller(self, outputs: Any) -> Any:
+        """Some outputs, in host memory unless the function or its arguments are CuPy's."""
+        return asnumpy(outputs) if self._goes_to_host else outputs
+
+    def require_writable(self, objects: Sequence[Any]) -> None:
+        for read in self.changed:
+            array, name = objects[read], self._arrays[read]
+            if isinstance(array, np.ndarray) and not array.flags.writeable:
+                raise FeedError(f"the function changes `{name}`, which is read-only; pass a copy")
+            for other, other_name in self._arrays.items():
+                if other != read and self._overlap(array, objects[other]):
+                    raise FeedError(f"the function changes `{name}`, which overlaps `{other_name}`; pass a copy of one")
+
+    def _overlap(self, a: Any, b: Any) -> bool:
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+        (a_start, a_end), (b_start, b_end) = self._extent(a), self._extent(b)
+        return a.size and b.size and a_start < b_end and b_start < a_end
+
+    def _extent(self, array: Any) -> tuple[int, int]:
+        steps = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
+        address = array.data.ptr if hasattr(array, "data") else lock_of(self.session).device.address(array)
+        return address + sum(min(x, 0) for x in steps), address + sum(max(x, 0) for x in steps) + array.dtype.itemsize
+
+    def write_back(self, outcome: Outcome, objects: Sequence[Any]) -> None:
+        for read, decode in self.changed.items():
+            array, contents = objects[read], decode(outcome)
+            if isinstance(array, np.ndarray):
+                array[...] = asnumpy(contents)
+            else:
+                array[...] = sys.modules["cupy"].asarray(contents) if isinstance(contents, np.ndarray) else contents
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Give the session's errors the lines of the source that they come from."""
+        try:
+            yield
+        except Error as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Error) -> Error:
+        text = Exception.__str__(error)
+        if (found := _NODE.search(text)) is None or found["label"] not in self._places:
+            return error
+        place, problem = self._checks.get(found["name"], (self._places[found["label"]], None))
+        trips = re.sub(r"'[^']*/", "'", found["trips"])
+        rest = self.variables.renamed(text[found.end() :]) if problem is None else f": {problem}"
+        return type(error)(place.message(f"{text[: found.start()]}{trips[2:]}{rest}".removeprefix(": ")))
+
+    def onnx(self) -> onnx.ModelProto:
+        """The model, with constants for what the function captures."""
+        model = self._model.clone()
+        captured = [name for name, x in self.inputs.items() if x.is_captured and not x.is_drawn]
+        model.graph.inputs[:] = [x for x in model.graph.inputs if x.name not in captured]
+        return ir.to_proto(portable(model))
+
+
+def _without_drawing(wanted: Input, objects: Sequence[Any]) -> Any:
+    """A feed that leaves the caller's random generator as it is."""
+    return np.zeros((), wanted.value.dtype.numpy()) if wanted.is_drawn else wanted.feed(objects[wanted.read])  # type: ignore[union-attr]

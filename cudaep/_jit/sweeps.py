@@ -1,0 +1,73 @@
+"""`map` for a jitted function: its arguments as instances, and the run of them all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cudaep._devices import asnumpy
+from cudaep._errors import FeedError
+from cudaep._jit.python.outside import is_device_array
+from cudaep._jit.results import Outcome
+from cudaep._jit.specialization import Specialization
+
+
+def instances_of(name: str, argument: Any) -> Any:
+    """An argument that is swept, as an array, or as a list of its instances."""
+    if isinstance(argument, list | tuple | range) and all(type(x) in (int, float, bool, complex) for x in argument):
+        argument = np.array(argument).tolist()  # In one type.
+    is_array = isinstance(argument, np.ndarray) or is_device_array(argument)
+    if not (argument.ndim if is_array else isinstance(argument, list | tuple)) or not len(argument):
+        raise FeedError(f"over: expected `{name}` as an array or a list with 1 or more instances, found {argument!r}")
+    return argument
+
+
+def first(instances: Any) -> Any:
+    return instances[0] if isinstance(instances, np.ndarray | list | tuple) else instances[0, ...]
+
+
+def sweep(found: Specialization, root: tuple[Any, ...], swept: Mapping[int, Any], options: Mapping[str, Any]) -> Any:
+    """The stacked results for a `root` of first instances, where `swept` has all of them by their positions there."""
+    counts = {len(x) for x in swept.values()}
+    if len(counts) > 1:
+        raise FeedError(f"expected the arguments in over to have the same number of instances, found {sorted(counts)}")
+    (count,), objects = counts, found.match(root)
+    assert objects is not None
+    listed = {k: x for k, x in swept.items() if isinstance(x, list | tuple)}
+    each = [_matched(found, root, listed, k) for k in range(count)] if listed else [objects] * count
+    feeds, over, stacked = {}, [], list(objects)
+    for name, x in found.inputs.items():
+        if (position := x.position) in swept.keys() - listed.keys():
+            feeds[name] = x.feed(swept[position])
+            stacked[x.read] = swept[position]
+        elif position in listed or x.is_drawn:
+            feeds[name] = _stacked(name, [x.feed(own[x.read]) for own in each])
+        else:
+            feeds[name] = x.feed(objects[x.read])
+            continue
+        over.append(name)
+    if any(stacked[read] is objects[read] for read in found.changed):
+        raise FeedError("map cannot change an argument that is shared, or given as a list; change a copy of it")
+    found.require_writable(stacked)
+    with found.explaining():
+        outcome = Outcome(found.for_caller(found.session.map(None, feeds, over, **options)), None, count)
+    found.write_back(outcome, stacked)
+    return found.decode(outcome)
+
+
+def _matched(found: Specialization, root: tuple[Any, ...], listed: Mapping[int, Any], index: int) -> Sequence[Any]:
+    objects = found.match(tuple(listed[k][index] if k in listed else x for k, x in enumerate(root)))
+    if objects is None:
+        raise FeedError(
+            f"instance {index} needs another model than instance 0, by a type, a shape, a string or a number that is "
+            "used as a constant; call the function for each"
+        )
+    return objects
+
+
+def _stacked(name: str, feeds: list[Any]) -> Any:
+    if len({np.shape(x) if isinstance(x, list) else x.shape for x in feeds}) > 1:
+        raise FeedError(f"expected the instances of `{name}` to have one shape; call the function for each")
+    return np.stack([asnumpy(x) for x in feeds])

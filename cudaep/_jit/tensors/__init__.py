@@ -1,0 +1,1 @@
+"""Immutable values of the model, with the types, the shapes and the indexing of NumPy."""

@@ -1,0 +1,164 @@
+"""`Trace`, one pass of the interpreter over a function, and the ways in which that can fail."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from cudaep._building import Builder, Region
+
+_CURRENT: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
+
+current = _CURRENT.get
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line of the user's source, and the call that led there."""
+
+    file: str
+    line: int
+    text: str
+    caller: Place | None = None
+
+    @property
+    def label(self) -> str:
+        """What the names of its nodes start with. It has no slash, which would end a part of a node's path."""
+        return "{}:{}".format(re.sub(r"[^\w.<>-]", "_", os.path.basename(self.file)), self.line)
+
+    @property
+    def depth(self) -> int:
+        return len(list(self._callers()))
+
+    def message(self, problem: str) -> str:
+        callers = (f"; called from {x.file}, line {x.line}" for x in itertools.islice(self._callers(), 3))
+        return f"{self.file}, line {self.line}, in `{self.text}`: {problem}{''.join(callers)}"
+
+    def _callers(self) -> Iterator[Place]:
+        if self.caller is not None:
+            yield self.caller
+            yield from self.caller._callers()
+
+
+class Refusal(Exception):
+    """The function does something that a model cannot. The message ends with what to write instead."""
+
+    def __init__(self, problem: str, *causes: ir.Value) -> None:
+        super().__init__(problem)
+        self.problem, self.place, self.causes = problem, current().place, list(causes)
+        """Values that are not constants, and but for which there might be no refusal."""
+
+
+class Raised(Refusal):
+    """Python would raise here. Under a condition that shows only at run time, that becomes a check."""
+
+    @staticmethod
+    def like(error: Exception) -> Raised:
+        return Raised(f"{type(error).__name__}: {error}")
+
+
+class Unsettled(Refusal):
+    """A value is read whose type or contents depend on the path to here. A loop's later trips may agree."""
+
+
+class Cell:
+    """A variable or a mutable object. It holds `initial` until a state says otherwise."""
+
+    def __init__(self, initial: Any, born: int | None = None) -> None:
+        self.initial, self.serial = initial, current().tick()
+        self.born = self.serial if born is None else born
+        """When it came to exist. Both paths into a merge know the cells that were born before they parted."""
+
+    def get(self) -> Any:
+        return current().state.contents.get(self, self.initial)
+
+    def set(self, contents: Any) -> None:
+        current().state.contents[self] = contents
+
+
+@dataclass
+class State:
+    """What the cells hold at one point of the function, and which objects may be one."""
+
+    contents: dict[Cell, Any] = field(default_factory=dict)
+    aliases: dict[Any, dict[Any, Any]] = field(default_factory=dict)
+    """For two objects: a bool of the model that says whether they are the same, or None if they may overlap."""
+
+    def copy(self) -> State:
+        return State(dict(self.contents), dict(self.aliases))
+
+    def relate(self, a: Cell, b: Cell, are_same: Any) -> None:
+        self.aliases[a] = {**self.aliases.get(a, {}), b: are_same}
+        self.aliases[b] = {**self.aliases.get(b, {}), a: are_same}
+
+
+@dataclass
+class Path:
+    """One way through the function so far: its state, and the region that takes its nodes."""
+
+    region: Region
+    state: State
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A variable that a Loop carries in the inputs `parts`. It has a value if `tag` is None or 0."""
+
+    name: str
+    parts: tuple[ir.Value, ...]
+    tag: ir.Value | None
+    peeled: int
+
+    @property
+    def values(self) -> tuple[ir.Value, ...]:
+        return self.parts if self.tag is None else (*self.parts, self.tag)
+
+
+class Trace:
+    """The model that is being built, and the state of the path that the interpreter is on."""
+
+    def __init__(self, place: Place) -> None:
+        self.builder, self.state = Builder(), State()
+        self.tick = itertools.count(1).__next__
+        self.places: dict[str, Place] = {}
+        self.checks: dict[ir.Node, tuple[Place, str]] = {}
+        """What it means when each of these nodes fails."""
+        self.tags: dict[Any, int] = {}
+        """A number for each constant that a union can hold."""
+        self.shown: list[Shown] = []
+        self.loops: list[object] = []
+        """The loops whose bodies the interpreter is in."""
+        self.outside: Any = None
+        """The `Outside`, through which the function reads all that it does not make."""
+        self.move_to(place)
+
+    def move_to(self, place: Place) -> None:
+        self.place = self.places[place.label] = place
+        self.builder.label = place.label
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+    @contextlib.contextmanager
+    def on(self, path: Path) -> Iterator[None]:
+        """Go on along another path for a while."""
+        state, place, self.state = self.state, self.place, path.state
+        try:
+            with self.builder.inside(path.region):
+                yield
+        finally:
+            path.state, self.state = self.state, state
+            self.move_to(place)

@@ -1,0 +1,40 @@
+"""The user's variables among the carried values of a model's loops."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from cudaep._devices import asnumpy
+from cudaep._jit.trace import Shown
+
+
+class ShownVariables:
+    """The variables that a finished model's loops carry."""
+
+    def __init__(self, shown: Sequence[Shown], graph: ir.Graph) -> None:
+        carried = {x for inner in graph.subgraphs() for x in inner.inputs}
+        self._by_value: dict[str | None, list[Shown]] = {}
+        for each in shown:
+            if carried.issuperset(each.parts):
+                self._by_value.setdefault(each.parts[0].name, []).append(each)
+        self.names = list(dict.fromkeys(x.name for own in self._by_value.values() for x in own))
+        """In the order of the loops' ends."""
+
+    def peeled(self, values: Mapping[str, Any]) -> int:
+        """How many trips were made before the Loop that has these carried values."""
+        return next((x.peeled for name in values for x in self._by_value.get(name, ())), 0)
+
+    def among(self, values: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
+        """The variables that have a value in a step, with the names of their parts."""
+        for each in (x for name in values for x in self._by_value.get(name, ())):
+            if each.tag is None or each.tag.name not in values or not asnumpy(values[each.tag.name]):
+                yield each.name, [x.name or "" for x in each.parts]
+
+    @staticmethod
+    def renamed(message: str) -> str:
+        """A message with the variable for each value that is named after one."""
+        return re.sub(r"'(\w+)\.\d+'", r"'\1'", re.sub(r" (?:in )?(?:its )?output '%[^']*'", "", message))
