@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from cudaep._dtypes import INT64
 from cudaep._jit.library.registry import NUMERIC, implements, method
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_operand, as_tensor
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, equal
+from cudaep._jit.tensors.tensor import Tensor, apply, cast, equal, maximum, require, tensor
 
 
 def _is_c_ordered(like: Any) -> bool:
@@ -83,3 +84,21 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tensor:
 
 
 implements(np.identity)(lambda n, dtype=float: eye(n, dtype=dtype))
+
+
+@implements(np.arange)
+def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
+    start, stop = (None, start) if stop is None else (start, stop)
+    first, end, stride = (
+        tensor(as_operand(x)) for x in (0 if start is None else start, stop, 1 if step is None else step)
+    )
+    own = np.result_type(INT64, first.dtype, end.dtype, stride.dtype)
+    dtype = own if dtype is None else as_dtype(dtype)
+    require(~equal(stride, 0), "ZeroDivisionError: the step is 0")
+    if own == INT64 and dtype.kind in "iu":
+        return cast(shapes.arange(first, end, stride), dtype)
+    count = apply(np.ceil, (end - first) / stride)
+    require(abs(count) < 2.0**62, "ValueError: arange cannot compute the length")
+    positions = cast(shapes.arange(0, cast(maximum(count, 0), INT64)), dtype)
+    # NumPy steps by the difference of the first two elements, as rounded.
+    return cast(first, dtype) + positions * (cast(first + stride, dtype) - cast(first, dtype))

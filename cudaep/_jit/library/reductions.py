@@ -8,6 +8,7 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, INT32
 from cudaep._jit.library.registry import implements
+from cudaep._jit.library.sorting import along
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_tensor
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, op, require, tensor
@@ -58,3 +59,10 @@ def any_(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
 @implements(np.all, method="all")
 def all_(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
     return ~any_(~as_tensor(a, BOOL), axis, keepdims=keepdims)
+
+
+@implements(np.cumsum, method="cumsum")
+def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
+    x, k = along(a, axis)
+    x = cast(x, np.zeros(0, x.dtype).sum(dtype=as_dtype(dtype)).dtype)
+    return shapes.moved("CumSum", x, tensor(k).value, shape=x.shape)

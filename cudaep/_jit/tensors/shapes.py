@@ -26,6 +26,7 @@ from cudaep._jit.tensors.tensor import (
     python_number,
     require,
     tensor,
+    where,
 )
 from cudaep._jit.trace import Raised, current
 
@@ -74,6 +75,19 @@ def size(x: Tensor) -> Length:
 def require_equal(a: Length, b: Length, problem: str) -> None:
     if a is not b:
         require(equal(a, b), problem)
+
+
+def common_length(a: Length, b: Length) -> Length:
+    """What two lengths broadcast to, if they can."""
+    for first, second in ((a, b), (b, a)):
+        if isinstance(first, int):
+            return second if first == 1 else first
+    return as_length(where(equal(a, 1), b, a))
+
+
+def as_length(x: Operand) -> Length:
+    """An integer scalar that cannot be negative."""
+    return python_number(tensor(x), LENGTH_RANGE)  # type: ignore[return-value]
 
 
 def vector(numbers: Sequence[Length]) -> ir.Value:
