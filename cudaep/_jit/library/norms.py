@@ -1,0 +1,86 @@
+"""The norms of vectors and of matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cudaep._dtypes import FLOAT64
+from cudaep._jit.library.registry import implements
+from cudaep._jit.objects.conversion import as_constant, as_tensor
+from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.matrices import squared_magnitude, total
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, op, require, tensor
+from cudaep._jit.trace import Raised, Refusal
+
+
+def _extreme(x: Tensor, axes: Sequence[int], is_largest: bool) -> Tensor:
+    shape = tuple(n for k, n in enumerate(x.shape) if k not in axes)
+    if is_largest:
+        return maximum(op("ReduceMax", x, shapes.integers(axes), shape=shape, keepdims=0), 0)
+    require(tensor(shapes.product([shapes.length(x, k) for k in axes])) > 0, "ValueError: an empty array has no minimum")
+    return op("ReduceMin", x, shapes.integers(axes), shape=shape, keepdims=0)
+
+
+def _of_vectors(x: Tensor, order: Any, axes: Sequence[int]) -> Tensor:
+    if order is None or order == 2:
+        return op("Sqrt", total(squared_magnitude(x), axes))
+    if isinstance(order, str):
+        raise Raised(f"ValueError: vectors have no norm of the order {order!r}")
+    if order in (math.inf, -math.inf):
+        return _extreme(abs(x), axes, order > 0) if axes else abs(x)
+    if order == 0:
+        return total(cast(~equal(x, 0), x.real.dtype), axes)
+    return total(abs(x) ** float(order), axes) ** (1 / float(order))
+
+
+def _of_matrices(x: Tensor, order: Any, rows: int, columns: int) -> Tensor:
+    if order in (None, "fro", "f"):
+        return _of_vectors(x, 2, [rows, columns])
+    if order in (2, -2, "nuc"):
+        raise Refusal("this norm needs singular values, which jit lacks; use 'fro', 1 or np.inf, or a power iteration")
+    if order not in (1, -1, math.inf, -math.inf):
+        raise Raised(f"ValueError: matrices have no norm of the order {order!r}")
+    summed, other = (rows, columns) if abs(order) == 1 else (columns, rows)
+    return _extreme(total(abs(x), [summed]), [other - (other > summed)], order > 0)
+
+
+def _operands(value: Any, axis: Any) -> tuple[Tensor, list[int]]:
+    x, axis = as_tensor(value), as_constant(axis, "the axis")
+    listed = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    axes = [shapes.normalize_axis(int(k), x.ndim) for k in listed]
+    if len(set(axes)) < len(axes):
+        raise Raised("ValueError: an axis is given twice")
+    return x if x.dtype.kind in "fc" else cast(x, FLOAT64), axes
+
+
+def _order(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.constant is None and value.dtype.kind == "f":
+        raise Refusal("the order of a norm cannot be a float that varies; write np.sum(abs(x) ** p) ** (1 / p)")
+    return as_constant(value, "the order of a norm")
+
+
+def _kept(result: Tensor, axes: Sequence[int], keepdims: Any) -> Tensor:
+    return shapes.unsqueeze(result, axes) if as_constant(keepdims, "keepdims") else result
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Tensor:
+    (x, axes), order = _operands(x, axis), _order(ord)
+    if len(axes) == 1 or (order is None and axis is None):
+        return _kept(_of_vectors(x, order, axes), axes, keepdims)
+    if len(axes) != 2:
+        raise Raised("ValueError: a norm is over one axis or over two")
+    return _kept(_of_matrices(x, order, *axes), axes, keepdims)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Tensor:
+    x, axes = _operands(x, axis)
+    return _kept(_of_vectors(x, _order(ord), axes), axes, keepdims)
+
+
+implements(np.linalg.matrix_norm)(lambda x, /, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
