@@ -208,10 +208,9 @@ class JittedFunction(Generic[_P, _R]):
 
     def __reduce__(self) -> Any:
         # A decorated function cannot be found by its name, which is this object's now.
-        found = functools.reduce(
-            lambda x, y: getattr(x, y, None), self.__qualname__.split("."), sys.modules.get(self._function.__module__)
-        )
-        return self.__qualname__ if found is self else (functools.partial(jit, **self._options), (self.__wrapped__,))  # type: ignore[attr-defined]
+        name, found = self._function.__qualname__, sys.modules.get(self._function.__module__)
+        named: Any = functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), found)
+        return name if named is self else (functools.partial(jit, **self._options), (self.__wrapped__,))
 
     def __repr__(self) -> str:
         return f"<cudaep.jit of {self._function.__qualname__}>"

@@ -31,7 +31,7 @@ class ShownVariables:
     def among(self, values: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
         """The variables that have a value in a step, with the names of their parts."""
         for each in (x for name in values for x in self._by_value.get(name, ())):
-            if each.tag is None or each.tag.name not in values or not asnumpy(values[each.tag.name]):
+            if each.tag is None or not asnumpy(values.get(each.tag.name or "", 0)):
                 yield each.name, [x.name or "" for x in each.parts]
 
     @staticmethod

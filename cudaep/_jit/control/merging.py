@@ -17,11 +17,12 @@ from cudaep._building import Region, Shape, new_value
 from cudaep._building.naming import WISH
 from cudaep._dtypes import INT64, DType
 from cudaep._jit.objects import containers
-from cudaep._jit.objects.arrays import Array, Buffer, Object, Unknown
+from cudaep._jit.objects.arrays import Array, Buffer, Indexed, Object, Unknown
 from cudaep._jit.objects.containers import Column, Columns, Dict, List
 from cudaep._jit.objects.conversion import CONSTANTS, Range, as_operand, describe
 from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative, tag_of
 from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.indexing import Key
 from cudaep._jit.tensors.tensor import Number, Operand, Tensor, cast, part_type, result_type, tensor
 from cudaep._jit.trace import Cell, Path, State, Unsettled, current
 
@@ -60,6 +61,10 @@ def _is_same_constant(a: Any, b: Any) -> bool:
         return a.parts == b.parts and a.is_python == b.is_python
     # By their text, since 0.0 equals -0.0 and NaN does not equal itself.
     return type(a) is type(b) and isinstance(a, CONSTANTS) and (repr(a) == repr(b) if isinstance(a, Number) else a == b)
+
+
+def _without_integers(items: tuple[Any, ...]) -> list[Any]:
+    return [_without_integers((x.start, x.stop, x.step)) if isinstance(x, slice) else x is None for x in items]
 
 
 class _Mismatch(Exception):
@@ -136,15 +141,14 @@ class Merge:
         return value.born < self._since if isinstance(value, Object) else isinstance(value, CONSTANTS)
 
     def _union(self, a: Any, b: Any) -> Any:
-        tags, others, constants = [], [], set[Any]()
+        tags, others, constants = list[Any](), [], set[Any]()
         for x in (a, b):
             if isinstance(x, Union):
-                tag, own, other = x.tag, x.constants, x.other
+                constants |= x.constants
             elif is_alternative(x):
-                tag, own, other = tag_of(x), frozenset([x]), UNUSED
-            else:
-                tag, own, other = UNUSED if x is UNUSED else 0, frozenset(), x
-            tags.append(tag), others.append(other), constants.update(own)  # type: ignore[func-returns-value]
+                constants.add(x)
+            tags.append(x.tag if isinstance(x, Union) else tag_of(x) if is_alternative(x) else x if x is UNUSED else 0)
+            others.append(x.other if isinstance(x, Union) else UNUSED if is_alternative(x) else x)
         self.form.append(frozenset(constants))
         tag, other = self._join(*tags), self._join(*others)
         if isinstance(other, Union):  # The first trip's value has another type.
@@ -168,7 +172,7 @@ class Merge:
         there = [x for x in (a, b) if x is not UNUSED]
         try:
             if all(isinstance(x, Array) for x in there):
-                return self._array(a, b)
+                return self._view(a, b) or self._array(a, b)
             if all(
                 isinstance(x, Tensor | Number) or self._is_0d(side, x) or x is UNUSED for side, x in enumerate((a, b))
             ):
@@ -201,7 +205,7 @@ class Merge:
             return isinstance(value, Array) and not isinstance(value.buffer.get(), Unknown) and not value.read().ndim
 
     def _scalar(self, *values: Any) -> Tensor:
-        operands = []
+        operands: list[Any] = []
         for side, value in enumerate(values):
             with self._on(side):
                 operands.append(value if value is UNUSED else tensor(as_operand(value)))
@@ -247,6 +251,17 @@ class Merge:
             return self._decided(x)  # type: ignore[no-any-return]
         return self._phi([a, b], x.dtype, containers.common_shape(x.shape, y.shape))
 
+    def _view(self, *arrays: Any) -> Indexed | None:
+        """The merge of two views of one array that differ only in their integers, such as two of its rows."""
+        there = [x for x in arrays if x is not UNUSED]
+        if not all(isinstance(x, Indexed) and x.base is there[0].base and self._is_from_before(x.base) for x in there):
+            return None
+        if _without_integers(there[0].key.items) != _without_integers(there[-1].key.items):
+            return None
+        self.form.append((there[0].base, _without_integers(there[0].key.items)))
+        items = self._items(*(x if x is UNUSED else x.key.items for x in arrays))
+        return Indexed(there[0].base, Key(tuple(items)))
+
     def _array(self, *arrays: Any) -> Object:
         if (key := (id(arrays[0]), id(arrays[1]))) in self._objects:
             return self._decided(self._objects[key], list(self._objects).index(key))  # type: ignore[no-any-return]
@@ -268,7 +283,8 @@ class Merge:
         """The merge of two lists, dicts or random generators."""
         if (key := (id(objects[0]), id(objects[1]))) in self._objects:
             return self._decided(self._objects[key], list(self._objects).index(key))  # type: ignore[no-any-return]
-        merged = self._objects[key] = type(next(x for x in objects if x is not UNUSED))(None)
+        merged: Object = type(next(x for x in objects if x is not UNUSED))(None)
+        self._objects[key] = merged
         merged.name, contents = self._name, []
         for side, x in enumerate(objects):
             contents.append(x if x is UNUSED else self._paths[side].state.contents.get(x, x.initial))

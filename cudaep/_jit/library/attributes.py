@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudaep._jit.library.registry import ATTRIBUTES, METHODS, NUMERIC, Method, attribute, method
 from cudaep._jit.objects.arrays import Array, Object, Part
+from cudaep._jit.objects.containers import Dict
 from cudaep._jit.objects.conversion import Opaque, as_operand, as_tensor, as_value, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
@@ -23,6 +24,8 @@ def get_attribute(value: Any, name: str) -> Any:
         return Method(name, METHODS[owner, name], value)
     if isinstance(value, tuple) and name in getattr(value, "_fields", ()):
         return getattr(value, name)
+    if hasattr(value, "_fields") and (NamedTuple, name) in METHODS:
+        return Method(name, METHODS[NamedTuple, name], value)
     if isinstance(value, Array | Tensor | Object | tuple):
         raise Refusal(f"jit does not know the attribute `{name}` of {describe(value)}; docs/jit.md lists what it does")
     try:
@@ -56,3 +59,7 @@ def imag(value: Any) -> Any:
 @method(NUMERIC, "item")
 def item(value: Any) -> Any:
     return python_number(shapes.scalar(as_tensor(value), "ValueError: only an array of size 1 has an item"))
+
+
+method(NamedTuple, "_replace")(lambda fields, /, **changes: fields._replace(**changes))
+method(NamedTuple, "_asdict")(lambda fields, /: Dict(fields._asdict()))

@@ -64,7 +64,8 @@ def bound(value: Any, name: str) -> Any:
     for each in sorted(absent, key=tag_of):
         if isinstance(each, FirstTrip) and each.loop in current().loops:
             raise Unsettled(each.problem)
-        require(~value.holds(each), unbound if each is UNBOUND else f"the loop made no trip, and {each.problem}")
+        problem = f"the loop made no trip, and {each.problem}" if isinstance(each, FirstTrip) else unbound
+        require(~equal(value.tag, tag_of(each)), problem)
     rest = value.constants.difference(absent)
     if len(rest) + (value.other is not UNUSED) > 1:
         return Union(value.tag, rest, value.other)

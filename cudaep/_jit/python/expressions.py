@@ -13,7 +13,7 @@ from cudaep._jit.library import lists, operators, subscripts
 from cudaep._jit.library.attributes import get_attribute
 from cudaep._jit.library.registry import call
 from cudaep._jit.objects.containers import Dict, List
-from cudaep._jit.objects.conversion import as_constant, truth
+from cudaep._jit.objects.conversion import as_constant, as_value, truth
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.python.frames import Frame
 from cudaep._jit.python.syntax import FunctionNode
@@ -185,6 +185,8 @@ class Expressions:
         for keyword in node.keywords:
             (value,) = self.values(node, [keyword.value])
             keywords |= lists.dict_(definite(value)).contents() if keyword.arg is None else {keyword.arg: value}
+        if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
+            return _named_tuple(function, arguments, keywords)
         return call(function, arguments, keywords)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
@@ -229,3 +231,10 @@ class Expressions:
             return for_each(items, body, f"for {ast.unparse(each.target)}", most_unrolled)
 
         clause(0)
+
+
+def _named_tuple(kind: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    try:
+        return kind._make(map(as_value, kind(*arguments, **keywords)))
+    except TypeError as error:
+        raise Refusal(f"{kind.__name__}: {error}") from None

@@ -105,7 +105,10 @@ def _instructions(code: types.CodeType) -> list[Any]:
 
 def _defines(node: FunctionNode, code: types.CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        return (node.name, min(x.lineno for x in (node, *node.decorator_list))) == (code.co_name, code.co_firstlineno)
+        return (node.name, min([node.lineno, *(x.lineno for x in node.decorator_list)])) == (
+            code.co_name,
+            code.co_firstlineno,
+        )
     # A line can hold several lambdas. The right one is the innermost whose body holds all the code.
     start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if None not in (a, b, c, d) and (c, d) != (0, 0)]
