@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from cudaep._building.dead_code import remove_dead_code
-from cudaep._building.naming import assign_names
+from cudaep._building.naming import WISH, assign_names
 from cudaep._dtypes import BOOL, INT64, DType, HostArray
 
 OPSET = 21
@@ -129,6 +129,8 @@ class Builder:
         carried = [*carried, (first, spare, new_value(BOOL, ()))]
         outputs = [x[2] for x in carried]
         self._yield(body, [later or going, *(x[1] for x in carried)], [going, *outputs])
+        body.graph.inputs[0].meta.setdefault(WISH, "%trip")
+        going.meta[WISH] = body.graph.outputs[0].meta[WISH] = "%going"
         inputs = [count, first, *(x[0] for x in carried)]
         return self.add(ir.Node("", "Loop", inputs, [ir.AttrGraph("body", body.graph)], outputs=outputs))
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-import cudaep._jit.library  # noqa: F401
+import cudaep._jit.library
+import cudaep._jit.python.generators  # noqa: F401
 from cudaep._building.dead_code import subgraphs
 from cudaep._errors import RunError, UnsupportedError
 from cudaep._jit.python import syntax
+from cudaep._jit.python.guards import item
 from cudaep._jit.python.outside import History, Outside
 from cudaep._jit.results import Results
 from cudaep._jit.trace import Place, Raised, Refusal, Trace
@@ -32,9 +33,9 @@ def convert(root: tuple[Any, ...], history: History) -> Converted:
         trace.outside = outside = Outside(root, attempt)
         try:
             with trace.active():
-                function = outside.read(outside.root, 0, operator.itemgetter(0), code.co_name)
+                function = outside.read(outside.root, 0, item(0), code.co_name)
                 names = enumerate(syntax.parameters(function.node), 1)
-                values = {name: outside.read(outside.root, k, operator.itemgetter(k), name, True) for k, name in names}
+                values = {name: outside.read(outside.root, k, item(k), name, True) for k, name in names}
                 results = Results(function.run(values, None), outside)
         except RecursionError:
             raise UnsupportedError(trace.place.message("the calls or the statements nest too deeply for jit")) from None

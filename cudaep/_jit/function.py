@@ -28,7 +28,6 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _MOST_SPECIALIZATIONS = 32
-_NO_OPTIONS: dict[str, Any] = {}
 
 
 @overload
@@ -66,26 +65,28 @@ class JittedFunction(Generic[_P, _R]):
         function = self._function
         signature = inspect.signature(function, follow_wrapped=False)
         self._code, self._names = function.__code__, list(signature.parameters)
+        self._defaults = function.__defaults__, function.__kwdefaults__
         bare = signature.replace(
             parameters=[x.replace(default=x.empty, annotation=x.empty) for x in signature.parameters.values()],
             return_annotation=signature.empty,
         )
         # Python binds arguments ten times as fast as `Signature.bind` does. A parameter's name is an identifier.
-        self._bind = eval(f"lambda {str(bare)[1:-1]}: ({''.join(f'{x}, ' for x in self._names)})", {})
-        self._bind.__qualname__, self._bind.__defaults__ = function.__qualname__, function.__defaults__
-        self._bind.__kwdefaults__ = function.__kwdefaults__
+        own = max(self._names, key=len, default="") + "_"
+        bind = eval(f"lambda {str(bare)[1:-1]}: ({', '.join([own, *self._names])},)", {own: function})
+        bind.__qualname__, bind.__defaults__, bind.__kwdefaults__ = function.__qualname__, *self._defaults
+        self._bind = functools.partial(bind, *self._given, **self._named) if self._given or self._named else bind
 
     def _root(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
         """The function, and a value for each of its parameters."""
-        function, bind = self._function, self._bind
+        function, (defaults, named) = self._function, self._defaults
         if (
             function.__code__ is not self._code
-            or function.__defaults__ is not bind.__defaults__
-            or function.__kwdefaults__ is not bind.__kwdefaults__
+            or function.__defaults__ is not defaults
+            or function.__kwdefaults__ is not named
         ):
             self._learn_parameters()
         try:
-            return function, *self._bind(*self._given, *arguments, **(self._named | keywords))
+            return self._bind(*arguments, **keywords)  # type: ignore[no-any-return]
         except TypeError as error:
             raise FeedError(str(error)) from None
 
@@ -105,7 +106,7 @@ class JittedFunction(Generic[_P, _R]):
 
     def __call__(self, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
         found, objects = self._find(self._root(arguments, keywords))
-        return found.call(objects, _NO_OPTIONS)  # type: ignore[no-any-return]
+        return found.call(objects)  # type: ignore[no-any-return]
 
     def run(
         self,
@@ -185,7 +186,7 @@ class JittedFunction(Generic[_P, _R]):
     def explain(self, /, *arguments: _P.args, **keywords: _P.kwargs) -> Explanation:
         """The tree of loops that a call with these arguments gets, and where their variables live."""
         found, objects = self._find(self._root(arguments, keywords))
-        return found.session.explain(found.feeds(objects, may_draw=False))
+        return found.session.explain(found.feeds_without_draws(objects))
 
     def _current(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Specialization:
         """The model for a call, whose defaults are the present values of what the function captures."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,8 @@ from cudaep._jit.tensors.tensor import Number, Tensor, part_type, tensor
 from cudaep._jit.trace import Refusal
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     """A run's outputs. With `objects`, those that the call has read, a returned argument is the caller's own array.
 
     The outputs of a sweep have an axis for its `instances`.
@@ -88,8 +90,9 @@ class Results:
             array = decode(outcome)
             if outcome.instances is not None:
                 return array
-            # CuPy has no scalars, and leaves a 0-d array.
-            return asnumpy(array).item() if is_python else array[()] if isinstance(array, np.ndarray) else array
+            if type(array) is np.ndarray:
+                return array.item() if is_python else array[()]
+            return asnumpy(array).item() if is_python else array  # CuPy has 0-d arrays for scalars.
 
         return scalar
 

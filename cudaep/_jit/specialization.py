@@ -16,6 +16,7 @@ from cudaep._devices import asnumpy
 from cudaep._errors import Error, FeedError
 from cudaep._jit.converting import convert
 from cudaep._jit.exporting import portable
+from cudaep._jit.python import guards
 from cudaep._jit.python.outside import History, Input, is_device_array
 from cudaep._jit.results import Outcome
 from cudaep._jit.variables import ShownVariables
@@ -43,8 +44,10 @@ class Specialization:
     ) -> None:
         trace, outside, results = convert(root, history)
         self.watch, self.inputs, self.decode, self.changed = watch, outside.inputs, results.decode, results.changed
-        self._reads, self._arrays = outside.reads, {x.read: x.name for x in outside.arrays.values()}
-        self._feeds = [(name, x.read, x.feed) for name, x in self.inputs.items()]
+        self.match = guards.matcher(outside.reads)
+        """The object of each read from a root, or None unless the model serves them."""
+        self._arrays = {x.read: x.name for x in outside.arrays.values()}
+        self.feeds = guards.feeder((name, x.read, x.feed) for name, x in self.inputs.items())
         objects = outside.objects
         self._captured = self._captured_feeds(objects)
         same = {x: y for x, y in defaults.items() if x in self.inputs and type(y) is type(objects[self.inputs[x].read])}
@@ -59,24 +62,11 @@ class Specialization:
         self.session = InferenceSession(self._model, **options)
         is_for_device = outside.uses_cupy or any(is_device_array(objects[k]) for k in self._arrays)
         self._goes_to_host = not is_for_device and self.session.device != "cpu"
-        expect_changes(self.session, self.feeds(objects, may_draw=False))
+        expect_changes(self.session, self.feeds_without_draws(objects))
 
-    def match(self, root: tuple[Any, ...]) -> list[Any] | None:
-        """The object of each read, if the model serves them."""
-        objects = [root]
-        try:
-            for parent, step, guard in self._reads:
-                objects.append(found := step(objects[parent]))
-                if not guard(found):
-                    return None
-        except (LookupError, AttributeError, ValueError, TypeError):
-            return None
-        return objects
-
-    def feeds(self, objects: Sequence[Any], may_draw: bool = True) -> dict[str, Any]:
-        if not may_draw:
-            return {name: _without_drawing(x, objects) for name, x in self.inputs.items()}
-        return {name: feed(objects[read]) for name, read, feed in self._feeds}
+    def feeds_without_draws(self, objects: Sequence[Any]) -> dict[str, Any]:
+        """Feeds of the right types that leave the caller's random generators as they are."""
+        return {name: _without_drawing(x, objects) for name, x in self.inputs.items()}
 
     def _captured_feeds(self, objects: Sequence[Any]) -> dict[str, Any]:
         feeds = {name: asnumpy(_without_drawing(x, objects)) for name, x in self.inputs.items() if x.is_captured}
@@ -87,11 +77,12 @@ class Specialization:
         inputs = ((name, x) for name, x in self.inputs.items() if x.is_captured and not x.is_drawn)
         return all(np.array_equal(asnumpy(x.feed(objects[x.read])), self._captured[name], True) for name, x in inputs)
 
-    def call(self, objects: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    def call(self, objects: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
         if self.changed:
             self.require_writable(objects)
         try:
-            outputs = self.session.run(None, self.feeds(objects), **options)
+            feeds = self.feeds(objects)
+            outputs = self.session.run(None, feeds, **options) if options else self.session.run(None, feeds)
         except Error as error:
             raise self._explained(error) from None
         outcome = Outcome(asnumpy(outputs) if self._goes_to_host else outputs, objects)
@@ -157,5 +148,4 @@ class Specialization:
 
 
 def _without_drawing(wanted: Input, objects: Sequence[Any]) -> Any:
-    """A feed that leaves the caller's random generator as it is."""
     return np.zeros((), wanted.value.dtype.numpy()) if wanted.is_drawn else wanted.feed(objects[wanted.read])  # type: ignore[union-attr]

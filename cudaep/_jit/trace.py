@@ -134,7 +134,7 @@ class Trace:
         self.tags: dict[Any, int] = {}
         """A number for each constant that a union can hold."""
         self.shown: list[Shown] = []
-        self.loops: list[object] = []
+        self.loops: list[Place] = []
         """The loops whose bodies the interpreter is in."""
         self.outside: Any = None
         """The `Outside`, through which the function reads all that it does not make."""

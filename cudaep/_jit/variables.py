@@ -23,6 +23,8 @@ class ShownVariables:
                 self._by_value.setdefault(each.parts[0].name, []).append(each)
         self.names = list(dict.fromkeys(x.name for own in self._by_value.values() for x in own))
         """In the order of the loops' ends."""
+        self.assigned = sorted({x.name for x in shown})
+        """All that can be watched."""
 
     def peeled(self, values: Mapping[str, Any]) -> int:
         """How many trips were made before the Loop that has these carried values."""

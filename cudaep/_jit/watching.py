@@ -16,11 +16,11 @@ class FunctionSteps:
     """An iterator of `Step`s, whose `values` are variables and whose `loop` is a line of the source."""
 
     def __init__(self, specialization: Specialization, objects: Sequence[Any], every: int) -> None:
-        self._specialization, known = specialization, specialization.variables.names
+        self._specialization, known = specialization, specialization.variables.assigned
         for name in sorted(specialization.watch.difference(known)):
             close = ", ".join(difflib.get_close_matches(name, known) or known) or "none"
             raise FeedError(
-                f"cannot watch `{name}`, since no loop gives it a number or an array; the loops carry {close}"
+                f"cannot watch `{name}`, since no loop gives it a number or an array; the loops assign {close}"
             )
         with specialization.explaining():
             self._steps = specialization.session.steps(specialization.feeds(objects), every)

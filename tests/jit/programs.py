@@ -47,7 +47,7 @@ class Writer:
         return self.pick(
             "({f} + {f})", "({f} * 0.5 - {i})", "np.floor({f} / 4)", "{v}.sum()", "{V}[{i}:{i}].sum()", "max({f}, {f})",
             "{V}[{i}:{i}:-1].sum()", "({f} if {c} else {f})", "({f} % 3)", "({f} // 2)", "{V}[{V} > {f}].sum()",
-            "(kept[-1] if kept else {f})", "sum({F} + w for w in {V} if w > {f})", "({V} @ {V} % 7)",
+            "(kept[-1] if kept else {f})", "sum(({F} + w for w in {V} if w > {f}), 0.0)", "({V} @ {V} % 7)",
         )  # fmt: skip
 
     def v(self, is_leaf):

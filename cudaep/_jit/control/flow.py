@@ -16,7 +16,7 @@ from cudaep._jit.objects.conversion import truth
 from cudaep._jit.objects.unions import UNUSED, Union
 from cudaep._jit.tensors.shapes import Length, known
 from cudaep._jit.tensors.tensor import INT64_RANGE, Operand, Tensor, cast, python_number, require, tensor, where
-from cudaep._jit.trace import Path, Raised, Refusal, Shown, Unsettled, current
+from cudaep._jit.trace import Path, Place, Raised, Refusal, Shown, Unsettled, current
 
 Condition = Tensor | bool
 
@@ -27,7 +27,9 @@ _MOST_PASSES = 12
 """A body is traced so often at most, while what changes in it spreads from variable to variable."""
 
 
-def branch(condition: Condition, then: Callable[[], Any], otherwise: Callable[[], Any], loop: object = None) -> Any:
+def branch(
+    condition: Condition, then: Callable[[], Any], otherwise: Callable[[], Any], loop: Place | None = None
+) -> Any:
     """The result of one of two functions. With a `loop`, the first makes its trips and the second makes none."""
     if not isinstance(condition := truth(condition), Tensor):
         return then() if condition else otherwise()
@@ -71,11 +73,12 @@ class _Loop:
     """A loop that is being traced. Its first trips are peeled until the types of its variables settle."""
 
     def __init__(self, count: Length | None, body: Callable[[Length], Condition], name: str) -> None:
-        self._count, self._body, self._name = count, body, name
+        self._count, self._body, self._name, self._place = count, body, name, current().place
 
     def run(self, done: int, going: Condition) -> None:
         """Trace the trips after the first `done`."""
-        trace, going = current(), truth(going)
+        current().move_to(self._place)
+        going = truth(going)
         starts = going if self._count is None else truth((tensor(self._count) > done) & going)
         if starts is False:
             return
@@ -84,9 +87,7 @@ class _Loop:
         except Unsettled:
             if done == _MOST_PEELED:
                 raise
-            place = trace.place
-            branch(starts, lambda: self.run(done + 1, self._body(done)), lambda: None, self)
-            trace.move_to(place)
+            branch(starts, lambda: self.run(done + 1, self._body(done)), lambda: None, self._place)
 
     def _settle(self, done: int, going: Condition) -> None:
         trace, builder = current(), current().builder
@@ -95,13 +96,13 @@ class _Loop:
         for _ in range(_MOST_PASSES):
             region = builder.body([phi.merged for phi in head.phis] if head else [])
             end = Path(region, (head or entry).state.copy())
-            trace.loops.append(self)
+            trace.loops.append(self._place)
             try:
                 with trace.on(end):
                     later = truth(self._body(self._index(region, done)))
             finally:
                 trace.loops.pop()
-            merge = Merge((entry, end), since, entry.region, self, is_strict=done < _MOST_PEELED)
+            merge = Merge((entry, end), since, entry.region, self._place, is_strict=done < _MOST_PEELED)
             if merge.form == (head.form if head else []):
                 break
             head = merge

@@ -24,7 +24,7 @@ from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative,
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import Key
 from cudaep._jit.tensors.tensor import Number, Operand, Tensor, cast, part_type, result_type, tensor
-from cudaep._jit.trace import Cell, Path, State, Unsettled, current
+from cudaep._jit.trace import Cell, Path, Place, State, Unsettled, current
 
 
 class Phi(NamedTuple):
@@ -79,7 +79,7 @@ class Merge:
     """
 
     def __init__(
-        self, paths: tuple[Path, Path], since: int, outer: Region, loop: object = None, is_strict: bool = False
+        self, paths: tuple[Path, Path], since: int, outer: Region, loop: Place | None = None, is_strict: bool = False
     ) -> None:
         """With `is_strict`, a number is not converted on the first path if the first trip could tell."""
         self._paths, self._since, self._outer, self._loop, self._is_strict = paths, since, outer, loop, is_strict

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import operator
@@ -14,10 +15,10 @@ from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.flow import branch, select
 from cudaep._jit.control.iteration import Items, Iterator, for_each, items_of
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library.lists import MOST_LISTED
+from cudaep._jit.library.attributes import get_attribute
 from cudaep._jit.library.operators import negation, operate
 from cudaep._jit.library.registry import call, implements
-from cudaep._jit.objects.arrays import Array
+from cudaep._jit.objects.arrays import Array, Buffer, Object
 from cudaep._jit.objects.containers import Dict, List
 from cudaep._jit.objects.conversion import Opaque, Range, as_constant, as_index, as_operand, describe, truth
 from cudaep._jit.objects.unions import definite
@@ -39,6 +40,7 @@ from cudaep._jit.tensors.tensor import (
 from cudaep._jit.trace import Raised, Refusal
 
 _NO_DEFAULT: Any = object()
+_MOST_UNROLLED = 8
 
 
 @implements(range, folds=False)
@@ -122,12 +124,14 @@ def _reduced(iterable: Any, first: Any, step: Callable[[Any, Any], Any], name: s
     return definite(total.get())
 
 
-_MOST_UNROLLED = MOST_LISTED // 2
-
-
 @implements(sum, folds=False)
 def sum_(iterable: Any, /, start: Any = 0) -> Any:
     return _reduced(iterable, start, functools.partial(operate, operator.add), "sum")
+
+
+def _after_first(items: Items) -> Items:
+    rest = Range(1, items.length, 1)
+    return Items(rest.count, lambda k: items.item(rest.item(k)), items.most and items.most - 1)
 
 
 def _extreme(beats: Callable[..., Any], *operands: Any, key: Any = None, default: Any = _NO_DEFAULT) -> Any:
@@ -143,9 +147,10 @@ def _extreme(beats: Callable[..., Any], *operands: Any, key: Any = None, default
         return branch(operate(beats, item, best), lambda: item, lambda: best)
 
     def found() -> Any:
-        first, rest = items.item(0), Range(1, items.length, 1)
-        others = Items(rest.count, lambda k: items.item(rest.item(k)), items.most and items.most - 1)
-        best = _reduced(others, first if key is None else (first, call(key, [first], {})), better, "extreme")
+        first = items.item(0)
+        best = _reduced(
+            _after_first(items), first if key is None else (first, call(key, [first], {})), better, "extreme"
+        )
         return best if key is None else best[0]
 
     def missing() -> Any:
@@ -244,3 +249,19 @@ implements(callable, folds=False)(lambda x, /: isinstance(x, Opaque) or callable
 @implements(print, folds=False)
 def print_(*values: Any, **options: Any) -> None:
     raise Refusal("a jitted function cannot print; look at its variables with .steps(), or return them")
+
+
+@implements(functools.reduce, folds=False)
+def reduce(function: Any, iterable: Any, initial: Any = _NO_DEFAULT, /) -> Any:
+    items = items_of(iterable)
+    first, items = (items.item(0), _after_first(items)) if initial is _NO_DEFAULT else (initial, items)
+    return _reduced(items, first, lambda total, item: call(function, [total, item], {}), "reduce")
+
+
+@implements(copy.copy, folds=False)
+def copy_(value: Any) -> Any:
+    if isinstance(value := definite(value), Array):
+        return Buffer(value.read(), value.is_c_ordered)
+    if isinstance(value, Opaque | Object) and not isinstance(value, List | Dict):
+        raise Refusal(f"jit cannot copy {describe(value)}; copy its arrays")
+    return get_attribute(value, "copy").call([], {}) if isinstance(value, List | Dict) else value

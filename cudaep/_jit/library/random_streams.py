@@ -77,7 +77,7 @@ class GlobalState:
     """What stands for NumPy's global state among the things that a function reads."""
 
     def random(self) -> float:
-        return np.random.random()  # noqa: NPY002
+        return np.random.random()
 
 
 class Entropy:

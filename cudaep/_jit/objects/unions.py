@@ -7,7 +7,7 @@ from typing import Any
 
 from cudaep._jit.objects.arrays import Unknown
 from cudaep._jit.tensors.tensor import Tensor, equal, require
-from cudaep._jit.trace import Raised, Unsettled, current
+from cudaep._jit.trace import Place, Raised, Unsettled, current
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Union:
 
 @dataclass(frozen=True)
 class FirstTrip(Unknown):
-    """What a variable holds before a loop, if the trips give it another type. `loop` tells whose body that is."""
+    """What a variable holds before a loop, if the trips give it another type."""
 
-    loop: object
+    loop: Place
 
 
 def is_alternative(value: Any) -> bool:

@@ -10,7 +10,6 @@ import functools
 import importlib
 import inspect
 import operator
-import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -26,27 +25,17 @@ from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.containers import Columns, Dict, List
 from cudaep._jit.objects.conversion import CONSTANTS, Opaque, as_value
 from cudaep._jit.python import syntax
+from cudaep._jit.python.guards import ITSELF, Inline, Read, Step, has_class, item
 from cudaep._jit.python.statements import Function
 from cudaep._jit.tensors import indexing
 from cudaep._jit.tensors.tensor import INT64_RANGE, Tensor, check_type, complex_of, equal, part_type, require
 from cudaep._jit.trace import Raised, Refusal, current
 
-_LIBRARIES = frozenset({"numpy", "cupy", "scipy", "cupyx", *sys.stdlib_module_names} - {"__main__"})
-_FIXED = ("numpy", "math", "cmath", "itertools", "functools", "operator", "scipy", "copy", "builtins")
-"""The packages whose members are taken not to change."""
+_LIBRARIES = ("numpy", "cupy", "scipy", "math", "cmath", "itertools", "functools", "operator", "copy", "builtins")
+"""The packages whose members are taken not to change, and whose functions are looked up rather than interpreted."""
 
 _MOST_LISTED_INTEGERS = 8
 """A list of up to so many integers may be a shape or some axes, so each is read on its own."""
-
-Step = Callable[[Any], Any]
-
-
-class Read(NamedTuple):
-    """How to get an object from that of an earlier read, and whether the model serves for it."""
-
-    parent: int
-    step: Step
-    guard: Callable[[Any], bool]
 
 
 class Input(NamedTuple):
@@ -97,7 +86,8 @@ def is_device_array(x: Any) -> bool:
 
 
 def _package(x: Any) -> str:
-    name = x.__name__ if isinstance(x, types.ModuleType) else getattr(x, "__module__", None)
+    """The package of a module or a function."""
+    name = x.__name__ if isinstance(x, types.ModuleType) else getattr(x, "__module__", None) if callable(x) else None
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
@@ -115,8 +105,7 @@ class Outside:
 
     def origin(self, parent: Origin, key: Any, step: Step, name: str, is_argument: bool = False) -> Origin:
         """A new read, which holds for any object of the same class."""
-        kind = type(found := step(parent.object))
-        self.reads.append(Read(parent.read, step, lambda x: type(x) is kind))
+        self.reads.append(Read(parent.read, step, has_class(type(found := step(parent.object)))))
         self.objects.append(found)
         return Origin(
             found,
@@ -126,7 +115,7 @@ class Outside:
             parent.position or (key if parent is self.root and is_argument else 0),
         )
 
-    def guard(self, origin: Origin, guard: Callable[[Any], bool]) -> None:
+    def guard(self, origin: Origin, guard: Step) -> None:
         """Replace the guard of a read."""
         self.reads[origin.read - 1] = self.reads[origin.read - 1]._replace(guard=guard)
 
@@ -170,13 +159,10 @@ class Outside:
         if isinstance(x, tuple | list | dict):
             return self._container(origin)
         if isinstance(x, (*CONSTANTS, range, slice)) and not isinstance(x, type):
-            kind = type(x)
-            self.guard(origin, lambda other: type(other) is kind and other == x)
+            self.guard(origin, has_class(type(x), "{x} == {0}", x))
             return as_value(x)
-        if isinstance(x, np.ufunc | types.BuiltinFunctionType | type) or (
-            _package(x) in _LIBRARIES and (callable(x) or _package(x) in (*_FIXED, "cupy"))
-        ):
-            self.guard(origin, functools.partial(operator.is_, x))
+        if isinstance(x, np.ufunc | types.BuiltinFunctionType | type) or _package(x) in _LIBRARIES:
+            self.guard(origin, Inline("{x} is {0}", x))
             return self._of_library(x)
         if isinstance(x, types.FunctionType):
             return self._function(origin)
@@ -201,7 +187,7 @@ class Outside:
         return as_value(found)
 
     def module(self, name: str) -> Any:
-        if name.partition(".")[0] not in (*_FIXED, "cupy"):
+        if name.partition(".")[0] not in _LIBRARIES:
             raise Refusal(f"jit cannot import {name}; import it outside the function")
         return self._of_library(importlib.import_module(name))
 
@@ -212,17 +198,16 @@ class Outside:
                 f"`{origin.name}` is a {kind.__name__}, whose rules are not an array's; convert it with np.asarray"
             )
         dtype, shape, is_c_ordered = x.dtype, self._shape(origin.name, x.shape), x.flags.c_contiguous
-        fixed = [(axis, n) for axis, n in enumerate(shape) if n is not None]
-
-        def fits(other: Any) -> bool:
-            if type(other) is not kind or other.dtype != dtype:
-                return False
-            if (found := other.shape) != shape and (len(found) != len(shape) or any(found[k] != n for k, n in fixed)):
-                return False
-            return len(found) < 2 or not is_c_ordered or other.flags.c_contiguous
-
-        self.guard(origin, fits)
-        buffer = Buffer(self.input(origin, check_type(dtype), shape, _itself), is_c_ordered, born=0)
+        tests = ["{x}.dtype == {0}", *["{x}.flags.c_contiguous"] * (is_c_ordered and len(shape) > 1)]
+        if None in shape:
+            tests += [
+                f"{{x}}.ndim == {len(shape)}",
+                *(f"{{x}}.shape[{k}] == {n}" for k, n in enumerate(shape) if n is not None),
+            ]
+        else:
+            tests.append("{x}.shape == {1}")
+        self.guard(origin, has_class(kind, " and ".join(tests), dtype, shape))
+        buffer = Buffer(self.input(origin, check_type(dtype), shape, ITSELF), is_c_ordered, born=0)
         buffer.name, self.arrays[buffer] = origin.name, origin
         return buffer
 
@@ -234,16 +219,17 @@ class Outside:
 
     def _number(self, origin: Origin) -> Any:
         x, kind, name, history = origin.object, type(origin.object), origin.name, self.history
-        is_constant = name in history.fixed or (kind is int and not INT64_RANGE[0] <= x <= INT64_RANGE[1])
+        is_constant = (name in history.fixed and np.dtype(kind).kind in "biu") or (
+            kind is int and not INT64_RANGE[0] <= x <= INT64_RANGE[1]
+        )
         if kind in (int, bool) and not origin.is_argument:
             # It is likely to be a length, and a constant one makes better code.
             history.integers[name] = x if history.integers.get(name, x) == x else None
             is_constant = is_constant or history.integers[name] is not None
         if is_constant:
-            text = repr(x)
-            self.guard(origin, lambda other: type(other) is kind and repr(other) == text)
+            self.guard(origin, has_class(kind, "{x} == {0}", x))
         elif kind is int:
-            self.guard(origin, lambda other: type(other) is int and INT64_RANGE[0] <= other <= INT64_RANGE[1])
+            self.guard(origin, has_class(int, "{0} <= {x} <= {1}", *INT64_RANGE))
         if is_constant and not (origin.is_argument and np.asarray(x).dtype == np.dtype(kind)):
             return as_value(x)
         number = dataclasses.replace(
@@ -252,37 +238,33 @@ class Outside:
         if not is_constant:
             return number
         with current().builder.inside(current().builder.main):
-            require(equal(number, x) | (x != x), f"the model was made for {name} = {x!r}")
+            require(equal(number, x), f"the model was made for {name} = {x!r}")
         return as_value(x)
 
     def _container(self, origin: Origin) -> Any:
         x, kind = origin.object, type(origin.object)
-        item = kinds.pop() if kind is list and len(kinds := set(map(type, x))) == 1 else None
-        if item in (float, np.float64) or (item is int and len(x) > _MOST_LISTED_INTEGERS):
-            return self._numbers(origin, item)
+        own = kinds.pop() if kind is list and len(kinds := set(map(type, x))) == 1 else None
+        if own in (float, np.float64) or (own is int and len(x) > _MOST_LISTED_INTEGERS):
+            return self._numbers(origin, own)
         keys = list(x) if isinstance(x, dict) else range(len(x))
-        if isinstance(x, dict):
-            self.guard(origin, lambda other: type(other) is kind and list(other) == keys)
-        else:
-            self.guard(origin, lambda other: type(other) is kind and len(other) == len(keys))
+        self.guard(
+            origin, has_class(kind, "list({x}) == {0}" if isinstance(x, dict) else "len({x}) == {1}", keys, len(keys))
+        )
         names = [f"{origin.name}.{key}" for key in getattr(x, "_fields", ())] or [f"{origin.name}[{k!r}]" for k in keys]
-        items = [
-            self.read(origin, k, operator.itemgetter(k), name, origin.is_argument)
-            for k, name in zip(keys, names, strict=True)
-        ]
+        items = [self.read(origin, k, item(k), name, origin.is_argument) for k, name in zip(keys, names, strict=True)]
         if isinstance(x, tuple):
             return containers.rebuilt(x, items)
         return List(tuple(items), born=0) if isinstance(x, list) else Dict(dict(zip(keys, items, strict=True)), born=0)
 
-    def _numbers(self, origin: Origin, item: type) -> List:
-        (count,), dtype = self._shape(origin.name, (len(origin.object),)), INT64 if item is int else FLOAT64
-        self.guard(origin, lambda x: type(x) is list and count in (None, len(x)) and set(map(type, x)) == {item})
-        vector = self.input(origin, dtype, (count,), _itself)
-        return List(Columns(containers.of_vector(vector, item is not np.float64)), born=0)
+    def _numbers(self, origin: Origin, kind: type) -> List:
+        (count,), dtype = self._shape(origin.name, (len(origin.object),)), INT64 if kind is int else FLOAT64
+        self.guard(origin, has_class(list, "{0} in (None, len({x})) and set(map(type, {x})) == {1}", count, {kind}))
+        vector = self.input(origin, dtype, (count,), ITSELF)
+        return List(Columns(containers.of_vector(vector, kind is not np.float64)), born=0)
 
     def _function(self, origin: Origin) -> Function:
         function, code = origin.object, origin.object.__code__
-        self.guard(origin, lambda other: type(other) is types.FunctionType and other.__code__ is code)
+        self.guard(origin, has_class(types.FunctionType, "{x}.__code__ is {0}", code))
         try:
             source = syntax.source_of(function)
         except syntax.SourceError as error:
@@ -302,19 +284,14 @@ class Outside:
         return Function(source, source.node, None, beyond, default)
 
 
-def _itself(x: Any) -> Any:
-    return x
-
-
 def _as_pairs(x: Any) -> Any:
     return x[..., None].view(x.real.dtype)
 
 
 def _free_variable(code: types.CodeType, name: str) -> Step:
     if name in code.co_freevars:
-        position = code.co_freevars.index(name)
-        return lambda function: function.__closure__[position].cell_contents
-    return lambda f: f.__globals__[name] if name in f.__globals__ else f.__builtins__[name]
+        return Inline("{x}.__closure__[{0}].cell_contents", code.co_freevars.index(name))
+    return Inline("({x}.__globals__[{0}] if {0} in {x}.__globals__ else {x}.__builtins__[{0}])", name)
 
 
 @dataclass(frozen=True)
@@ -367,8 +344,6 @@ class _Instance(Opaque):
             # The receiver stays this value, so that its arrays are read once.
             step = lambda x: getattr(x, name).__func__  # noqa: E731
             return _Partial(self.outside.read(origin, name, step, name), (self,), {})
-        if isinstance(origin.object, types.ModuleType) and _package(origin.object) in _LIBRARIES and callable(found):
-            return found
         return self.outside.read(origin, name, operator.attrgetter(name), f"{origin.name}.{name}")
 
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
