@@ -5,7 +5,7 @@ from cudaep._compiler.emit.c.units import translation_units
 from cudaep._compiler.emit.cuda.dialect import MOST_BLOCKS, WORKSPACE_SLOTS
 from cudaep._compiler.lower.costs import Machine
 from cudaep._compiler.lower.values import MOST_REPACKED_BYTES
-from cudaep._compiler.pipeline import Request, infer_rows, translate
+from cudaep._compiler.pipeline import Request, infer_outputs, infer_rows, translate
 from cudaep._compiler.program import Known, Program, SequenceSpec, Spec, TensorSpec
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Spec",
     "TensorSpec",
     "host_target",
+    "infer_outputs",
     "infer_rows",
     "translate",
     "translation_units",

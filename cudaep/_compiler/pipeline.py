@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -32,7 +33,7 @@ from cudaep._compiler.trace.tracer import Tracer
 from cudaep._devices.meter import GPU_LIMIT
 from cudaep._dtypes import INT64, DType
 from cudaep._errors import UncompilableError
-from cudaep._graph import Graph, Node
+from cudaep._graph import Graph, Node, ValueType
 from cudaep._primitives import Datum, Dim, ListSequence, RaggedSequence, StackedSequence, dims
 from cudaep._primitives.backend import using
 
@@ -168,6 +169,24 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
             yield
     finally:
         tracer.builder.release()
+
+
+@np.errstate(all="ignore")
+def infer_outputs(graph: Graph, specs: Sequence[Spec]) -> list[ValueType | None]:
+    """The types of a graph's outputs for any inputs of these types, or None for one that is not sure to be a tensor."""
+    tracer = Tracer(lambda _: False, GPU_LIMIT)
+    inputs = _Inputs(tracer, collections.defaultdict(lambda: 1))
+    with _tracing(tracer):
+        try:
+            results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs)))
+        except (UncompilableError, RecursionError):
+            results = None
+        return [
+            ValueType(dtype=x.dtype, shape=tuple(n if isinstance(n, int) else None for n in x.shape))
+            if isinstance(x, Op)
+            else None
+            for x in results or [None] * len(graph.outputs)
+        ]
 
 
 def infer_rows(node: Node, specs: Sequence[Spec], *vaguer: Sequence[Spec]) -> list[tuple[DType, tuple[int, ...]]]:
