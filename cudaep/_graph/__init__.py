@@ -2,7 +2,7 @@
 
 from cudaep._errors import printable
 from cudaep._graph.declared import NodeArg, node_arg
-from cudaep._graph.external import Bundle
+from cudaep._graph.external import Bundle, Parts
 from cudaep._graph.loader import ModelLike, load
 from cudaep._graph.model import MAP, Conversion, Fused, Graph, Map, Model, Node, Value, ValueType, Watch
 from cudaep._graph.names import plural
@@ -18,6 +18,7 @@ __all__ = [
     "ModelLike",
     "Node",
     "NodeArg",
+    "Parts",
     "Value",
     "ValueType",
     "Watch",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import mmap
 import os
 import sys
@@ -170,6 +171,23 @@ class _InMemory(ExternalData):
         return np.frombuffer(data, UINT8)
 
 
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A model apart from its weights, which are the `arrays` that its tensors refer to by location.
+
+    Nothing changes either, and a session made of it shares the arrays. Some may lie in the `mapped` files.
+    """
+
+    source: str
+    proto: onnx.ModelProto
+    arrays: Mapping[str, HostArray]
+    mapped: Sequence[MappedFile] = ()
+
+    def read(self) -> tuple[onnx.ModelProto, ExternalData]:
+        mapped = {Path(str(k)): file for k, file in enumerate(self.mapped)}
+        return copy.deepcopy(self.proto), ExternalData(None, decoded=self.arrays, mapped=mapped)
+
+
 class Stored:
     """A loaded model in the form from which it can be written out as ONNX again.
 
@@ -196,22 +214,26 @@ class Stored:
         for array in self.arrays.values():
             places = ((x, array.ctypes.data - x.contents.ctypes.data) for x in self._mapped)
             found = [(x.identity, offset) for x, offset in places if 0 <= offset < x.contents.size]
-            yield repr(found).encode() if found else _raw(array)
+            yield repr(found).encode() if found else raw_bytes(array)
 
-    def bundle(self, source: str) -> Bundle:
+    def parts(self, source: str) -> Parts:
         self.require_unchanged()
         try:
-            is_readable = onnx.ModelProto.FromString(self._onnx).HasField("graph")
+            proto = onnx.ModelProto.FromString(self._onnx)
         except DecodeError:
-            is_readable = False
-        if not is_readable:
+            proto = onnx.ModelProto()
+        if not proto.HasField("graph"):
             raise UnsupportedError(
                 f"{source} cannot be stored: even without its weights it is too large or too deeply nested for protobuf"
             )
-        return Bundle(source, self._onnx, {name: _raw(array) for name, array in self.arrays.items()})
+        return Parts(source, proto, self.arrays, self._mapped)
+
+    def bundle(self, source: str) -> Bundle:
+        arrays = self.parts(source).arrays
+        return Bundle(source, self._onnx, {name: raw_bytes(array) for name, array in arrays.items()})
 
 
-def _raw(array: HostArray) -> memoryview:
+def raw_bytes(array: HostArray) -> memoryview:
     """An array's bytes as `raw_data` holds them. For all but the narrow types, that is its own memory."""
     if array.dtype in NARROW or sys.byteorder == "big":
         return memoryview(onnx.numpy_helper.from_array(array).raw_data)

@@ -9,18 +9,20 @@ import io
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from cudaep._dtypes import HostArray
+from cudaep._dtypes import NUMBERS, HostArray
 from cudaep._errors import ModelError, UnsupportedError
 from cudaep._graph import tensors, wire
 from cudaep._graph.builder import GraphBuilder
-from cudaep._graph.external import LFS_POINTER, Bundle, ExternalData, Stored, is_lfs_pointer
+from cudaep._graph.external import LFS_POINTER, Bundle, ExternalData, Parts, Stored, is_lfs_pointer
 from cudaep._graph.model import Model
 from cudaep._graph.names import text
 
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
     import onnx_ir
 
 ModelLike: TypeAlias = (
-    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto | onnx_ir.Model"
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto | onnx_ir.Model | Parts"
 )
 
 BINARY = "protobuf"
@@ -44,12 +46,15 @@ _LEAST_LARGE_BYTES = 1 << 20
 _MOST_QUOTED = 300
 """The most characters shown of a parser's complaint, which may quote a line of weights."""
 
+_SERIALIZING = threading.RLock()
+"""Held while a caller's IR model is changed for the time that it takes to serialise it."""
+
 
 def load(model: ModelLike | Bundle) -> Model:
     """Load a path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`, which is left as it was."""
-    source = model.source if isinstance(model, Bundle) else _source_name(model)
+    source = model.source if isinstance(model, Bundle | Parts) else _source_name(model)
     try:
-        proto, external = model.read() if isinstance(model, Bundle) else _read(model)
+        proto, external = model.read() if isinstance(model, Bundle | Parts) else _read(model)
         if proto is model:
             proto = copy.deepcopy(proto)
         proto.ClearField("training_info")
@@ -167,19 +172,9 @@ def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
         raise ModelError(
             f"expected a path, bytes, a binary file, a ModelProto or an onnx_ir.Model but found {type(model).__name__}"
         )
-    tensors = list(_ir_tensors(model))
-    names = [tensor.name for tensor in tensors]
-    try:
-        proto = onnx_ir.serde.serialize_model(model)
-    except Exception as error:  # Lazy tensors run the caller's code, which may raise anything.
-        raise ModelError(f"onnx_ir cannot serialise the model: {error}") from error
-    finally:
-        # Serialising renames each initializer's tensor after its value.
-        for tensor, name in zip(tensors, names, strict=True):
-            if tensor.name != name:
-                tensor.name = name
+    proto, arrays = serialized(model)
     folders: dict[str, Path] = {}
-    for tensor in tensors:
+    for tensor in _ir_tensors(model):
         if isinstance(tensor, onnx_ir.ExternalTensor) and tensor.base_dir:
             location, folder = os.fspath(tensor.location), Path(tensor.base_dir)
             if folders.setdefault(location, folder) != folder:
@@ -187,7 +182,42 @@ def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
                     f"expected one external data file '{location}' but found it in {folders[location]} and in "
                     f"{folder}; load the tensors first with onnx_ir.external_data.load_to_model"
                 )
-    return proto, ExternalData(None, folders)
+    return proto, ExternalData(None, folders, arrays)
+
+
+def serialized(model: onnx_ir.Model) -> tuple[onnx.ModelProto, dict[str, HostArray]]:
+    """An IR model's proto, and by location the large initializers that it only refers to. They are not copied."""
+    import onnx_ir
+
+    arrays: dict[str, HostArray] = {}
+    with _SERIALIZING, contextlib.ExitStack() as undo:
+        # Serialising renames each initializer's tensor after its value.
+        for tensor in _ir_tensors(model):
+            undo.callback(_rename, tensor, tensor.name)
+        try:
+            for value in (x for graph in model.graphs() for x in graph.initializers.values()):
+                if (array := _large_array(tensor := value.const_value)) is not None:
+                    arrays[location := f"cudaep-array-{len(arrays)}"] = array
+                    undo.callback(setattr, value, "const_value", tensor)
+                    dtype, shape = onnx_ir.DataType.from_numpy(array.dtype), onnx_ir.Shape(array.shape)
+                    value.const_value = onnx_ir.ExternalTensor(location, None, None, dtype, shape=shape, name="")
+            return onnx_ir.serde.serialize_model(model), arrays
+        except Exception as error:  # Lazy tensors run the caller's code, which may raise anything.
+            raise ModelError(f"onnx_ir cannot serialise the model: {error}") from error
+
+
+def _rename(tensor: Any, name: str | None) -> None:
+    if tensor.name != name:
+        tensor.name = name
+
+
+def _large_array(tensor: Any) -> HostArray | None:
+    """A read-only view of an IR tensor's memory, if it is a large array of numbers."""
+    if type(tensor) is not sys.modules["onnx_ir"].Tensor or not isinstance(tensor.raw, np.ndarray):
+        return None
+    array = tensor.numpy()
+    is_usable = array.nbytes >= _LEAST_LARGE_BYTES and array.dtype in NUMBERS and array.shape == tensor.shape.numpy()
+    return tensors.frozen(array.view(np.ndarray)) if is_usable else None
 
 
 def _ir_tensors(model: onnx_ir.Model) -> Iterator[Any]:

@@ -29,7 +29,7 @@ from cudaep._dtypes import (
 )
 from cudaep._errors import Error, ModelError, UnsupportedError
 from cudaep._graph.declared import element_type, value_type
-from cudaep._graph.external import ExternalData
+from cudaep._graph.external import ExternalData, Parts, raw_bytes
 from cudaep._graph.names import text
 from cudaep._graph.nibbles import NIBBLE_TYPES, Nibbles
 
@@ -173,8 +173,21 @@ def extract_weights(proto: onnx.ModelProto, external: ExternalData) -> dict[str,
         except Error:  # The builder will say so, and knows where.
             continue
         arrays[location] = stored.data if isinstance(stored, Nibbles) else stored
-        _refer(tensor, location)
+        refer(tensor, location)
     return arrays
+
+
+def with_weights(parts: Parts) -> onnx.ModelProto:
+    """A model with a copy of its weights inside."""
+    for file in parts.mapped:
+        file.require_unchanged()
+    proto, _ = parts.read()
+    for tensor in every_tensor(proto.graph, *proto.functions):
+        if (array := parts.arrays.get(ExternalData.location(tensor))) is not None:
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+            tensor.raw_data = bytes(raw_bytes(array))
+    return proto
 
 
 def every_tensor(*graphs: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
@@ -201,7 +214,8 @@ def every_tensor(*graphs: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx
         yield from (tensor.values, tensor.indices)
 
 
-def _refer(tensor: onnx.TensorProto, location: str) -> None:
+def refer(tensor: onnx.TensorProto, location: str) -> None:
+    """Replace a tensor's data with a reference."""
     for name in ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "external_data"):
         tensor.ClearField(name)
     tensor.data_location = tensor.EXTERNAL
