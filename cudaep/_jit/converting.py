@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-import cudaep._jit.library  # noqa: F401
+import cudaep._jit.library
+import cudaep._jit.python.sessions  # noqa: F401
 from cudaep._building.dead_code import subgraphs
 from cudaep._errors import RunError, UnsupportedError
 from cudaep._jit.python import syntax

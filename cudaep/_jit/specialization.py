@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from cudaep._building import inlining
 from cudaep._devices import asnumpy
 from cudaep._errors import Error, FeedError
 from cudaep._jit.converting import convert
@@ -56,7 +57,7 @@ class Specialization:
         self._model = trace.builder.model(root[0].__name__, results.outputs)
         self.variables = ShownVariables(trace.shown, self._model.graph)
         self._places, self._checks = trace.places, {node.name: found for node, found in trace.checks.items()}
-        self.session = InferenceSession(self._model, **options)
+        self.session = InferenceSession(inlining.linked(self._model), **options)
         is_for_device = outside.uses_cupy or any(is_device_array(objects[k]) for k in self._arrays)
         self._goes_to_host = not is_for_device and self.session.device != "cpu"
         expect_changes(self.session, self.feeds(objects, may_draw=False))
@@ -146,6 +147,8 @@ class Specialization:
         place, problem = self._checks.get(found["name"], (self._places[found["label"]], None))
         trips = re.sub(r"'[^']*/", "'", found["trips"])
         rest = self.variables.renamed(text[found.end() :]) if problem is None else f": {problem}"
+        if inner := found["name"].partition("/")[2]:
+            rest = f": in the called model's node '{inner}'{rest}"
         return type(error)(place.message(f"{text[: found.start()]}{trips[2:]}{rest}".removeprefix(": ")))
 
     def onnx(self) -> onnx.ModelProto:
@@ -153,7 +156,7 @@ class Specialization:
         model = self._model.clone()
         captured = [name for name, x in self.inputs.items() if x.is_captured and not x.is_drawn]
         model.graph.inputs[:] = [x for x in model.graph.inputs if x.name not in captured]
-        return ir.to_proto(portable(model))
+        return inlining.inlined(portable(model))
 
 
 def _without_drawing(wanted: Input, objects: Sequence[Any]) -> Any:

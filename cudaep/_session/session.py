@@ -14,7 +14,7 @@ from cudaep._devices import Counters, open_device
 from cudaep._devices.forking import cached_property
 from cudaep._errors import FeedError
 from cudaep._execution import LAUNCHES, TIERS, Executor, Raw, Run, RunLock, for_caller
-from cudaep._graph import Graph, ModelLike, NodeArg, load, node_arg
+from cudaep._graph import Graph, Model, ModelLike, NodeArg, load, node_arg
 from cudaep._session import pickling
 from cudaep._session.binding import bind_outputs
 from cudaep._session.feeds import Feeds, quoted
@@ -261,6 +261,10 @@ class InferenceSession:
 def lock_of(session: InferenceSession) -> RunLock:
     """A session's device with its lock, for the parts of cudaep that work beside the session."""
     return session._executor.lock
+
+
+def model_of(session: InferenceSession) -> Model:
+    return session._model
 
 
 def waiting_passes(session: InferenceSession) -> int:

@@ -20,7 +20,7 @@ import numpy as np
 import onnx_ir as ir
 
 from cudaep._dtypes import FLOAT64, INT64, DType
-from cudaep._jit.library.registry import call, implements
+from cudaep._jit.library.registry import FUNCTIONS, call, implements
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.containers import Columns, Dict, List
@@ -88,8 +88,11 @@ class Origin:
     position: int = 0
 
 
-READERS: dict[type, Callable[[Outside, Origin], Any]] = {}
-"""How to make a value of an object of another class. It may add guards and inputs."""
+READERS: dict[type | str, Callable[[Outside, Origin], Any]] = {}
+"""How to make a value of an object of another class. It may add guards and inputs.
+
+A class that is not to be imported is given by its full name.
+"""
 
 
 def is_device_array(x: Any) -> bool:
@@ -165,7 +168,8 @@ class Outside:
             return self._array(origin)
         if isinstance(x, np.number | np.bool_) or type(x) in (bool, int, float, complex):
             return self._number(origin)
-        if reader := next((READERS[kind] for kind in type(x).__mro__ if kind in READERS), None):
+        keys = (key for kind in type(x).__mro__ for key in (kind, f"{kind.__module__}.{kind.__qualname__}"))
+        if reader := next((READERS[key] for key in keys if key in READERS), None):
             return reader(self, origin)
         if isinstance(x, tuple | list | dict):
             return self._container(origin)
@@ -178,6 +182,9 @@ class Outside:
         ):
             self.guard(origin, functools.partial(operator.is_, x))
             return self._of_library(x)
+        if isinstance(x, types.FunctionType) and x in FUNCTIONS:
+            self.guard(origin, functools.partial(operator.is_, x))
+            return x
         if isinstance(x, types.FunctionType):
             return self._function(origin)
         return _Instance(self, origin)
