@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -11,6 +12,18 @@ from tests.devices.ptxas import assert_fits
 DEVICES = os.environ.get("CUDAEP_TEST_DEVICES", "cpu,sim").split(",")
 ARCHITECTURES = os.environ.get("CUDAEP_TEST_ARCHITECTURES", "sm_80").split(",")
 """For generated source. It is the same for every GPU, and later ones can do all that the oldest can."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected stays to the end, so the garbage collector need not go through it again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

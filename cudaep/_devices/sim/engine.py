@@ -36,6 +36,17 @@ ENGINE_FLAGS = (
     "-U_FORTIFY_SOURCE",
     *(("-fcf-protection=none",) if toolchain.IS_X86 else ()),
 )
+_HOOK_FLAGS = (*_COMMON_FLAGS, "-O2")
+_ACCESSES = [f"{kind}{access}" for kind in ("", "unaligned_", "volatile_") for access in ("read", "write")]
+_HOOKS = (
+    *(f"__tsan_{access}{size}" for access in _ACCESSES for size in (1, 2, 4, 8, 16)),
+    *(
+        f"__tsan_{name}"
+        for name in ("read_range", "write_range", "init", "func_entry", "func_exit", "memset", "memcpy")
+    ),
+    "__ubsan_handle_out_of_bounds",
+    "__ubsan_handle_type_mismatch_v1_abort",
+)
 _MODULE_FLAGS = (
     *_COMMON_FLAGS,
     # Half the compile time of -O1, and no slower to run: the checks on loads and stores dominate.
@@ -52,17 +63,18 @@ _MODULE_FLAGS = (
     "-ffunction-sections",
     "-fdata-sections",
     "-Wl,--gc-sections",
-    # The prelude stands in for the sanitisers' libraries.
+    # The hooks stand in for the sanitisers' libraries.
+    "-Wl" + "".join(f",--wrap={name}" for name in _HOOKS),
+    "-fno-plt",
+    # Every process has the C library, and reading it takes the linker a tenth of the build.
     "-nostdlib",
     "-lm",
-    "-lc",
     "-lgcc",
 )
 _ALIGNMENT_FLAGS = (
     "-fsanitize=alignment",
-    # The prelude's handler never returns. A compiler that knows this drops repeated checks, and builds sooner.
+    # The hook never returns. A compiler that knows this drops repeated checks, and builds sooner.
     "-fno-sanitize-recover=alignment",
-    "-Wl,--defsym=__ubsan_handle_type_mismatch_v1_abort=__ubsan_handle_type_mismatch_v1",
 )
 
 _DYNAMIC_SHARED = re.compile(r"\bextern\s+(?:__align__\(\d+\)\s+)?__shared__\b([^;\[]*\[\s*\])")
@@ -110,6 +122,13 @@ def _text(*files: str) -> str:
     return "".join(Path(__file__).with_name(file).read_text(encoding="utf-8") for file in files)
 
 
+@functools.cache
+def _load_hooks() -> ctypes.CDLL:
+    """Globally, so that modules find the hooks without a path, which would tie them to one cache."""
+    library = toolchain.load_library(toolchain.CXX, _text("abi.h", "hooks.cpp"), _HOOK_FLAGS)
+    return ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
+
+
 def load_kernels(source: str, names: Sequence[str]) -> list[Compiled]:
     defined = kernel_names(source)
     if missing := [name for name in names if name not in defined]:
@@ -133,6 +152,7 @@ def _compile(source: str, names: Sequence[str]) -> dict[str, Compiled]:
     unit = f'{_text("abi.h", "prelude.h")}#line 1 "kernel.cu"\n{text}\n{exports}{dynamic}'
     # This check slows the build, and only a type of the source's own needs it.
     alignment = _ALIGNMENT_FLAGS if "alignas" in source or "__align__" in source else ()
+    _load_hooks()
     library = toolchain.load_library(toolchain.CXX, unit, [*_MODULE_FLAGS, *alignment])
     shared_bytes = _shared_bytes(Path(library._name)) - (limits.SHARED_BYTES if has_dynamic else 0)
     if shared_bytes > limits.HARMLESS_SHARED_BYTES and (half := len(names) // 2):

@@ -1,10 +1,8 @@
 // CUDA's vocabulary for the host's C++ compiler. It includes no header, because NVRTC has none either.
 //
-// A module is compiled with the thread sanitiser's instrumentation but not linked with its library. The calls that
-// the compiler puts before each load and store land here instead, and are checked against the live allocations.
+// What need not be inlined is in hooks.cpp, which is compiled once for all modules.
 
 #define SIM_UNCHECKED __attribute__((no_sanitize("thread"), noinline))
-#define SIM_HOOK extern "C" __attribute__((no_sanitize("thread"), noinline, used))
 #define SIM_INLINE static inline __attribute__((always_inline))
 
 // The linker's marks. All that starts as zero is `__shared__`, so the engine can poison it before each block.
@@ -12,30 +10,27 @@ extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_star
 
 namespace sim {
 
-__attribute__((section(".data"))) static Engine *engine;
+// These are in hooks.cpp.
+#pragma GCC visibility push(default)
+inline namespace cudaep_hooks {
+
+extern Engine *engine;
 
 // These are constant for any one thread, which lets the compiler keep them in registers.
-SIM_UNCHECKED __attribute__((const)) static unsigned thread() { return engine->thread; }
-SIM_UNCHECKED __attribute__((const)) static unsigned block() { return engine->block; }
-SIM_UNCHECKED __attribute__((const)) static unsigned blocks() { return engine->blocks; }
-SIM_UNCHECKED __attribute__((const)) static unsigned threads() { return engine->threads; }
+__attribute__((const)) unsigned thread(), block(), blocks(), threads();
 
-SIM_UNCHECKED static void barrier(Site site) { engine->wait(site); }
-SIM_UNCHECKED static void sleep() { engine->sleep(); }
-SIM_UNCHECKED static void arrive() { engine->arrived = true; }
+void barrier(Site site);
+void sleep();
+void arrive();
+unsigned long long shuffle_bits(Site site, unsigned mask, unsigned long long bits, unsigned lane);
+void require_aligned(const void *vector, Address size);
+
+}  // namespace cudaep_hooks
+#pragma GCC visibility pop
 
 // No time passes here, so the clock counts its own readings.
 __attribute__((section(".data"))) static long long readings;
 SIM_UNCHECKED static long long clock() { return ++readings; }
-
-SIM_UNCHECKED static unsigned long long shuffle_bits(Site site, unsigned mask, unsigned long long bits, unsigned lane) {
-  if (mask != 0xffffffffu) engine->fail("shuffles with the partial mask %#x are not simulated", mask);
-  return engine->shuffle(-site, bits, lane);
-}
-
-SIM_UNCHECKED static void require_aligned(const void *vector, Address size) {
-  if ((Address)vector % size) engine->fail("misaligned access of %lu bytes at %p", size, vector);
-}
 
 template <typename To, typename From>
 SIM_INLINE To reinterpret(From value) {
@@ -129,62 +124,6 @@ struct Entry<kernel, void (*)(P...)> {
 
 #define SIM_EXPORT(name) \
   extern "C" __attribute__((visibility("default"))) const sim::Kernel sim_kernel_##name = sim::Entry<name>::describe();
-
-// Loads and stores.
-
-#define SIM_CHECK(pointer, size, alignment, write)                                                        \
-  const sim::Address address = (sim::Address)pointer;                                                     \
-  sim::Span *span = &sim::engine->spans[(sim::Address)__builtin_return_address(0) / 4 % sim::kSites];     \
-  if (address < span->start || address >= span->end || span->end - address < size || address % alignment) \
-    sim::engine->admit(span, address, size, alignment, write);                                            \
-  if (write && span->global) sim::engine->idleness = 0;
-
-// A 16-byte access may be a struct of two 8-byte members. Vectors check their own alignment.
-#define SIM_ACCESS(size, alignment)                                                                      \
-  SIM_HOOK void __tsan_read##size(void *pointer) { SIM_CHECK(pointer, size, alignment, false) }          \
-  SIM_HOOK void __tsan_write##size(void *pointer) { SIM_CHECK(pointer, size, alignment, true) }          \
-  SIM_HOOK void __tsan_unaligned_read##size(void *pointer) { SIM_CHECK(pointer, size, 1, false) }        \
-  SIM_HOOK void __tsan_unaligned_write##size(void *pointer) { SIM_CHECK(pointer, size, 1, true) }        \
-  SIM_HOOK void __tsan_volatile_write##size(void *pointer) { SIM_CHECK(pointer, size, alignment, true) } \
-  SIM_HOOK void __tsan_volatile_read##size(void *pointer) {                                              \
-    SIM_CHECK(pointer, size, alignment, false)                                                           \
-    if (span->global) sim::engine->poll();                                                               \
-  }
-SIM_ACCESS(1, 1) SIM_ACCESS(2, 2) SIM_ACCESS(4, 4) SIM_ACCESS(8, 8) SIM_ACCESS(16, 8)
-SIM_HOOK void __tsan_read_range(void *pointer, long size) { SIM_CHECK(pointer, (sim::Address)size, 1, false) }
-SIM_HOOK void __tsan_write_range(void *pointer, long size) { SIM_CHECK(pointer, (sim::Address)size, 1, true) }
-SIM_HOOK void __tsan_init() {}
-
-#ifdef __clang__
-SIM_HOOK void __tsan_func_entry(void *) {}
-SIM_HOOK void __tsan_func_exit() {}
-SIM_HOOK void *__tsan_memset(void *to, int value, unsigned long size) {
-  __tsan_write_range(to, size);
-  for (unsigned long i = 0; i < size; ++i) static_cast<volatile char *>(to)[i] = value;
-  return to;
-}
-SIM_HOOK void *__tsan_memcpy(void *to, const void *from, unsigned long size) {
-  __tsan_read_range(const_cast<void *>(from), size);
-  __tsan_write_range(to, size);
-  for (unsigned long i = 0; i < size; ++i) static_cast<volatile char *>(to)[i] = static_cast<const char *>(from)[i];
-  return to;
-}
-#endif
-
-// An index beyond a local or `__shared__` array, whose neighbours are valid memory.
-SIM_HOOK void __ubsan_handle_out_of_bounds(void *place, void *index) {
-  struct Place { const char *file; unsigned line; };
-  const unsigned line = static_cast<Place *>(place)->line;
-  sim::engine->fail("index %ld is out of bounds for the array at line %u", (long)index, line);
-}
-
-// Only the compiler knows that a struct is `alignas(16)`, and a GPU's would move it in one access of that width.
-SIM_HOOK void __ubsan_handle_type_mismatch_v1(void *place, void *pointer) {
-  struct Place { const char *file; unsigned line, column; const void *type; unsigned char log_alignment, kind; };
-  const Place &at = *static_cast<Place *>(place);
-  const char *access = at.kind == 0 ? "read" : at.kind == 1 ? "write" : "access";
-  sim::engine->fail("misaligned %s of %d bytes at %p, at line %u", access, 1 << at.log_alignment, pointer, at.line);
-}
 
 // The language.
 
