@@ -1,11 +1,12 @@
 """The work of lowering and emitting, counted in Python calls, grows in step with the model."""
 
+import cProfile
 import itertools
-import sys
 
 import numpy as np
 import pytest
 
+from cudaep._compiler import emit, lower
 from cudaep._compiler.lower import memory
 from cudaep._compiler.lower.expressions import ALIGNMENT, Buffer
 from cudaep._compiler.lower.liveness import LiveRange
@@ -58,19 +59,13 @@ def test_a_long_chain_of_concatenations_needs_no_deep_recursion():
 
 def _calls(model, feeds, strategy):
     """The calls that are made from lower/ and emit/, and the turns of their generators."""
-    count = 0
-
-    def note(frame, event, _):
-        nonlocal count
-        count += event in ("call", "c_call") and frame.f_globals["__name__"].startswith(packages)
-
-    packages, earlier = ("cudaep._compiler.lower", "cudaep._compiler.emit"), sys.getprofile()
-    sys.setprofile(note)
-    try:
+    with cProfile.Profile() as profile:
         translated(model, feeds, strategy)
-    finally:
-        sys.setprofile(earlier)
-    return count
+    folders = tuple(package.__path__[0] for package in (lower, emit))
+    # A built-in function has a name in place of code, and counts for its caller.
+    ours = [x for x in profile.getstats() if getattr(x.code, "co_filename", "").startswith(folders)]
+    built_in = [call for x in ours for call in x.calls or () if isinstance(call.code, str)]
+    return sum(x.callcount for x in ours + built_in)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +73,8 @@ def _calls(model, feeds, strategy):
     [(_carried, "c"), (_carried, "block"), (_layers, "grid"), (_layers, "staged"), (_branches, "grid"), (_caches, "c")],
 )
 def test_five_times_the_model_takes_about_five_times_the_calls(build, strategy):
-    small, large = (_calls(*build(count), strategy) for count in (60, 300))
-    assert 4 * small < large < 6 * small
+    small, large = (_calls(*build(count), strategy) for count in (30, 150))
+    assert 4 * small < large < 5.5 * small
 
 
 def test_buffers_get_the_lowest_offsets_that_are_free():

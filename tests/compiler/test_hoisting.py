@@ -6,6 +6,7 @@ import pytest
 import cudaep
 from cudaep._compiler.lower import statements
 from tests.compiler.support import assert_agrees, assert_close, in_loops, noise, planned
+from tests.compiler.turns import launches_in_turn
 from tests.session.support import assert_fails, parse, run
 
 # Each gives the scalar `work`, by way of a tensor with the square of `column`'s elements.
@@ -45,7 +46,7 @@ def _feeds(is_reached, size):
     return {"n": 3, "m": 2 * is_reached, "go": is_reached, "column": noise(size, 1), "x": np.float32(0.5)}
 
 
-@pytest.mark.parametrize("place", PLACES)
+@launches_in_turn("place", PLACES)
 def test_work_that_is_not_reached_needs_no_memory(compiled, place):
     model = _model(place, OUTER_PRODUCT)
     session = compiled(model)
@@ -87,16 +88,16 @@ def test_invariant_work_is_done_once(place):
     assert (bool(once), each_trip) == (place.startswith("varying"), 0)
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        "u = MatMul(square, a)",
-        "at = Reshape(i, corner)  row = Slice(a, start, stop)  new = ScatterND(square, at, row)  u = Add(a, new)",
-        "longer = Concat<axis = 0>(square, a)  top = ReduceMax(longer)  u = Mul(a, top)",
-        "u = Identity(square)",
-    ],
-    ids=["read", "updated", "appended to", "carried"],
-)
+USES = {
+    "read": "u = MatMul(square, a)",
+    "updated": """at = Reshape(i, corner)  row = Slice(a, start, stop)
+                  new = ScatterND(square, at, row)  u = Add(a, new)""",
+    "appended to": "longer = Concat<axis = 0>(square, a)  top = ReduceMax(longer)  u = Mul(a, top)",
+    "carried": "u = Identity(square)",
+}
+
+
+@launches_in_turn("use", USES)
 def test_work_done_on_first_arrival_outlasts_other_trips_and_is_redone_for_the_next_entry(compiled, use):
     """`square` depends on the outer trip. The inner loop needs it on its trips 1 and 3, and does other work between."""
     model = parse(
@@ -105,7 +106,7 @@ def test_work_done_on_first_arrival_outlasts_other_trips_and_is_redone_for_the_n
             turned = Cos(v)
             q = Loop(five, , p) <body = g (int64 i, bool c, a) => (c, b) {{
               rest = Mod(i, two)  odd = Cast<to = 9>(rest)
-              chosen = If(odd) <then_branch = t () => (u) {{ square = MatMul(v, v)  {use} }},
+              chosen = If(odd) <then_branch = t () => (u) {{ square = MatMul(v, v)  {USES[use]} }},
                                 else_branch = e () => (o) {{ other = MatMul(a, a)  o = MatMul(other, v) }}>
               b = Tanh(chosen)
             }}>

@@ -9,6 +9,7 @@ from cudaep._dtypes import FLOAT32, INT64
 from cudaep._graph import load
 from cudaep._primitives import dims
 from tests.compiler.support import assert_agrees, noise
+from tests.compiler.turns import launches_in_turn
 from tests.session.support import assert_fails, assert_same, parse, run
 
 LAYERS = {
@@ -61,18 +62,12 @@ def test_the_source_is_linear_in_the_layers(kind, build, strategy):
     assert twice_as_many < 2.2 * few
 
 
-@pytest.mark.parametrize(
-    ("build", "kind", "depth"),
-    [
-        (_before_a_loop, "ceil_pool", 6),
-        (_before_a_loop, "same_conv", 8),
-        (_before_a_loop, "difference", 8),
-        (_before_a_loop, "padded_by_data", 5),
-        (_on_a_growing_value, "crop", 6),
-    ],
-)
-def test_deep_sizes_are_right_at_every_length(compiled, build, kind, depth):
-    model = build(kind, depth)
+DEPTHS = {"ceil_pool": 6, "same_conv": 8, "difference": 8, "padded_by_data": 5, "crop": 6}
+
+
+@launches_in_turn("kind", DEPTHS)
+def test_deep_sizes_are_right_at_every_length(compiled, kind):
+    model = (_on_a_growing_value if kind == "crop" else _before_a_loop)(kind, DEPTHS[kind])
     session, name = compiled(model), model.graph.input[1].name
     for length in (300, 511, 514):
         assert_agrees(session, model, {"n": 2, name: noise(1, 4, length), "pads": PADS})
