@@ -1,22 +1,20 @@
 import gc
 import os
-import re
 import uuid
-import zlib
 from pathlib import Path
 
 import pytest
 
 from cudaep._devices.sim import SimRuntime
 from cudaep._execution import program_files
+from tests.devices import sampling
 from tests.devices.ptxas import assert_fits
 
 DEVICES = os.environ.get("CUDAEP_TEST_DEVICES", "cpu,sim").split(",")
 ARCHITECTURES = os.environ.get("CUDAEP_TEST_ARCHITECTURES", "sm_80").split(",")
 """For generated source. It is the same for every GPU, and later ones can do all that the oldest can."""
 
-_PERSISTENT = re.compile(r"(?<=[\[-])(block|grid)(?=[\]-])")
-_LEFT_TO_TWIN = pytest.StashKey[str]()
+_HAS_DEPUTY = pytest.StashKey[str]()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -41,15 +39,8 @@ def short_collections():
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Of two tests that differ only in "block" and "grid", NVRTC checks one: their programs are much alike."""
-    twins = {}
-    for item in items:
-        if len(launches := _PERSISTENT.findall(item.name)) == 1:
-            twins.setdefault(_PERSISTENT.sub("", item.nodeid), {})[launches[0]] = item
-    for name, pair in twins.items():
-        if len(pair) == 2:
-            launch = sorted(pair)[zlib.crc32(name.encode()) % 2]
-            pair[launch].stash[_LEFT_TO_TWIN] = f"#define LAUNCH_{launch.upper()} "
+    for item, launch in sampling.with_deputies(items):
+        item.stash[_HAS_DEPUTY] = launch
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -74,7 +65,7 @@ def own_programs():
 
 @pytest.fixture(autouse=True)
 def generated_cuda_fits_a_gpu(monkeypatch, request):
-    """Whatever source a test generates for the simulator must also pass the real compiler."""
+    """The source that a test generates for the simulator must also pass the real compiler."""
     sources, load = {}, SimRuntime.load
 
     def recording(runtime, source, names):
@@ -86,9 +77,8 @@ def generated_cuda_fits_a_gpu(monkeypatch, request):
         patch.setattr(SimRuntime, "load", recording)
         yield
     monkeypatch.undo()  # The test may have broken the cache or the compilers on purpose.
-    left = request.node.stash.get(_LEFT_TO_TWIN, None)
     for source in sources:
-        if not (left and left in source):
+        if sampling.needs_check(source, request.node.stash.get(_HAS_DEPUTY, None)):
             assert_fits(source, ARCHITECTURES)
 
 

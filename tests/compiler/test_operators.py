@@ -10,6 +10,7 @@ import pytest
 
 import cudaep
 from tests.compiler.support import assert_agrees, assert_close, noise
+from tests.compiler.turns import launches_in_turn
 from tests.conftest import DEVICES
 from tests.ops import node_cases
 from tests.session.support import parse, run
@@ -66,8 +67,7 @@ _CONSTANTS = {
 }
 
 
-@pytest.mark.parametrize("name", _BODIES)
-def test_operator_in_a_body(compiled, name):
+def _assert_right_in_a_body(compiled, name):
     model = parse(
         f"""(int64 n, float[6,40] first, float[0] none) => (float[6,40] last, float[K] results) {{
           last, results = Loop(n, , first, none) <body = g (int64 i, bool c, old, seen) => (c, new, more) {{
@@ -78,6 +78,20 @@ def test_operator_in_a_body(compiled, name):
         **_CONSTANTS,
     )
     assert_agrees(compiled(model), model, {"n": 3, "first": noise(6, 40), "none": noise(0)})
+
+
+_COMPOSED = ["Conv", "LSTM", "GRU", "Einsum", "Resize", "TopK by reductions"]
+"""These become products, reductions and gathers, which other tests run under every strategy."""
+
+
+@launches_in_turn("name", _COMPOSED)
+def test_composed_operator_in_a_body(compiled, name):
+    _assert_right_in_a_body(compiled, name)
+
+
+@pytest.mark.parametrize("name", [name for name in _BODIES if name not in _COMPOSED])
+def test_operator_in_a_body(compiled, name):
+    _assert_right_in_a_body(compiled, name)
 
 
 def test_seeded_draws_are_the_eager_tier_s_and_differ_from_trip_to_trip_and_run_to_run(compiled):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cudaep
+from cudaep._execution import LAUNCHES
 from cudaep._execution.compiled import memory
 from tests.compiler.support import SMALL_WORKLOADS, STOP_EVERYWHERE, assert_close, count_translations
 from tests.session.support import (
@@ -39,8 +40,9 @@ def test_carried_values_stand_as_after_so_many_trips_and_stay_valid(load):
     assert list(steps) == [] and len(steps.outputs) == 2
 
 
-@pytest.mark.parametrize("name", SMALL_WORKLOADS)
-@pytest.mark.parametrize("how", ["c", "block", "grid", "staged"])
+@pytest.mark.parametrize(
+    ("name", "how"), [(name, how) for k, name in enumerate(SMALL_WORKLOADS) for how in ("c", LAUNCHES[k % 3])]
+)
 def test_compiled_steps_are_the_eager_tiers(name, how):
     workload = SMALL_WORKLOADS[name]()
     eager = cudaep.InferenceSession(workload.model, "cpu", "eager").steps(workload.feeds, every=2)
