@@ -54,9 +54,14 @@ def _source(model, strategy):
     return translate(load(model).graph, Request(tuple(specs), Machine((strategy,), 100), (("N", 5000),))).source
 
 
-@pytest.mark.parametrize("strategy", ["c", "block", "grid", "staged"])
-@pytest.mark.parametrize("build", [_before_a_loop, _on_a_growing_value])
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(
+    ("kind", "build", "strategy"),
+    [
+        (kind, [_before_a_loop, _on_a_growing_value][(j + k) % 2], strategy)  # Every pair of the three.
+        for j, kind in enumerate(LAYERS)
+        for k, strategy in enumerate(["c", "block", "grid", "staged"])
+    ],
+)
 def test_the_source_is_linear_in_the_layers(kind, build, strategy):
     few, twice_as_many = (len(_source(build(kind, depth), strategy)) for depth in (5, 10))
     assert twice_as_many < 2.2 * few

@@ -1,4 +1,4 @@
-"""Which generated sources NVRTC checks. It takes longer over one than all the rest of its test.
+"""Which generated sources NVRTC checks, as that is the dearest part of a test on the simulator.
 
 Tests that differ only in their launch strategy generate the same stages, so one of them is the others' deputy.
 """
@@ -31,7 +31,7 @@ def with_deputies(items):
 
 
 def needs_check(source, excused):
-    """A source of the `excused` strategy does only if it uses a function or type that is new under that strategy."""
+    """Whether to check a source. One of the `excused` strategy must use a word that is new under that strategy."""
     launch = _LAUNCH_IN_SOURCE.search(source)[1].lower()
     words = set(_WORD.findall("\n".join(line for line in source.splitlines() if line not in _HEADERS)))
     is_new = not words <= _checked_words[launch]
