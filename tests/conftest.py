@@ -8,7 +8,7 @@ import pytest
 from cudaep._devices.sim import SimRuntime
 from cudaep._execution import program_files
 from tests.devices import sampling
-from tests.devices.ptxas import assert_fits
+from tests.devices.ptxas import assert_fits, parses
 
 DEVICES = os.environ.get("CUDAEP_TEST_DEVICES", "cpu,sim").split(",")
 ARCHITECTURES = os.environ.get("CUDAEP_TEST_ARCHITECTURES", "sm_80").split(",")
@@ -78,7 +78,7 @@ def generated_cuda_fits_a_gpu(monkeypatch, request):
         yield
     monkeypatch.undo()  # The test may have broken the cache or the compilers on purpose.
     for source in sources:
-        if sampling.needs_check(source, request.node.stash.get(_HAS_DEPUTY, None)):
+        if sampling.needs_back_end(source, request.node.stash.get(_HAS_DEPUTY, None)) or not parses(source):
             assert_fits(source, ARCHITECTURES)
 
 

@@ -1,7 +1,10 @@
 """Holds CUDA source against the real compiler, which needs no GPU."""
 
+from unittest import mock
+
 from cudaep._devices.cuda import nvrtc
 from cudaep._devices.cuda.sources import kernel_names
+from cudaep._errors import DeviceError
 
 ARCHITECTURES = ("sm_80", "sm_90")
 
@@ -10,6 +13,16 @@ STACK_BYTES = 1024
 
 ON_STAND_IN = nvrtc.architecture_for.__module__ != nvrtc.__name__
 """Whether CuPy runs on a driver that computes on the CPU. That replaces this function, so as to be given PTX."""
+
+
+def parses(source):
+    """Whether NVRTC's front end accepts `source`. An NVRTC that cannot stop there accepts none."""
+    try:
+        with mock.patch.object(nvrtc, "_OPTIONS", (*nvrtc._OPTIONS, "--fdevice-syntax-only", "--minimal")):
+            nvrtc.compile_image(source, "compute_80")
+    except DeviceError:
+        return False
+    return True
 
 
 def assert_fits(source, architectures=ARCHITECTURES, max_spill_bytes=None):
