@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -6,11 +7,40 @@ import pytest
 
 from cudaep._devices.sim import SimRuntime
 from cudaep._execution import program_files
-from tests.devices.ptxas import assert_fits
+from tests.devices import sampling
+from tests.devices.ptxas import assert_fits, parses
 
 DEVICES = os.environ.get("CUDAEP_TEST_DEVICES", "cpu,sim").split(",")
 ARCHITECTURES = os.environ.get("CUDAEP_TEST_ARCHITECTURES", "sm_80").split(",")
 """For generated source. It is the same for every GPU, and later ones can do all that the oldest can."""
+
+_HAS_DEPUTY = pytest.StashKey[str]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected stays to the end, so the garbage collector need not go through it again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Likewise what a file's tests have imported, cached and reported."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    for item, launch in sampling.with_deputies(items):
+        item.stash[_HAS_DEPUTY] = launch
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,8 +64,8 @@ def own_programs():
 
 
 @pytest.fixture(autouse=True)
-def generated_cuda_fits_a_gpu(monkeypatch):
-    """Whatever source a test generates for the simulator must also pass the real compiler."""
+def generated_cuda_fits_a_gpu(monkeypatch, request):
+    """The source that a test generates for the simulator must also pass the real compiler."""
     sources, load = {}, SimRuntime.load
 
     def recording(runtime, source, names):
@@ -48,7 +78,8 @@ def generated_cuda_fits_a_gpu(monkeypatch):
         yield
     monkeypatch.undo()  # The test may have broken the cache or the compilers on purpose.
     for source in sources:
-        assert_fits(source, ARCHITECTURES)
+        if sampling.needs_back_end(source, request.node.stash.get(_HAS_DEPUTY, None)) or not parses(source):
+            assert_fits(source, ARCHITECTURES)
 
 
 @pytest.fixture(params=DEVICES)
