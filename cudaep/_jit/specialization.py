@@ -120,8 +120,11 @@ class Specialization:
             array, contents = objects[read], decode(outcome)
             if isinstance(array, np.ndarray):
                 array[...] = asnumpy(contents)
+            elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+                with array.device:
+                    array[...] = cupy.asarray(contents)
             else:
-                array[...] = sys.modules["cupy"].asarray(contents) if isinstance(contents, np.ndarray) else contents
+                lock_of(self.session).aside(array.__setitem__, ..., contents)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

@@ -55,7 +55,8 @@ class Writer:
             return self.pick("{V}", "{V}", "{M}[{k}]", "{M}[:, {k}]", "{V}[::-1]", "{M}.T[{k}]")
         return self.pick(
             "({v} + {v})", "({v} - {f})", "({v} * 0.5)", "np.where({v} > {f}, {v}, {f})", "({M} @ {v} % 5)",
-            "{V}[[{k}, {k}, {k}, {k}]]", "np.array([{f}, {i}, {f}, {f}])", "{M}.sum(0)", "({v} if {c} else {v})",
+            "{V}[[{k}, {k}, {k}, {k}]]", "np.array([{f}, {i}, {f}, {f}])", "{M}.sum(0)",
+            "({v} if {c} else {v})" if self.has_aliases else "(({v} if {c} else {v}) + 0)",
         )  # fmt: skip
 
     def c(self, is_leaf):

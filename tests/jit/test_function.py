@@ -191,6 +191,12 @@ def test_changes_reach_a_strided_argument_and_a_global():
     assert (whole.tolist(), log.tolist()) == ([[1, 3]] * 3, [9, 0])
 
 
+def test_two_functions_share_a_global_that_one_changes():
+    function = define("log = np.zeros(1)\ndef g():\n    log[0] += 1\ndef f():\n    g()\n    return log[0] * 2\n")
+    jitted = cudaep.jit(function, "cpu", "eager")
+    assert [jitted(), jitted(), function()] == [2, 4, 6]
+
+
 def test_results_are_where_the_arguments_are(device):
     jitted = cudaep.jit(lambda x: (x * 2, x.sum(), len(x) + int(x[0])), device, "eager")
     assert list(map(type, jitted(X))) == [np.ndarray, np.float64, int]

@@ -38,8 +38,10 @@ outer.append(n)  # change a copy, and return that
 
 return f(x, n - 1) if x[0] > n else 0  # write a loop
 
-y = x if x[0] > 0 else x.astype(np.float32)
-return y  # `y` is an array float32[3] on one path
+y = x
+if x[0] > 0:
+    y = x.astype(np.float32)
+return y  # `y` is an array float64[3] on one path
 
 y = x
 for _ in range(n):
@@ -47,9 +49,8 @@ for _ in range(n):
 
 kept = []
 for _ in range(n):
-    kept.append(x)
+    kept.append(x)  # take a .copy()
     x += 1
-return np.array(kept)  # take a .copy()
 
 best = x[:2].copy()
 for k in range(n):
@@ -58,11 +59,9 @@ for k in range(n):
 x[1] = 0
 return best  # `x` and `best` may share elements, which line
 
-flat = np.outer(x, x).T.reshape(-1)
 rows = []
 for _ in range(n):
-    rows.append([1, 2])
-return rows  # use an array for a list of lists
+    rows.append([1, 2])  # use an array for a list of lists
 
 pairs = zip(x, x)
 for _ in range(n):
@@ -116,7 +115,7 @@ total = 1
 for k in range(1, 10 * n):
     total *= k  # trip 20 of
 
-total = 2**62
+total = 2**61
 for k in range(n):
     total += total  # grows beyond 64 bits
 

@@ -65,13 +65,13 @@ def test_profile_and_explain_have_lines():
     lines = {node.rpartition("/")[2].split()[0] for row in rows for node in row.nodes}
     assert lines >= {f"test_watching.py:{heat.__code__.co_firstlineno + k}" for k in (3, 4, 5)}
     assert {row.calls for row in rows} == {7}
-    assert f"heat on cpu\n  Loop '{LOOP}': compiled" in jitted.explain(U, 0.2, 7)
+    assert f"<heat> on cpu\n  Loop '{LOOP}': compiled" in jitted.explain(U, 0.2, 7)
 
 
 def test_plot_draws_variables():
     figure = pytest.importorskip("matplotlib.figure").Figure()
     jitted = cudaep.jit(heat, "cpu", "eager")
-    assert [x.get_ylabel() for x in jitted.plot(U, 0.2, 3, ax=figure.subplots(2))] == ["sizes", "u"]
+    assert [x.get_ylabel() for x in jitted.plot(U, 0.2, 3, ax=figure.subplots(2))] == ["u", "sizes"]
     (line,) = jitted.plot(U, 0.2, 3, watch="half", ax=figure.subplots()).lines
     assert list(line.get_ydata()) == [0, 0.5, 1]
 

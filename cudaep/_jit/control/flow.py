@@ -44,7 +44,8 @@ def branch(
             require(is_avoided, error.problem, error.place)
             return other()
         except Refusal as refusal:
-            refusal.causes.append(condition.value)
+            # A trip count stays an input, though a constant one might let the loop be unrolled.
+            refusal.causes += [condition.value] * (loop is None)
             raise
     merge = Merge((paths[1], paths[0]), since, trace.builder.region, loop)
     trace.builder.branch(

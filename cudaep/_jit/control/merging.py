@@ -130,10 +130,8 @@ class Merge:
                 found.append("an array" if is_unknown else "nothing" if value is UNUSED else describe(value))
         paths = ("before", "after a trip of") if self._loop else ("on one path through", "on another through")
         what = f"`{self._name}`" if self._name else "the result"
-        return (
-            f"{what} is {found[0]} {paths[0]} line "
-            f"{current().place.line} and {found[1]} {paths[1]} it; give it one type and rank, as with astype or np.zeros"
-        )
+        where = f"{found[0]} {paths[0]} line {current().place.line} and {found[1]} {paths[1]} it"
+        return f"{what} is {where}; give it one type and rank, as with astype or np.zeros"
 
     def _is_from_before(self, value: Any) -> bool:
         if isinstance(value, Tensor):

@@ -178,7 +178,9 @@ def _eliminate_large(a: Tensor) -> tuple[Tensor, Tensor]:
         return _with_row(columns, k, column / _divisor(pivot)), _with_row(upper, k, row), is_free, swaps
 
     columns, upper = shapes.full([*batch, n, n], 0, a.dtype), shapes.full(shapes.lengths(a), 0, a.dtype)
-    _, upper, _, swaps = repeat(n, step, columns, upper, shapes.full([*batch, n], True, BOOL), shapes.full(batch, 0, INT64))
+    _, upper, _, swaps = repeat(
+        n, step, columns, upper, shapes.full([*batch, n], True, BOOL), shapes.full(batch, 0, INT64)
+    )
     return upper, equal(swaps & 1, 1)
 
 

@@ -155,7 +155,9 @@ def kron(a: Any, b: Any) -> Tensor:
     rank = max(as_tensor(a).ndim, as_tensor(b).ndim)
     x, y = (shapes.unsqueeze(each, range(rank - each.ndim)) for each in (as_tensor(a), as_tensor(b)))
     sizes = [shapes.product(pair) for pair in zip(shapes.lengths(x), shapes.lengths(y), strict=True)]
-    return shapes.reshape(shapes.unsqueeze(x, range(1, 2 * rank, 2)) * shapes.unsqueeze(y, range(0, 2 * rank, 2)), sizes)
+    return shapes.reshape(
+        shapes.unsqueeze(x, range(1, 2 * rank, 2)) * shapes.unsqueeze(y, range(0, 2 * rank, 2)), sizes
+    )
 
 
 @implements(np.linalg.multi_dot)

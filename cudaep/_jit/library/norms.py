@@ -21,7 +21,9 @@ def _extreme(x: Tensor, axes: Sequence[int], is_largest: bool) -> Tensor:
     shape = tuple(n for k, n in enumerate(x.shape) if k not in axes)
     if is_largest:
         return maximum(op("ReduceMax", x, shapes.integers(axes), shape=shape, keepdims=0), 0)
-    require(tensor(shapes.product([shapes.length(x, k) for k in axes])) > 0, "ValueError: an empty array has no minimum")
+    require(
+        tensor(shapes.product([shapes.length(x, k) for k in axes])) > 0, "ValueError: an empty array has no minimum"
+    )
     return op("ReduceMin", x, shapes.integers(axes), shape=shape, keepdims=0)
 
 

@@ -43,7 +43,9 @@ _MOST_ADDED = 100
 
 _MOST_POISSON = 2.0**63 - 10 * 2.0**31.5
 
-_STIRLING_ERRORS = [math.lgamma(k + 1) - (k + 0.5) * math.log(k + 1) + k + 1 - math.log(math.tau) / 2 for k in range(16)]
+_STIRLING_ERRORS = [
+    math.lgamma(k + 1) - (k + 0.5) * math.log(k + 1) + k + 1 - math.log(math.tau) / 2 for k in range(16)
+]
 
 
 def _first_accepted(

@@ -46,7 +46,11 @@ def multivariate_normal(
     method: Any = "svd",
 ) -> Tensor:
     centre, matrix, method = as_parameter(mean), as_parameter(cov), as_constant(method, "the method")
-    if method not in ("svd", "eigh", "cholesky") or as_constant(check_valid, "check_valid") not in ("warn", "raise", "ignore"):
+    if method not in ("svd", "eigh", "cholesky") or as_constant(check_valid, "check_valid") not in (
+        "warn",
+        "raise",
+        "ignore",
+    ):
         raise Raised("ValueError: the method or check_valid is not one of NumPy's")
     problem = f"ValueError: expected a vector and a square matrix of its length, found {centre} and {matrix}"
     if (centre.ndim, matrix.ndim) != (1, 2):

@@ -31,6 +31,11 @@ def has_class(kind: type, also: str = "True", *constants: Any) -> Inline:
     return Inline(f"type({{x}}) is {{{len(constants)}}} and {also}", *constants, kind)
 
 
+def is_object_of(read: int) -> Inline:
+    """A guard that a read finds the same object as an earlier one."""
+    return Inline(f"{{x}} is o{read}")
+
+
 class Read(NamedTuple):
     """How to get an object from that of an earlier read, and whether the model serves for it."""
 
@@ -61,12 +66,10 @@ def matcher(reads: Sequence[Read]) -> Callable[[Any], list[Any] | None]:
     for k, (parent, step, guard) in enumerate(reads, 1):
         lines += [f"o{k} = {source.applied(step, f'o{parent}')}", f"if not ({source.applied(guard, f'o{k}')}): return"]
     lines.append(f"return [{', '.join(f'o{k}' for k in range(len(reads) + 1))}]")
+    missing = source.name((LookupError, AttributeError, ValueError, TypeError))
     body = "".join(f"  {line}\n" for line in lines)
     # What a step fails to find has been deleted since.
-    exec(
-        f"def match(o0):\n try:\n{body} except (LookupError, AttributeError, ValueError, TypeError): return",
-        source.constants,
-    )
+    exec(f"def match(o0):\n try:\n{body} except {missing}: return", source.constants)
     return source.constants["match"]  # type: ignore[no-any-return]
 
 

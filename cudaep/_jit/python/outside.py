@@ -25,13 +25,13 @@ from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.containers import Columns, Dict, List
 from cudaep._jit.objects.conversion import CONSTANTS, Opaque, as_value
 from cudaep._jit.python import syntax
-from cudaep._jit.python.guards import ITSELF, Inline, Read, Step, has_class, item
+from cudaep._jit.python.guards import ITSELF, Inline, Read, Step, has_class, is_object_of, item
 from cudaep._jit.python.statements import Function
 from cudaep._jit.tensors import indexing
 from cudaep._jit.tensors.tensor import INT64_RANGE, Tensor, check_type, complex_of, equal, part_type, require
 from cudaep._jit.trace import Raised, Refusal, current
 
-_LIBRARIES = ("numpy", "cupy", "scipy", "math", "cmath", "itertools", "functools", "operator", "copy", "builtins")
+_LIBRARIES = ("numpy", "cupy", "scipy", "math", "cmath", "itertools", "functools", "operator", "copy")
 """The packages whose members are taken not to change, and whose functions are looked up rather than interpreted."""
 
 _MOST_LISTED_INTEGERS = 8
@@ -90,7 +90,9 @@ def is_device_array(x: Any) -> bool:
 
 def _package(x: Any) -> str:
     """The package of a module or a function."""
-    name = x.__name__ if isinstance(x, types.ModuleType) else getattr(x, "__module__", None) if callable(x) else None
+    if isinstance(x, types.ModuleType):
+        return x.__name__.partition(".")[0]
+    name = getattr(x, "__module__", type(x).__module__) if callable(x) else None
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
@@ -105,6 +107,7 @@ class Outside:
         self.arrays: dict[Buffer, Origin] = {}
         self.uses_cupy = False
         self._values: dict[Hashable, Any] = {}
+        self._captured: dict[tuple[int, int], tuple[int, Any]] = {}
 
     def origin(self, parent: Origin, key: Any, step: Step, name: str, is_argument: bool = False) -> Origin:
         """A new read, which holds for any object of the same class."""
@@ -125,7 +128,7 @@ class Outside:
     def read(self, parent: Origin, key: Hashable, step: Step, name: str, is_argument: bool = False) -> Any:
         """The value for what a step gives. `key` tells the step from the others of its parent."""
         if (parent.read, key) not in self._values:
-            self._values[parent.read, key] = self._value(self.origin(parent, key, step, name, is_argument))
+            self._values[parent.read, key] = self._once(self.origin(parent, key, step, name, is_argument))
         return self._values[parent.read, key]
 
     def attribute(self, parent: Origin, attribute: str, name: str) -> Any:
@@ -151,6 +154,18 @@ class Outside:
         with builder.inside(builder.main):
             return complex_of(indexing.take(pairs, 0, len(shape)), indexing.take(pairs, 1, len(shape)))
 
+    def _once(self, origin: Origin) -> Any:
+        """One value for a captured object, by however many ways the function reaches it."""
+        x = origin.object
+        # Equal numbers and strings are often one object by chance.
+        if origin.is_argument or isinstance(x, (*CONSTANTS, np.generic, tuple)):
+            return self._value(origin)
+        if (known := self._captured.get((origin.position, id(x)))) is None:
+            known = self._captured[origin.position, id(x)] = origin.read, self._value(origin)
+        else:
+            self.guard(origin, is_object_of(known[0]))
+        return known[1]
+
     def _value(self, origin: Origin) -> Any:
         x = origin.object
         if isinstance(x, np.ndarray) or is_device_array(x):
@@ -165,19 +180,17 @@ class Outside:
         if isinstance(x, (*CONSTANTS, range, slice)) and not isinstance(x, type):
             self.guard(origin, has_class(type(x), "{x} == {0}", x))
             return as_value(x)
-        if isinstance(x, np.ufunc | types.BuiltinFunctionType | type) or _package(x) in _LIBRARIES:
+        is_known = _package(x) in _LIBRARIES or (isinstance(x, types.FunctionType) and x in FUNCTIONS)
+        if is_known or isinstance(x, np.ufunc | types.BuiltinFunctionType | type):
             self.guard(origin, Inline("{x} is {0}", x))
             return self._of_library(x)
-        if isinstance(x, types.FunctionType) and x in FUNCTIONS:
-            self.guard(origin, functools.partial(operator.is_, x))
-            return x
         if isinstance(x, types.FunctionType):
             return self._function(origin)
         return _Instance(self, origin)
 
     def _of_library(self, x: Any) -> Any:
         """A module or a function, or NumPy's that does the same as CuPy's."""
-        if _package(x) != "cupy" and _package(type(x)) != "cupy":
+        if _package(x) != "cupy":
             return x
         self.uses_cupy = True
         if isinstance(x, types.ModuleType):
@@ -188,10 +201,10 @@ class Outside:
 
     def member(self, owner: Any, name: str, found: Any) -> Any:
         """The value for an attribute of a module, a class or a constant."""
-        if isinstance(owner, type) and _package(owner) not in _LIBRARIES:
-            origin = self.origin(self.root, None, lambda _: owner, owner.__name__)
-            return self.read(origin, name, operator.attrgetter(name), f"{origin.name}.{name}")
-        return as_value(found)
+        if not isinstance(owner, type):
+            return as_value(found)
+        step = Inline("getattr({0}, {1})", owner, name)
+        return self.read(self.root, (owner, name), step, f"{owner.__name__}.{name}")
 
     def module(self, name: str) -> Any:
         if name.partition(".")[0] not in _LIBRARIES:
@@ -354,6 +367,8 @@ class _Instance(Opaque):
         return self.outside.read(origin, name, operator.attrgetter(name), f"{origin.name}.{name}")
 
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if not isinstance(inspect.getattr_static(type(self.origin.object), "__call__", None), types.FunctionType):
+            raise Refusal(f"jit cannot call {self.description}; use a function written in Python")
         return call(self.attribute("__call__"), arguments, keywords)
 
     def truth(self) -> Tensor | bool:
