@@ -83,14 +83,11 @@ class _Loop:
         starts = going if self._count is None else truth((tensor(self._count) > done) & going)
         if starts is False:
             return
-        try:
-            self._settle(done, going)
-        except Unsettled:
-            if done == _MOST_PEELED:
-                raise
+        if not self._settle(done, going):
             branch(starts, lambda: self.run(done + 1, self._body(done)), lambda: None, self._place)
 
-    def _settle(self, done: int, going: Condition) -> None:
+    def _settle(self, done: int, going: Condition) -> bool:
+        """Make a Loop of the trips after the first `done`, unless the next one is to be peeled."""
         trace, builder = current(), current().builder
         entry, since = Path(builder.region, trace.state), trace.tick()
         head: Merge | None = None
@@ -101,6 +98,11 @@ class _Loop:
             try:
                 with trace.on(end):
                     later = truth(self._body(self._index(region, done)))
+            except Unsettled:
+                # The first pass is the next trip itself, so what fails there would fail when peeled.
+                if head is None or done == _MOST_PEELED:
+                    raise
+                return False
             finally:
                 trace.loops.pop()
             merge = Merge((entry, end), since, entry.region, self._place, is_strict=done < _MOST_PEELED)
@@ -118,6 +120,7 @@ class _Loop:
             with trace.on(Path(region, head.state)):
                 trace.shown += [x for cell in head.changed for x in _shown(getattr(cell, "name", ""), cell.get(), done)]
         trace.state = merge.state
+        return True
 
     def _index(self, body: Region, done: int) -> Length:
         most = INT64_RANGE[1] if self._count is None else known(self._count) or tensor(self._count).bounds[1]
