@@ -1,4 +1,4 @@
-"""NumPy's ufuncs, and the functions that work element by element."""
+"""NumPy's ufuncs of arithmetic, comparison and logic."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import BOOL
-from cudaep._jit.library.registry import implements, ufunc
-from cudaep._jit.objects.conversion import as_operand, as_tensor
-from cudaep._jit.tensors import indexing
+from cudaep._dtypes import BOOL, FLOAT32, INT32, UINT64
+from cudaep._jit.control.flow import loop
+from cudaep._jit.library.registry import ufunc
+from cudaep._jit.objects.arrays import Buffer
+from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.checks import any_of
+from cudaep._jit.tensors.shapes import Length
 from cudaep._jit.tensors.tensor import (
     UFUNCS,
     Tensor,
+    apply,
     by_parts,
     cast,
     complex_of,
     equal,
-    maximum,
-    minimum,
+    is_nan,
     op,
     require,
     where,
@@ -30,24 +33,28 @@ from cudaep._jit.tensors.tensor import (
 Rule = Callable[..., Tensor]
 
 
-def _of(op_type: str, **attributes: Any) -> Rule:
+def of(op_type: str, **attributes: Any) -> Rule:
     return lambda *operands: op(op_type, *operands, **attributes)
 
 
-def _by_kind(default: Rule, **rules: Rule) -> Rule:
+def by_kind(default: Rule, **rules: Rule) -> Rule:
     """A rule that goes by the `kind` of its operands' type."""
     return lambda *operands: rules.get(operands[0].dtype.kind, default)(*operands)
 
 
-def _uniform(x: Tensor) -> Any:
-    """The number that a constant scalar is, or None."""
-    return None if x.constant is None or x.ndim else x.constant.item()
+def in_float32(rule: Rule) -> Rule:
+    """A rule of several steps, which for float16 rounds only its result, as NumPy does."""
+
+    def widened(*operands: Tensor) -> Tensor:
+        if (dtype := operands[0].dtype) != np.float16:
+            return rule(*operands)
+        return cast(rule(*(cast(x, FLOAT32) for x in operands)), dtype)
+
+    return widened
 
 
-_SAME = {"sqrt": "Sqrt", "log": "Log", "sin": "Sin", "cos": "Cos", "tan": "Tan", "tanh": "Tanh", "sinh": "Sinh"}
-_SAME |= {"cosh": "Cosh", "arcsin": "Asin", "arccos": "Acos", "arctan": "Atan", "arcsinh": "Asinh", "arccosh": "Acosh"}
-_SAME |= {"arctanh": "Atanh", "exp": "Exp", "rint": "Round"}
-UFUNCS.update({getattr(np, name): _of(op_type) for name, op_type in _SAME.items()})
+def is_infinite(x: Tensor) -> Tensor:
+    return apply(np.isinf, x)
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -58,41 +65,105 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
     return complex_of(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
 
-_AND, _OR, _XOR = _of("And"), _of("Or"), _of("Xor")
+def _complex_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """Smith's division, which squares neither part of the divisor."""
+    is_flat = abs(b.real) >= abs(b.imag)
+    major, minor = where(is_flat, b.real, b.imag), where(is_flat, b.imag, b.real)
+    first, second = where(is_flat, a.real, a.imag), where(is_flat, a.imag, a.real)
+    ratio = minor / where(equal(major, 0), 1, major)
+    scale = major + minor * ratio
+    imag = where(is_flat, second - first * ratio, first * ratio - second)
+    return complex_of((first + second * ratio) / scale, imag / scale)
+
+
+def _lexicographic(compare: np.ufunc) -> Rule:
+    def rule(a: Tensor, b: Tensor) -> Tensor:
+        is_tie = equal(a.real, b.real)
+        return where(is_tie, apply(compare, a.imag, b.imag), apply(compare, a.real, b.real)) & equal(a, a) & equal(b, b)
+
+    return rule
+
+
+def _compare(rule: Rule, a: Tensor, b: Tensor) -> Tensor:
+    """A comparison. NumPy has one of int64 with uint64, which no type holds both of."""
+    if a.dtype == b.dtype:
+        return rule(a, b)
+    signs = [cast(x >= 0, INT32) for x in (a, b)]
+    return where(equal(*signs), rule(cast(a, UINT64), cast(b, UINT64)), rule(*signs))
+
+
+_AND, _OR, _XOR = of("And"), of("Or"), of("Xor")
+_EQUAL = by_kind(of("Equal", dtype=BOOL), c=lambda a, b: equal(a.real, b.real) & equal(a.imag, b.imag))
+_LESS = by_kind(of("Less", dtype=BOOL), b=lambda a, b: ~a & b, c=_lexicographic(np.less))
+_AT_MOST = by_kind(of("LessOrEqual", dtype=BOOL), b=lambda a, b: ~a | b, c=_lexicographic(np.less_equal))
 UFUNCS.update(
     {
-        np.add: _by_kind(functools.partial(by_parts, _of("Add")), b=_OR),
-        np.subtract: functools.partial(by_parts, _of("Sub")),
-        np.multiply: _by_kind(_of("Mul"), b=_AND, c=_complex_product),
-        np.true_divide: _of("Div"),
-        np.negative: _by_kind(functools.partial(by_parts, _of("Neg")), u=lambda x: 0 - x),
+        np.add: by_kind(functools.partial(by_parts, of("Add")), b=_OR),
+        np.subtract: functools.partial(by_parts, of("Sub")),
+        np.multiply: by_kind(of("Mul"), b=_AND, c=_complex_product),
+        np.true_divide: by_kind(of("Div"), c=_complex_quotient),
+        np.reciprocal: by_kind(lambda x: where(equal(x, 1) | equal(x, -1), x, 0), f=lambda x: 1 / x, c=lambda x: 1 / x),
+        np.divmod: lambda a, b: (a // b, a % b),
+        np.float_power: lambda a, b: a**b,
+        np.negative: by_kind(functools.partial(by_parts, of("Neg")), u=lambda x: 0 - x),
         np.positive: _identity,
-        np.absolute: _by_kind(_of("Abs"), b=_identity, u=_identity),
+        np.conjugate: by_kind(_identity, c=lambda x: complex_of(x.real, -x.imag)),
+        np.absolute: by_kind(of("Abs"), b=_identity, u=_identity, c=lambda x: apply(np.hypot, x.real, x.imag)),
+        np.fabs: of("Abs"),
         np.square: lambda x: x * x,
-        np.maximum: _by_kind(_of("Max"), b=_OR),
-        np.minimum: _by_kind(_of("Min"), b=_AND),
-        np.floor: _by_kind(_identity, f=_of("Floor")),
-        np.ceil: _by_kind(_identity, f=_of("Ceil")),
-        np.trunc: _by_kind(_identity, f=lambda x: where(x < 0, op("Ceil", x), op("Floor", x))),
-        np.bitwise_and: _by_kind(_of("BitwiseAnd"), b=_AND),
-        np.bitwise_or: _by_kind(_of("BitwiseOr"), b=_OR),
-        np.bitwise_xor: _by_kind(_of("BitwiseXor"), b=_XOR),
-        np.invert: _by_kind(_of("BitwiseNot"), b=_of("Not")),
+        np.maximum: by_kind(of("Max"), b=_OR, c=lambda a, b: where((a >= b) | is_nan(a), a, b)),
+        np.minimum: by_kind(of("Min"), b=_AND, c=lambda a, b: where((a <= b) | is_nan(a), a, b)),
+        np.fmax: lambda a, b: where((a >= b) | is_nan(b), a, b),
+        np.fmin: lambda a, b: where((a <= b) | is_nan(b), a, b),
+        np.heaviside: lambda x, at_zero: where(equal(x, 0), at_zero, where(is_nan(x), x, cast(x > 0, x.dtype))),
+        np.rint: functools.partial(by_parts, of("Round")),
+        np.floor: by_kind(_identity, f=of("Floor")),
+        np.ceil: by_kind(_identity, f=of("Ceil")),
+        np.trunc: by_kind(_identity, f=lambda x: where(x < 0, op("Ceil", x), op("Floor", x))),
+        np.bitwise_and: by_kind(of("BitwiseAnd"), b=_AND),
+        np.bitwise_or: by_kind(of("BitwiseOr"), b=_OR),
+        np.bitwise_xor: by_kind(of("BitwiseXor"), b=_XOR),
+        np.invert: by_kind(of("BitwiseNot"), b=of("Not")),
         np.logical_and: lambda a, b: cast(a, BOOL) & cast(b, BOOL),
         np.logical_or: lambda a, b: cast(a, BOOL) | cast(b, BOOL),
         np.logical_xor: lambda a, b: cast(a, BOOL) ^ cast(b, BOOL),
         np.logical_not: lambda x: ~cast(x, BOOL),
-        np.equal: _by_kind(_of("Equal", dtype=BOOL), c=lambda a, b: equal(a.real, b.real) & equal(a.imag, b.imag)),
+        np.equal: functools.partial(_compare, _EQUAL),
         np.not_equal: lambda a, b: ~equal(a, b),
-        np.less: _by_kind(_of("Less", dtype=BOOL), b=lambda a, b: ~a & b),
-        np.less_equal: _by_kind(_of("LessOrEqual", dtype=BOOL), b=lambda a, b: ~a | b),
-        np.greater: _by_kind(_of("Greater", dtype=BOOL), b=lambda a, b: a & ~b),
-        np.greater_equal: _by_kind(_of("GreaterOrEqual", dtype=BOOL), b=lambda a, b: a | ~b),
-        np.isnan: lambda x: ~equal(x, x),
-        np.isinf: _by_kind(lambda x: ~equal(x, x), f=_of("IsInf", dtype=BOOL)),
-        np.isfinite: _by_kind(lambda x: equal(x, x), f=lambda x: abs(x) < math.inf),
+        np.less: functools.partial(_compare, _LESS),
+        np.less_equal: functools.partial(_compare, _AT_MOST),
+        np.greater: lambda a, b: _compare(_LESS, b, a),
+        np.greater_equal: lambda a, b: _compare(_AT_MOST, b, a),
+        np.isnan: is_nan,
+        np.isinf: by_kind(is_nan, f=of("IsInf", dtype=BOOL), c=lambda x: is_infinite(x.real) | is_infinite(x.imag)),
+        np.isfinite: by_kind(lambda x: equal(x, x) & ~is_infinite(x), f=lambda x: abs(x) < math.inf),
     }
 )
+
+
+@ufunc(np.sign)
+def sign(x: Tensor) -> Tensor:
+    if x.dtype.kind == "c":
+        size = where(equal(x, 0), 1, abs(x))
+        return by_parts(lambda part: part / size, x)
+    return where(equal(x, 0), 0, op("Sign", x))  # NumPy's sign of -0 is +0.
+
+
+@ufunc(np.signbit)
+def signbit(x: Tensor) -> Tensor:
+    # Only a division tells -0 from 0. check_finite lets an infinity pass if the dividend is one.
+    return (x < 0) | (math.inf / where(equal(x, 0), x, 1) < 0)
+
+
+@ufunc(np.copysign)
+def copysign(a: Tensor, b: Tensor) -> Tensor:
+    return where(signbit(b), -abs(a), abs(a))
+
+
+@ufunc(np.modf)
+def modf(x: Tensor) -> tuple[Tensor, Tensor]:
+    finite = where(is_infinite(x), 0, x)
+    return copysign(finite - apply(np.trunc, finite), x), apply(np.trunc, x)
 
 
 def _safe_divisor(b: Tensor) -> Tensor:
@@ -100,60 +171,108 @@ def _safe_divisor(b: Tensor) -> Tensor:
     return where(equal(b, 0) | equal(b, -1), 1, b)
 
 
+@ufunc(np.fmod)
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    return op("Mod", a, b, fmod=1) if a.dtype.kind == "f" else a - op("Div", a, _safe_divisor(b)) * _safe_divisor(b)
+
+
 @ufunc(np.remainder)
 def remainder(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind != "f":
-        is_power_of_two = (n := _uniform(b)) is not None and n > 0 and not n & (n - 1)
+        is_power_of_two = (n := b.number) is not None and n > 0 and not n & (n - 1)
         return a & (n - 1) if is_power_of_two else op("Mod", a, _safe_divisor(b))
-    rest = op("Mod", a, b, fmod=1)
+    rest = fmod(a, b)
     return where(equal(rest, 0), where(b < 0, cast(-0.0, a.dtype), 0), where((b < 0) ^ (rest < 0), rest + b, rest))
 
 
 @ufunc(np.floor_divide)
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind == "f":
-        rest = op("Mod", a, b, fmod=1)
-        exact = (a - rest) / b - (~equal(rest, 0) & ((b < 0) ^ (rest < 0)))
-        whole = op("Floor", exact)
-        return where(
-            equal(b, 0) | equal(exact, 0), where(equal(b, 0), a / b, whole * (a / b)), whole + (exact - whole > 0.5)
-        )
+        return _floored_quotient(a, b)
     divisor = _safe_divisor(b)
     quotient = op("Div", a, divisor)
-    if (n := _uniform(b)) is not None and n > 0:
+    if (n := b.number) is not None and n > 0:
         return quotient if a.dtype.kind == "u" else quotient - (quotient * b > a)
     quotient -= ~equal(quotient * divisor, a) & ((a < 0) ^ (divisor < 0))
     return where(equal(b, divisor), quotient, a * b)
 
 
+@in_float32
+def _floored_quotient(a: Tensor, b: Tensor) -> Tensor:
+    rest = fmod(a, b)
+    exact = (a - rest) / b - (~equal(rest, 0) & ((b < 0) ^ (rest < 0)))
+    whole = op("Floor", exact)
+    return where(equal(b, 0), a / b, where(equal(exact, 0), 0 * (a / b), whole + (exact - whole > 0.5)))
+
+
+def _by_squaring(x: Tensor, exponent: int) -> Tensor:
+    if exponent == 1:
+        return x
+    half = _by_squaring(x * x, exponent // 2)
+    return half * x if exponent % 2 else half
+
+
 @ufunc(np.power)
+@in_float32
 def power(a: Tensor, b: Tensor) -> Tensor:
-    exponent = _uniform(b)
-    if exponent in (1, 2, 3, 4):
-        return (
-            a
-            if exponent == 1
-            else power(a * a, cast(2, a.dtype))
-            if exponent == 4
-            else a * power(a, cast(exponent - 1, a.dtype))
-        )
-    if a.dtype.kind == "f" and exponent in (0.5, -1):
-        return op("Sqrt", a) if exponent == 0.5 else 1 / a
-    if a.dtype.kind == "i" and (exponent is None or exponent < 0):
+    n, kind = b.number, a.dtype.kind
+    # Each product of floats adds to the error. NumPy multiplies complex numbers out too.
+    if n in range(1, 5 if kind == "f" else 100):
+        return _by_squaring(a, int(n.real))
+    if kind in "fc" and (n == 0.5 or n in range(-1 if kind == "f" else -99, 0)):
+        return apply(np.sqrt, a) if n == 0.5 else 1 / _by_squaring(a, -int(n.real))
+    if kind == "c":
+        at_zero = where(equal(b, 0), 1, where(b.real > 0, cast(0, a.dtype), complex(math.nan, math.nan)))
+        result = apply(np.exp, b * apply(np.log, where(equal(a, 0), 1, a)))
+        return where(equal(a, 0) | equal(b, 0), at_zero, result)
+    if kind == "i" and (n is None or n < 0):
         lowest = op("ReduceMin", b, shape=(), keepdims=0) if b.ndim else b
         require(lowest >= 0, "ValueError: integers to negative integer powers are not allowed")
     return op("Pow", a, b)
 
 
-@implements(np.where)
-def where_(condition: Any, x: Any = None, y: Any = None, /) -> Any:
-    if x is None and y is None:
-        return indexing.nonzero(as_tensor(condition))
-    return where(as_operand(condition), as_operand(x), as_operand(y))
+def _bits(x: Tensor) -> Tensor:
+    return cast(x, np.dtype(f"u{x.dtype.itemsize}"))
 
 
-@implements(np.clip, method="clip")
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
-    x, low, high = as_tensor(a), min if a_min is None else a_min, max if a_max is None else a_max
-    x = x if low is None else maximum(x, as_operand(low))
-    return x if high is None else minimum(x, as_operand(high))
+def _shifted(a: Tensor, count: Tensor, direction: str) -> Tensor:
+    """A shift that fills with zeros. ONNX has it only for unsigned types, and for counts below their width."""
+    is_inside = _bits(count) < 8 * a.dtype.itemsize
+    shifted = op("BitShift", _bits(a), where(is_inside, _bits(count), 0), direction=direction)
+    return cast(shifted if is_inside.number else where(is_inside, shifted, 0), a.dtype)
+
+
+ufunc(np.left_shift)(functools.partial(_shifted, direction="LEFT"))
+
+
+@ufunc(np.right_shift)
+def right_shift(a: Tensor, count: Tensor) -> Tensor:
+    if a.dtype.kind == "u":
+        return _shifted(a, count, "RIGHT")
+    fill = -cast(a < 0, a.dtype)
+    return _shifted(a ^ fill, count, "RIGHT") ^ fill
+
+
+@ufunc(np.bitwise_count)
+def bitwise_count(x: Tensor) -> Tensor:
+    bits, ones = cast(_bits(abs(x)), UINT64), 2**64 // 255
+    bits -= (bits >> 1) & 0x55 * ones
+    bits = (bits & 0x33 * ones) + ((bits >> 2) & 0x33 * ones)
+    return cast(((bits + (bits >> 4)) & 0x0F * ones) * ones >> 56, np.dtype(np.uint8))
+
+
+@ufunc(np.gcd)
+def gcd(a: Tensor, b: Tensor) -> Tensor:
+    first, second = (Buffer(_bits(abs(x))) for x in shapes.broadcast(a, b))
+
+    def divide(_: Length) -> Tensor:
+        x, y = first.read(), second.read()
+        first.set(where(y > 0, y, x))
+        second.set(x % y)
+        return any_of(second.read() > 0)
+
+    loop(None, any_of(second.read() > 0), divide, "gcd")
+    return cast(first.read(), a.dtype)
+
+
+ufunc(np.lcm)(lambda a, b: cast(_bits(abs(a)) // _bits(gcd(a, b)) * _bits(abs(b)), a.dtype))

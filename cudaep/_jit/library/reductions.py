@@ -1,26 +1,57 @@
-"""NumPy's reductions."""
+"""NumPy's reductions and their running forms, and the methods of ufuncs."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cudaep._dtypes import BOOL, INT32
-from cudaep._jit.library.registry import implements
-from cudaep._jit.library.sorting import along
-from cudaep._jit.objects.conversion import as_constant, as_dtype, as_tensor
-from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, op, require, tensor
+from cudaep._jit.control.flow import repeat
+from cudaep._jit.control.writes import store
+from cudaep._jit.library.operands import along, as_axes, as_target, count_from
+from cudaep._jit.library.registry import call_ufunc, implements, method
+from cudaep._jit.library.subscripts import _given
+from cudaep._jit.objects.conversion import as_constant, as_dtype, as_operand, as_tensor
+from cudaep._jit.tensors import indexing, shapes
+from cudaep._jit.tensors.indexing import at, take
+from cudaep._jit.tensors.shapes import Length
+from cudaep._jit.tensors.tensor import (
+    Operand,
+    Tensor,
+    apply,
+    by_parts,
+    cast,
+    constant,
+    op,
+    require,
+    result_type,
+    tensor,
+    type_from,
+)
+from cudaep._jit.tensors.tensor import where as choose
+from cudaep._jit.trace import Raised, Refusal
+
+_REDUCTIONS: dict[np.ufunc, str] = {
+    np.add: "ReduceSum",
+    np.multiply: "ReduceProd",
+    np.maximum: "ReduceMax",
+    np.minimum: "ReduceMin",
+}
+_SCATTERS: dict[np.ufunc, str] = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
+_EMPTY = "ValueError: an empty array has no minimum and no maximum, nor any reduction without an identity"
+_MOST_UNROLLED = 8
 
 
 def axes_of(x: Tensor, axis: Any) -> list[int]:
-    axis = as_constant(axis, "the axis")
-    listed = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    return sorted(shapes.normalize_axis(int(k), x.ndim) for k in listed)
+    return [] if not x.ndim and as_constant(axis, "the axis") in (0, -1) else sorted(as_axes(axis, x.ndim))
 
 
 def reduce(op_type: str, x: Tensor, axes: list[int], keepdims: Any = False) -> Tensor:
+    """The result of one of ONNX's reductions."""
     if not axes:
         return x
     keeps = bool(as_constant(keepdims, "keepdims"))
@@ -28,41 +59,161 @@ def reduce(op_type: str, x: Tensor, axes: list[int], keepdims: Any = False) -> T
     return op(op_type, x, shapes.integers(axes), shape=shape, keepdims=int(keeps))
 
 
-@implements(np.sum, method="sum")
-def sum_(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = as_tensor(a)
-    x = cast(x, np.zeros(0, x.dtype).sum(dtype=as_dtype(dtype)).dtype)
-    return by_parts(lambda part: reduce("ReduceSum", part, axes_of(x, axis), keepdims), x)
+def with_axes_last(x: Tensor, axes: list[int]) -> Tensor:
+    """With some axes merged into one, after the others."""
+    sizes, others = shapes.lengths(x), [k for k in range(x.ndim) if k not in axes]
+    x = shapes.transpose(x, [*others, *axes])
+    return x if len(axes) == 1 else shapes.reshape(x, [*(sizes[k] for k in others), count_of(sizes, axes)])
 
 
-def _extreme(op_type: str, a: Any, axis: Any, keepdims: Any) -> Tensor:
-    axes = axes_of(x := as_tensor(a), axis)
-    for k in axes:
-        require(tensor(shapes.length(x, k)) > 0, "ValueError: an empty array has no minimum and no maximum")
-    return reduce(op_type, x, axes, keepdims)
+def count_of(sizes: Sequence[Length], axes: list[int]) -> Length:
+    return shapes.product([sizes[k] for k in axes])
 
 
-implements(np.max, np.amax, method="max")(
-    lambda a, axis=None, *, keepdims=False: _extreme("ReduceMax", a, axis, keepdims)
-)
-implements(np.min, np.amin, method="min")(
-    lambda a, axis=None, *, keepdims=False: _extreme("ReduceMin", a, axis, keepdims)
-)
+def stepped(count: Length, step: Callable[[Length, Tensor], Tensor], x: Tensor) -> Tensor:
+    """A tensor after `count` trips of `x = step(index, x)`. A few are written out."""
+    if isinstance(count, int) and count <= _MOST_UNROLLED:
+        return functools.reduce(lambda state, k: step(k, state), range(count), x)
+    return repeat(count, lambda k, state: (replace(step(k, state), shape=x.shape),), x)[0]
 
 
-@implements(np.any, method="any")
-def any_(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = cast(as_tensor(a, BOOL), INT32)
-    return reduce("ReduceMax", x, axes_of(x, axis), keepdims) > 0
+@method(np.ufunc, "reduce")
+def reduced(
+    function: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    *,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    x = as_tensor(array)
+    axes, x = axes_of(x, axis), cast(x, type_from(function.reduce, x, dtype=as_dtype(dtype)))
+    first = None if initial is None else as_tensor(initial, x.dtype)
+    identity = None if function.identity is None else cast(constant(function.identity), x.dtype)
+    if where is not True:
+        neutral = first if function in (np.maximum, np.minimum, np.fmax, np.fmin) else identity
+        if neutral is None:
+            raise Refusal("this reduction has no identity, so `where` needs a minimum or a maximum with `initial`")
+        x = choose(mask_for(where, x), x, neutral)
+    if first is None and identity is None:
+        require(tensor(count_of(shapes.lengths(x), axes)) > 0, _EMPTY)
+    if (result := _at_once(function, x, axes, keepdims)) is not None:
+        return result if first is None else apply(function, first, result)
+    if len(axes) > 1:
+        type_from(lambda: function.reduce(np.ones((1, 1), x.dtype), None))  # Some take only one axis.
+    rows = shapes.move_axis(with_axes_last(x, axes), -1, 0)
+    if (first := identity if first is None else first) is None:
+        first, rows = take(rows, 0, 0), at(rows, slice(1, None))
+    first = shapes.broadcast_to(first, shapes.lengths(rows)[1:])
+    result = stepped(shapes.length(rows, 0), lambda k, total: apply(function, total, take(rows, k, 0)), first)
+    return shapes.unsqueeze(result, axes) if as_constant(keepdims, "keepdims") else result
 
 
-@implements(np.all, method="all")
-def all_(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    return ~any_(~as_tensor(a, BOOL), axis, keepdims=keepdims)
+def mask_for(chosen: Any, x: Tensor) -> Tensor:
+    """A reduction's `where`, in the shape of its operand."""
+    if (mask := as_tensor(chosen)).dtype != BOOL:
+        raise Raised(f"TypeError: expected bools for `where`, found {mask}")
+    return shapes.broadcast_to(mask, shapes.lengths(x))
 
 
-@implements(np.cumsum, method="cumsum")
-def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
-    x, k = along(a, axis)
-    x = cast(x, np.zeros(0, x.dtype).sum(dtype=as_dtype(dtype)).dtype)
-    return shapes.moved("CumSum", x, tensor(k).value, shape=x.shape)
+def _at_once(function: np.ufunc, x: Tensor, axes: list[int], keepdims: Any) -> Tensor | None:
+    """A ufunc's reduction, if ONNX has an operator for it."""
+    if x.dtype == BOOL and function in (np.logical_or, np.bitwise_or, np.add, np.maximum):
+        return reduce("ReduceMax", cast(x, INT32), axes, keepdims) > 0
+    if x.dtype == BOOL and function in (np.logical_and, np.bitwise_and, np.multiply, np.minimum):
+        return reduce("ReduceMin", cast(x, INT32), axes, keepdims) > 0
+    if function is np.add or (function in _REDUCTIONS and x.dtype.kind != "c"):
+        return by_parts(lambda part: reduce(_REDUCTIONS[function], part, axes, keepdims), x)
+    return None
+
+
+def _total(
+    function: np.ufunc,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    return reduced(function, a, axis, dtype, keepdims=keepdims, initial=initial, where=where)
+
+
+def _extreme(
+    function: np.ufunc, a: Any, axis: Any = None, *, keepdims: Any = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    return reduced(function, a, axis, keepdims=keepdims, initial=initial, where=where)
+
+
+def _test(function: np.ufunc, a: Any, axis: Any = None, *, keepdims: Any = False, where: Any = True) -> Tensor:
+    return reduced(function, a, axis, keepdims=keepdims, where=where)
+
+
+sum_ = implements(np.sum, method="sum")(functools.partial(_total, np.add))
+prod = implements(np.prod, method="prod")(functools.partial(_total, np.multiply))
+max_ = implements(np.max, np.amax, method="max")(functools.partial(_extreme, np.maximum))
+min_ = implements(np.min, np.amin, method="min")(functools.partial(_extreme, np.minimum))
+any_ = implements(np.any, method="any")(functools.partial(_test, np.logical_or))
+all_ = implements(np.all, method="all")(functools.partial(_test, np.logical_and))
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
+    return max_(a, axis, keepdims=keepdims) - min_(a, axis, keepdims=keepdims)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Operand:
+    count = sum_(as_tensor(a, BOOL), axis, keepdims=keepdims)
+    # Before NumPy 2.3, the count of a whole array was one of Python's numbers.
+    is_python = axis is None and not as_constant(keepdims, "keepdims") and np.lib.NumpyVersion(np.__version__) < "2.3.0"
+    return shapes.as_length(count) if is_python else count
+
+
+@method(np.ufunc, "accumulate")
+def accumulate(function: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Tensor:
+    x, k = along(array, axis)
+    x = cast(x, type_from(function.accumulate, x, dtype=as_dtype(dtype)))
+    if function is np.add and x.dtype != BOOL:
+        return shapes.moved("CumSum", x, tensor(k).value, shape=x.shape)
+
+    def step(index: Length, rows: Tensor) -> Tensor:
+        later = shapes.as_length(index + 1)
+        return indexing.assigned(rows, [later], apply(function, take(rows, index, 0), take(rows, later, 0)))
+
+    count = count_from(shapes.length(x, k) - 1)
+    return shapes.move_axis(stepped(count, step, shapes.move_axis(x, k, 0)), 0, k)
+
+
+def _running(function: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
+    return accumulate(function, a, axis, dtype)
+
+
+cumsum = implements(np.cumsum, method="cumsum")(functools.partial(_running, np.add))
+cumprod = implements(np.cumprod, method="cumprod")(functools.partial(_running, np.multiply))
+
+
+@method(np.ufunc, "outer")
+def outer(function: np.ufunc, a: Any, b: Any, /, *, dtype: Any = None) -> Any:
+    x, y = as_tensor(a), as_tensor(b)
+    return call_ufunc(function, [shapes.unsqueeze(x, range(x.ndim, x.ndim + y.ndim)), y], {"dtype": dtype})
+
+
+@method(np.ufunc, "at")
+def update_at(function: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
+    x = (array := as_target(a)).read()
+    if b is None or (scatter := _SCATTERS.get(np.add if function is np.subtract else function)) is None:
+        raise Refusal("jit has `at` for add, subtract, multiply, maximum and minimum; use a loop over the indices")
+    update = tensor(as_operand(b))
+    if (
+        x.dtype == BOOL
+        or (x.dtype.kind == "c" and scatter != "add")
+        or not np.can_cast(result_type(x, update), x.dtype, "same_kind")
+    ):
+        raise Refusal(f"jit has no {function.__name__}.at of {update} into {x}; convert them to one real type")
+    update = cast(update, x.dtype)
+    key = indexing.parse(_given(indices), x)
+    store(array, indexing.put(x, key, -update if function is np.subtract else update, scatter))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,11 +15,11 @@ import numpy as np
 
 from cudaep._jit.control.writes import store
 from cudaep._jit.objects.arrays import Array
-from cudaep._jit.objects.containers import leaves
+from cudaep._jit.objects.containers import leaves, mapped
 from cudaep._jit.objects.conversion import Opaque, as_constant, as_dtype, as_operand, as_tensor, as_value, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Tensor, apply, cast, where
+from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Tensor, cast, results_of, where
 from cudaep._jit.trace import Raised, Refusal
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -26,32 +27,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 NUMERIC = "numeric"
 """The owner of the methods and the attributes that arrays and scalars have."""
 
-_PURE_MODULES = (
-    "math",
-    "cmath",
-    "numpy",
-    "numpy.linalg",
-    "numpy.fft",
-    "numpy.polynomial",
-    "scipy.linalg",
-    "scipy.special",
-)
-_IMPURE = (
-    "load",
-    "save",
-    "from",
-    "gen",
-    "set",
-    "get",
-    "memmap",
-    "empty",
-    "ndarray",
-    "print",
-    "info",
-    "show",
-    "test",
-    "err",
-)
+_PURE_MODULES = re.compile(r"c?math|numpy(\.(linalg|fft|polynomial))?|scipy\.(linalg|special)")
+_IMPURE = re.compile("load|save|from|gen|set(?!.*1d)|get|memmap|empty|ndarray|print|info|show|test|err|isfor|.*memory")
 """What the names of NumPy's functions start with whose results depend on more than their arguments."""
 
 
@@ -65,6 +42,7 @@ class Implementation:
 
 
 FUNCTIONS: dict[Any, Implementation] = {}
+SCIPY_FUNCTIONS: dict[str, Implementation] = {}
 METHODS: dict[tuple[Any, str], Implementation] = {}
 ATTRIBUTES: dict[tuple[Any, str], Callable[[Any], Any]] = {}
 
@@ -85,6 +63,16 @@ def implements(*originals: Any, method: str | None = None, folds: bool = True) -
 def method(owner: Any, *names: str) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         METHODS.update({(owner, name): Implementation(function, None) for name in names})
+        return function
+
+    return register
+
+
+def in_scipy(name: str) -> Callable[[_F], _F]:
+    """Register a function of `scipy.special` that is no ufunc."""
+
+    def register(function: _F) -> _F:
+        SCIPY_FUNCTIONS[name] = Implementation(function, None)
         return function
 
     return register
@@ -130,6 +118,11 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
         return _call(name, FUNCTIONS[function], arguments, keywords)
     if isinstance(function, np.ufunc):
         return call_ufunc(function, arguments, keywords)
+    short, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc) and (np.ufunc, short) in METHODS:
+        return _call(name, METHODS[np.ufunc, short], [owner, *arguments], keywords)
+    if short in SCIPY_FUNCTIONS and name.startswith("scipy.special."):
+        return _call(name, SCIPY_FUNCTIONS[short], arguments, keywords)
     if isinstance(function, type) and issubclass(function, np.number | np.bool_) and len(arguments) == 1:
         return as_value(as_tensor(arguments[0], as_dtype(function)))
     refusal = Refusal(f"jit does not know {name}; call it outside the function, or write it in what docs/jit.md lists")
@@ -152,7 +145,7 @@ def _is_pure(function: Any) -> bool:
     if isinstance(function, types.BuiltinMethodType) and isinstance(function.__self__, str | int | float | np.dtype):
         return True
     module = ".".join(part for part in (getattr(function, "__module__", None) or "").split(".")[:2] if part[:1] != "_")
-    return module in _PURE_MODULES and not getattr(function, "__name__", "set").startswith(_IMPURE)
+    return bool(_PURE_MODULES.fullmatch(module)) and not _IMPURE.match(getattr(function, "__name__", "set"))
 
 
 def _folded(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], most: float) -> list[Any]:
@@ -172,8 +165,13 @@ def _folded(function: Callable[..., Any], arguments: Sequence[Any], keywords: di
             return []
         raise Raised.like(error) from None
     results = [x for x in leaves(tuple(result) if isinstance(result, list) else result) if isinstance(x, np.ndarray)]
-    is_view = any(np.may_share_memory(x, y) for x in results for y in arrays)
-    return [] if is_view or any(x.size > most for x in results) else [as_value(result)]
+    is_view = any(np.may_share_memory(x, y) for k, x in enumerate(results) for y in (*arrays, *results[:k]))
+    if is_view or any(x.size > most or type(x) is not np.ndarray or not x.flags.writeable for x in results):
+        return []
+    if not _are_c_ordered(arguments):
+        # The constants were in C's order, and the arrays that they stand for are not.
+        result = mapped(lambda x: np.array(x, order="F") if isinstance(x, np.ndarray) else x, result)
+    return [as_value(result)]
 
 
 @functools.cache
@@ -186,7 +184,7 @@ def _call(name: str, implementation: Implementation, arguments: Sequence[Any], k
     if "out" in keywords and "out" not in signature.parameters:
         rest = {key: x for key, x in keywords.items() if key != "out"}
         result = _call(name, implementation, arguments, rest)
-        return result if keywords["out"] is None else into(keywords["out"], as_tensor(result))
+        return result if keywords["out"] is None else into(keywords["out"], as_tensor(result), may_broadcast=False)
     if implementation.original and (folded := _folded(implementation.original, arguments, keywords, MOST_FOLDED)):
         return folded[0]
     try:
@@ -207,22 +205,27 @@ def call_ufunc(function: np.ufunc, arguments: Sequence[Any], keywords: dict[str,
     operands, outs = arguments[: function.nin], arguments[function.nin :] or leaves(keywords.get("out"))
     if len(operands) < function.nin:
         raise Raised(f"TypeError: {function.__name__} takes {function.nin} operands")
-    result = apply(function, *map(as_operand, operands), dtype=as_dtype(keywords.get("dtype")))
-    out, *more = outs
-    if more or (out is None and "where" in keywords):
+    (out, *more), numbers, chosen = outs, list(map(as_operand, operands)), as_operand(keywords.get("where", True))
+    if more or (out is None and "where" in keywords) or (out is not None and function.nout > 1):
         raise Refusal("jit takes one `out`, and `where` only with it; use np.where")
+    if "where" in keywords:
+        # The elements that are left out must not fail a check, nor make a NaN.
+        numbers = [where(chosen, x, cast(1, x.dtype)) if isinstance(x, Tensor) and x.ndim else x for x in numbers]
+    results = results_of(function, *numbers, dtype=as_dtype(keywords.get("dtype")))
     if out is None:
-        return as_value(result, _are_c_ordered(operands))
-    return into(out, result, as_operand(keywords.get("where", True)))
+        return as_value(results if function.nout > 1 else results[0], _are_c_ordered(operands))
+    return into(out, results[0], chosen)
 
 
-def into(out: Any, result: Tensor, chosen: Any = True) -> Array:
+def into(out: Any, result: Tensor, chosen: Any = True, may_broadcast: bool = True) -> Array:
     """An array, after a ufunc has written its result to the `chosen` elements."""
     if not isinstance(out := definite(out), Array):
         raise Raised(f"TypeError: expected an array to write to, found {describe(out)}")
     old = out.read()
     if not np.can_cast(result.dtype, old.dtype, "same_kind"):
         raise Raised(f"UFuncTypeError: cannot cast the result from {result.dtype} to {old.dtype} in place")
+    if not may_broadcast:
+        shapes.require_equal(shapes.size(result), shapes.size(old), f"ValueError: cannot write {result} to {old}")
     result = cast(result, old.dtype)
     store(out, shapes.broadcast_to(result if chosen is True else where(chosen, result, old), shapes.lengths(old)))
     return out

@@ -10,20 +10,19 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
 from cudaep._jit.control.flow import repeat
-from cudaep._jit.library.registry import implements
+from cudaep._jit.control.iteration import Items, Iterator, item_of, unpacked
+from cudaep._jit.library import lists
+from cudaep._jit.library.operands import along, as_vector, one_of, sliced
+from cudaep._jit.library.reductions import any_
+from cudaep._jit.library.registry import call, implements, method
+from cudaep._jit.objects import containers
+from cudaep._jit.objects.containers import Columns, List, leaves, mapped, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_tensor
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, op, require, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, cast, is_nan, op, require, tensor, where
 from cudaep._jit.trace import Raised, current
-
-
-def along(a: Any, axis: Any) -> tuple[Tensor, int]:
-    """A tensor and one of its axes. For None, that is the one axis of the flattened tensor."""
-    x, axis = as_tensor(a), as_constant(axis, "the axis")
-    x = shapes.flatten(x) if axis is None or not x.ndim else x
-    return x, shapes.normalize_axis(axis or 0, x.ndim)
 
 
 def _as_numbers(x: Tensor) -> Tensor:
@@ -32,6 +31,8 @@ def _as_numbers(x: Tensor) -> Tensor:
 
 def in_order(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The elements in rising order, and where they were. Equal ones keep their order, and NaN comes last."""
+    if x.shape[axis] == 0:  # TopK takes no count of 0.
+        return x, cast(x, INT64)
     inputs = [_as_numbers(x).value, shapes.vector([shapes.length(x, axis)])]
     values, positions = current().builder.node("TopK", inputs, 2, axis=axis, largest=0).outputs
     return cast(Tensor(_as_numbers(x).dtype, x.shape, (values,)), x.dtype), Tensor(INT64, x.shape, (positions,))
@@ -45,6 +46,47 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Ten
 @implements(np.argsort, method="argsort")
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     return in_order(*along(a, axis))[1]
+
+
+implements(np.partition, folds=False)(lambda a, kth, axis=-1: sort(a, axis))
+implements(np.argpartition, method="argpartition", folds=False)(lambda a, kth, axis=-1: argsort(a, axis))
+
+
+@implements(np.lexsort)
+def lexsort(keys: Any, axis: Any = -1) -> Tensor:
+    if not (columns := [as_tensor(key) for key in unpacked(keys)]):
+        raise Raised("TypeError: expected some keys")
+    order = argsort(columns[0], axis)
+    for key in columns[1:]:
+        shapes.require_equal(shapes.size(key), shapes.size(order), "ValueError: the keys must have one shape")
+        order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
+    return order
+
+
+@implements(sorted)
+def sorted_(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> List:
+    items, step = lists.list_(iterable), -1 if as_constant(reverse, "reverse") else 1
+    if items.contents() == ():
+        return items
+    keys = (items if key is None else lists.list_(call(map, [key, items], {}))).contents()
+    columns = list(leaves(tree := containers.in_columns(keys, containers.type_of(keys)).tree))
+    if any(column.type.shape or column.type.dtype.kind == "c" for column in columns):
+        raise Raised("TypeError: only real numbers and tuples of them have an order")
+    for column in columns:
+        require(~any_(is_nan(column.vector)), "Python has no order for NaN; use np.sort, which puts it last")
+    # Equal items keep their order in reverse too.
+    order = lexsort(tuple(sliced(column.vector, 0, None, None, step) for column in columns[::-1]))
+    order = sliced(order if step == 1 else shapes.size(order) - 1 - order, 0, None, None, step)
+    if key is not None:
+        return lists.list_(Iterator(Items(shapes.size(order), lambda k: item_of(items, take(order, k, 0)))))
+    return List(Columns(mapped(lambda x: of_vector(take(x.vector, order, 0), x.type.is_python), tree)))
+
+
+@method(List, "sort")
+def sort_list(owner: List, *, key: Any = None, reverse: Any = False) -> None:
+    result = sorted_(owner, key=key, reverse=reverse)
+    lists.clear(owner)
+    lists.extend(owner, result)
 
 
 def arg_extreme(op_type: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
@@ -72,14 +114,12 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
 
 
 def _precedes(a: Tensor, b: Tensor) -> Tensor:
-    return (a < b) | (equal(a, a) & ~equal(b, b)) if a.dtype.kind == "f" else a < b
+    return (a < b) | (~is_nan(a) & is_nan(b)) if a.dtype.kind in "fc" else a < b
 
 
 @implements(np.searchsorted, method="searchsorted")
 def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Tensor:
-    table, x, side = as_tensor(a), as_tensor(v), as_constant(side, "the side")
-    if table.ndim != 1 or side not in ("left", "right"):
-        raise Raised(f"ValueError: expected one axis and the side 'left' or 'right', found {table} and {side!r}")
+    table, x, side = as_vector(a), as_tensor(v), one_of(side, "the side", "left", "right")
     table = table if sorter is None else take(table, as_tensor(sorter), 0)
     table, x = (cast(each, np.result_type(table.dtype, x.dtype)) for each in (table, x))
 

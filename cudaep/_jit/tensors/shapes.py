@@ -65,7 +65,7 @@ def product(factors: Sequence[Length]) -> Length:
     if not varying:
         return fixed
     total = functools.reduce(lambda a, b: a * b, varying)
-    return python_number(total if fixed == 1 else total * fixed, LENGTH_RANGE)  # type: ignore[return-value]
+    return as_length(total if fixed == 1 else total * fixed)
 
 
 def size(x: Tensor) -> Length:
@@ -90,10 +90,16 @@ def as_length(x: Operand) -> Length:
     return python_number(tensor(x), LENGTH_RANGE)  # type: ignore[return-value]
 
 
+def all_known(numbers: Sequence[Length | None]) -> list[int] | None:
+    """Some integers, if each is known."""
+    found = [n for x in numbers if x is not None and (n := known(x)) is not None]
+    return found if len(found) == len(numbers) else None
+
+
 def vector(numbers: Sequence[Length]) -> ir.Value:
     """Some integers as the one tensor that ONNX takes for a shape."""
-    if None not in (fixed := [known(x) for x in numbers]):
-        return integers(fixed)  # type: ignore[arg-type]
+    if (fixed := all_known(numbers)) is not None:
+        return integers(fixed)
     return concatenate([unsqueeze(cast(x, INT64), [0]) for x in numbers], 0).value
 
 
@@ -103,24 +109,29 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def normalize_axes(axes: Sequence[int], rank: int) -> list[int]:
+    if len(set(found := [normalize_axis(axis, rank) for axis in axes])) < len(found):
+        raise Raised("ValueError: an axis is repeated")
+    return found
+
+
 def moved(op_type: str, x: Tensor, *inputs: ir.Value, shape: Shape, **attributes: Any) -> Tensor:
     """The output of an operator that takes its elements from `x`."""
     return by_parts(lambda part: op(op_type, part, *inputs, shape=shape, **attributes), x)
 
 
 def reshape(x: Tensor, sizes: Sequence[Length]) -> Tensor:
-    shape = [known(size) for size in sizes]
-    if None not in x.shape and None not in shape:
+    if (have := all_known(x.shape)) is not None and (wanted := all_known(sizes)) is not None:
         try:
-            shape = list(np.broadcast_to(False, x.shape).reshape(shape).shape)  # type: ignore[arg-type]
+            sizes = np.broadcast_to(False, have).reshape(wanted).shape
         except ValueError as error:
             raise Raised.like(error) from None
         if x.constant is not None:
-            return constant(x.constant.reshape(shape))
-        if tuple(shape) == x.shape:
+            return constant(x.constant.reshape(wanted))
+        if sizes == x.shape:
             return cast(x, x.dtype)
-        sizes = shape  # type: ignore[assignment]
-    return moved("Reshape", x, vector(sizes), shape=tuple(None if n == -1 else n for n in shape), allowzero=1)
+    shape = tuple(None if n == -1 else n for n in map(known, sizes))
+    return moved("Reshape", x, vector(sizes), shape=shape, allowzero=1)
 
 
 def flatten(x: Tensor) -> Tensor:
@@ -132,7 +143,7 @@ def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     if not axes:
         return x
     rank, rest = x.ndim + len(axes), iter(x.shape)
-    axes = sorted(normalize_axis(axis, rank) for axis in axes)
+    axes = sorted(normalize_axes(axes, rank))
     if x.constant is not None:
         return constant(np.expand_dims(x.constant, axes))
     return moved("Unsqueeze", x, integers(axes), shape=tuple(1 if k in axes else next(rest) for k in range(rank)))
@@ -141,7 +152,7 @@ def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
 def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     if not axes:
         return x
-    axes = sorted(normalize_axis(axis, x.ndim) for axis in axes)
+    axes = sorted(normalize_axes(axes, x.ndim))
     if any(x.shape[axis] not in (1, None) for axis in axes):
         raise Raised(f"ValueError: expected the length 1 on the axes {axes} of {x}")
     if x.constant is not None:
@@ -157,6 +168,18 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return moved("Transpose", x, shape=tuple(x.shape[k] for k in order), perm=list(order))
 
 
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    moving = order.pop(normalize_axis(source, x.ndim))
+    order.insert(normalize_axis(destination, x.ndim), moving)
+    return transpose(x, order)
+
+
+def on_axis(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector with more axes of length 1, so that it broadcasts along one `axis` of `rank`."""
+    return unsqueeze(x, [k for k in range(rank) if k != axis])
+
+
 def broadcast_to(x: Tensor, sizes: Sequence[Length]) -> Tensor:
     shape = tuple(known(size) for size in sizes)
     pairs = list(zip(range(-1, -x.ndim - 1, -1), x.shape[::-1], shape[::-1], strict=False))
@@ -169,16 +192,16 @@ def broadcast_to(x: Tensor, sizes: Sequence[Length]) -> Tensor:
             require(equal(length(x, axis), sizes[axis]) | equal(length(x, axis), 1), problem)
     if None not in shape and x.shape == shape:
         return cast(x, x.dtype)
-    if x.constant is not None and None not in shape and math.prod(shape) <= MOST_FOLDED:  # type: ignore[arg-type]
-        return constant(np.broadcast_to(x.constant, shape))  # type: ignore[arg-type]
+    if x.constant is not None and (fixed := all_known(shape)) is not None and math.prod(fixed) <= MOST_FOLDED:
+        return constant(np.broadcast_to(x.constant, fixed))
     return moved("Expand", x, vector(sizes), shape=shape)
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
     """The tensors, all in one shape."""
     shape = broadcast_shapes(*(x.shape for x in tensors))
-    if None not in shape:
-        return [broadcast_to(x, shape) for x in tensors]  # type: ignore[arg-type]
+    if (fixed := all_known(shape)) is not None:
+        return [broadcast_to(x, fixed) for x in tensors]
     first = tensors[0]
     for other in tensors[1:]:
         first = moved("Expand", first, vector(lengths(other)), shape=broadcast_shapes(first.shape, other.shape))
@@ -194,10 +217,10 @@ def full(sizes: Sequence[Length], fill: Operand, dtype: DType) -> Tensor:
 
 def arange(start: Length, stop: Length, step: Length = 1) -> Tensor:
     """The int64 of a `range`."""
-    fixed = [known(x) for x in (start, stop, step)]
-    count = None if None in fixed else len(range(*fixed))  # type: ignore[arg-type]
-    if count is not None and count <= MOST_FOLDED:
-        return constant(np.arange(*fixed, dtype=INT64))
+    fixed = all_known([start, stop, step])
+    count = None if fixed is None else len(range(*fixed))
+    if fixed is not None and len(range(*fixed)) <= MOST_FOLDED:
+        return constant(range(*fixed), INT64)
     return op("Range", *(cast(x, INT64) for x in (start, stop, step)), shape=(count,))
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +26,9 @@ Number = bool | int | float | complex
 
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}
 """The rule of each ufunc. It takes tensors of the types of NumPy's loop, and gives a tensor or a tuple of them."""
+
+SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}
+"""The same for those of `scipy.special`, by their names, so that cudaep need not import it."""
 
 _PYTHON_TYPES: dict[DType, type] = {BOOL: bool, INT64: int, FLOAT64: float, COMPLEX128: complex}
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
@@ -59,6 +65,7 @@ class Tensor:
     __and__, __rand__ = _operator(np.bitwise_and), _operator(np.bitwise_and, True)
     __or__, __ror__ = _operator(np.bitwise_or), _operator(np.bitwise_or, True)
     __xor__, __rxor__ = _operator(np.bitwise_xor), _operator(np.bitwise_xor, True)
+    __lshift__, __rshift__ = _operator(np.left_shift), _operator(np.right_shift)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __neg__, __abs__, __invert__ = _operator(np.negative), _operator(np.absolute), _operator(np.invert)
@@ -98,6 +105,11 @@ class Tensor:
     def _part(self, index: int, take: Callable[[Any], Any]) -> Tensor:
         known = None if self.constant is None else take(self.constant)
         return Tensor(part_type(self.dtype), self.shape, (self.parts[index],), self.is_python, known)
+
+    @property
+    def number(self) -> Any:
+        """The number that a constant scalar is, or None."""
+        return None if self.constant is None or self.ndim else self.constant.item()
 
     @property
     def operand_type(self) -> Any:
@@ -219,56 +231,90 @@ def zeros_like(x: Tensor) -> Tensor:
     return by_parts(lambda part: op("Expand", part, lengths, shape=x.shape), zero)
 
 
+def type_from(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> DType:
+    """The type that one of NumPy's functions gives, found by a call with one element in place of each tensor."""
+
+    def sample(x: Any) -> Any:
+        return x if not isinstance(x, Tensor) else _PYTHON_TYPES[x.dtype](1) if x.is_python else np.ones(1, x.dtype)
+
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return check_type(np.asarray(function(*map(sample, arguments), **keywords)).dtype)
+    except (TypeError, ValueError) as error:
+        raise Raised.like(error) from None
+
+
 def result_type(*operands: Operand) -> DType:
     """The type that NumPy promotes operands to."""
     types = [x.operand_type if isinstance(x, Tensor) else type(x) for x in operands]
     return np.result_type(*(x() if isinstance(x, type) else x for x in types))
 
 
-def apply(ufunc: np.ufunc, *operands: Operand, dtype: DType | None = None) -> Any:
-    """A ufunc's result, in the types that NumPy chooses. `dtype` is the ufunc's keyword."""
-    known = [x if not isinstance(x, Tensor) else x.constant for x in operands]
-    types = [x.operand_type if isinstance(x, Tensor) else BOOL if type(x) is bool else type(x) for x in operands]
-    types = [np.dtype(x) if isinstance(x, type) and issubclass(x, np.generic) else x for x in types]
-    shape = broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
+def apply(ufunc: np.ufunc, *operands: Operand, dtype: DType | None = None) -> Tensor:
+    """A ufunc's one result, in the type that NumPy chooses. `dtype` is the ufunc's keyword."""
+    return results_of(ufunc, *operands, dtype=dtype)[0]
+
+
+def results_of(ufunc: np.ufunc, *operands: Operand, dtype: DType | None = None) -> tuple[Tensor, ...]:
+    """As `apply`, for a ufunc with any number of results."""
+    types: list[Any] = [_operand_type(x) for x in operands]
+    sizes: Any = broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
     try:
         if ufunc in _COMPARISONS and any(x is int for x in types) and all(np.dtype(x).kind in "biu" for x in types):
-            return _compare_integers(ufunc, operands)
-        signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
-        loop = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), **signature)  # type: ignore[arg-type]
+            return (_compare_integers(ufunc, operands),)
+        signature: Any = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
+        loop = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), **signature)
         tensors = [cast(x, check_type(wanted)) for x, wanted in zip(operands, loop, strict=False)]
-        if all(x is not None for x in known) and np.prod(shape) <= MOST_FOLDED:  # type: ignore[arg-type]
+        if all(x.constant is not None for x in tensors) and math.prod(sizes) <= MOST_FOLDED:
             with np.errstate(all="ignore"):
                 folded = ufunc(*(x.constant for x in tensors))
-            return tuple(map(constant, folded)) if ufunc.nout > 1 else constant(folded)
+            return tuple(map(constant, folded if ufunc.nout > 1 else [folded]))
     except (TypeError, ValueError) as error:
         raise Raised.like(error) from None
-    if ufunc not in UFUNCS:
+    if (rule := UFUNCS.get(ufunc) or SCIPY_UFUNCS.get(_name_in_scipy(ufunc))) is None:
         raise Refusal(f"jit does not know the ufunc {ufunc.__name__}; write it in those that docs/jit.md lists")
-    return UFUNCS[ufunc](*tensors)
+    return tuple(rule(*tensors)) if ufunc.nout > 1 else (rule(*tensors),)
+
+
+def _operand_type(x: Operand) -> Any:
+    if isinstance(x, Tensor):
+        return x.operand_type
+    return np.dtype(type(x)) if isinstance(x, bool | np.generic) else type(x)
+
+
+def _name_in_scipy(ufunc: np.ufunc) -> str:
+    return ufunc.__name__ if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc else ""
 
 
 def _compare_integers(ufunc: np.ufunc, operands: tuple[Operand, ...]) -> Tensor:
     """A comparison with a Python int, which is exact even if that does not fit the other's type."""
     if not any(isinstance(x, Tensor) and x.dtype == np.uint64 for x in operands):
-        return apply(ufunc, *(cast(tensor(x), INT64) for x in operands))  # type: ignore[no-any-return]
+        return apply(ufunc, *(cast(tensor(x), INT64) for x in operands))
     signed = next(x for x in operands if not isinstance(x, Tensor) or x.is_python)
     if not isinstance(signed, Tensor) and signed >= 0:  # type: ignore[operator]
-        return apply(ufunc, *(cast(x, np.dtype(np.uint64)) for x in operands))  # type: ignore[no-any-return]
+        return apply(ufunc, *(cast(x, np.dtype(np.uint64)) for x in operands))
     as_bits = [cast(cast(x, INT64) if x is signed else x, np.dtype(np.uint64)) for x in operands]
     return where(tensor(signed) < 0, bool(ufunc(*(-(x is signed) for x in operands))), apply(ufunc, *as_bits))
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
-    return apply(np.equal, a, b)  # type: ignore[no-any-return]
+    return apply(np.equal, a, b)
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return ~equal(x, x)
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Tensor:
+    return minimum(maximum(x, low), high)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    return apply(np.minimum, a, b)  # type: ignore[no-any-return]
+    return apply(np.minimum, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    return apply(np.maximum, a, b)  # type: ignore[no-any-return]
+    return apply(np.maximum, a, b)
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:

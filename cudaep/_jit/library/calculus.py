@@ -1,0 +1,175 @@
+"""NumPy's functions of sampled curves: differences, integrals, convolutions, interpolation and polynomials."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from cudaep._dtypes import BOOL, FLOAT32, FLOAT64
+from cudaep._jit.library.joining import padded
+from cudaep._jit.library.operands import as_axes, as_axis, as_vector, one_of, sliced
+from cudaep._jit.library.reductions import stepped, sum_
+from cudaep._jit.library.registry import implements
+from cudaep._jit.library.sorting import searchsorted
+from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor
+from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.indexing import ALL, at, take
+from cudaep._jit.tensors.tensor import (
+    Operand,
+    Tensor,
+    apply,
+    by_parts,
+    cast,
+    clamp,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    python_number,
+    require,
+    result_type,
+    tensor,
+    where,
+    zeros_like,
+)
+from cudaep._jit.trace import Raised, Refusal
+
+_MOST_TAPS = 16
+"""A convolution with a known number of up to so many terms is written out."""
+
+
+def _steps(x: Tensor, axis: int) -> Tensor:
+    later, earlier = sliced(x, axis, 1, None), sliced(x, axis, -1)
+    return later ^ earlier if x.dtype == BOOL else later - earlier
+
+
+@implements(np.diff)
+def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
+    x, order = as_tensor(a), as_constant(as_index(n), "the order")
+    require(order >= 0, "ValueError: the order must not be negative")
+    if not order:
+        return a
+    k = as_axis(axis, x.ndim)
+    edge = [1 if other == k else size for other, size in enumerate(shapes.lengths(x))]
+    parts = [as_tensor(each) for each in (prepend, x, append) if each is not None]
+    x = shapes.concatenate([part if part.ndim else shapes.broadcast_to(part, edge) for part in parts], k)
+    for _ in range(order):
+        x = _steps(x, k)
+    return x
+
+
+@implements(np.gradient)
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    x, order = as_tensor(f), one_of(edge_order, "edge_order", 1, 2)
+    axes, spacings = as_axes(axis, x.ndim), [as_operand(each) for each in varargs or [1.0]]
+    spacings *= len(axes) if len(spacings) == 1 and not tensor(spacings[0]).ndim else 1
+    if len(spacings) != len(axes) or x.dtype == BOOL:
+        raise Raised("TypeError: gradient takes numbers, and one spacing or one for each axis")
+    x = cast(x, result_type(x, 1.0))
+    slopes = tuple(cast(_slope(x, k, tensor(h), order), x.dtype) for k, h in zip(axes, spacings, strict=True))
+    return slopes[0] if len(slopes) == 1 else slopes
+
+
+def _slope(x: Tensor, axis: int, spacing: Tensor, order: int) -> Tensor:
+    """The slope at each point of the parabola through it and its neighbours, and at the ends by their `order`."""
+    require(tensor(shapes.length(x, axis)) > order, "ValueError: a gradient needs edge_order + 1 elements at least")
+    if spacing.ndim:
+        problem = "ValueError: the coordinates must match the length of their axis"
+        shapes.require_equal(shapes.length(as_vector(spacing), 0), shapes.length(x, axis), problem)
+        spacing = shapes.on_axis(_steps(cast(spacing, result_type(spacing, 1.0)), 0), axis, x.ndim)
+
+    def part(y: Tensor, *bounds: int | None) -> Tensor:
+        return sliced(y, axis, *bounds) if y.ndim else y
+
+    slopes = _steps(x, axis) / spacing
+    left, right = part(spacing, -1), part(spacing, 1, None)
+    if spacing.ndim:
+        inner = (part(slopes, -1) * right + part(slopes, 1, None) * left) / (left + right)
+    else:
+        inner = (part(x, 2, None) - part(x, -2)) / tensor(
+            python_number(2.0 * spacing) if spacing.is_python else 2.0 * spacing
+        )
+    first, last = part(slopes, 1), part(slopes, -1, None)
+    if order == 2:
+        # A chord's slope is the mean of the parabola's at its two ends.
+        first, last = 2 * first - part(inner, 1), 2 * last - part(inner, -1, None)
+    return shapes.concatenate([first, inner, last], axis)
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Tensor:
+    k, widths = as_axis(axis, (heights := as_tensor(y)).ndim), as_operand(dx)
+    if x is not None:
+        points = as_tensor(x)
+        points = shapes.on_axis(points, k, heights.ndim) if points.ndim == 1 else points
+        widths = _steps(points, as_axis(axis, points.ndim))
+    return sum_(widths * (sliced(heights, k, 1, None) + sliced(heights, k, -1)) / 2.0, axis)
+
+
+def _convolution(is_correlation: bool, a: Any, v: Any, mode: Any) -> Tensor:
+    x, taps = (as_vector(each if as_tensor(each).ndim or is_correlation else (each,)) for each in (a, v))
+    if is_correlation:
+        taps = sliced(apply(np.conjugate, taps), 0, None, None, -1)
+    n, m, dtype = shapes.length(x, 0), shapes.length(taps, 0), result_type(x, taps)
+    require((tensor(n) > 0) & (m > 0), "ValueError: an array to convolve or correlate is empty")
+    short, long = minimum(n, m), maximum(n, m)
+    # For a longer second array NumPy correlates the other way round, so it rounds the middle the other way.
+    middle = (short - 1 + (tensor(n) < m if is_correlation else 0)) // 2
+    extents: dict[str, tuple[Operand, Operand]] = {
+        "full": (0, long + short - 1),
+        "same": (middle, long),
+        "valid": (short - 1, long - short + 1),
+    }
+    start, count = map(shapes.as_length, extents[one_of(mode, "the mode", *extents)])
+    if isinstance(n, int) and (not isinstance(m, int) or n < m):
+        x, taps, n, m = taps, x, m, n
+    x, taps = (cast(each, FLOAT32 if dtype == np.float16 else dtype) for each in (x, taps))
+    if isinstance(m, int) and m <= _MOST_TAPS:
+        # The products are padded, since 0 times an infinite tap would be NaN.
+        terms = (padded(x * take(taps, k, 0), 0, k, m - 1 - k) for k in range(m))
+        return cast(sliced(functools.reduce(operator.add, terms), 0, start, shapes.as_length(start + count)), dtype)
+    index = at(shapes.arange(0, count) + start, ALL, None) - shapes.arange(0, m)
+    inside = clamp(index, 0, n - 1)
+    return cast(sum_(take(x, inside, 0) * taps, 1, x.dtype, where=equal(index, inside)), dtype)
+
+
+implements(np.convolve)(lambda a, v, mode="full": _convolution(False, a, v, mode))
+implements(np.correlate)(lambda a, v, mode="valid": _convolution(True, a, v, mode))
+
+
+@implements(np.interp)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tensor:
+    wanted, points, values = as_tensor(x, FLOAT64), as_vector(xp, FLOAT64), as_vector(fp)
+    values, count = cast(values, np.result_type(values.dtype, FLOAT64)), shapes.length(points, 0)
+    require(equal(count, shapes.length(values, 0)) & (count > 0), "ValueError: xp and fp are empty or differ in length")
+    passed = searchsorted(points, wanted, "right")
+    low, high = maximum(passed - 1, 0), minimum(passed, count - 1)
+    start, end = take(points, low, 0), take(points, high, 0)
+    is_between = (low < high) & (wanted > start)
+    width, offset = where(is_between, end - start, 1), where(is_between, wanted - start, 0)
+
+    def line(part: Tensor) -> Tensor:
+        first, second = take(part, low, 0), take(part, high, 0)
+        is_sloped = is_between & ~equal(first, second)
+        slope = (where(is_sloped, second, 0) - where(is_sloped, first, 0)) / width
+        # From an infinite value, only the other end gives the line.
+        return where(
+            apply(np.isinf, first) & apply(np.isfinite, second), first, where(is_sloped, slope * offset + first, first)
+        )
+
+    result = by_parts(line, values)
+    for given, is_outside in ((left, equal(passed, 0)), (right, wanted > take(points, -1, 0))):
+        result = result if given is None else where(is_outside, as_tensor(given, result.dtype), result)
+    return where(is_nan(wanted) & (count > 1), cast(wanted, result.dtype), result)
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Tensor:
+    coefficients, points = as_tensor(p), as_tensor(x)
+    if coefficients.ndim != 1:
+        raise Refusal("jit takes the coefficients of one polynomial; write Horner's loop for several")
+    zeros = zeros_like(cast(points, result_type(coefficients, points)))
+    return stepped(shapes.length(coefficients, 0), lambda k, y: y * points + take(coefficients, k, 0), zeros)
