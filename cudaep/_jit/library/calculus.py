@@ -10,7 +10,7 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT32, FLOAT64
 from cudaep._jit.library.joining import padded
-from cudaep._jit.library.operands import as_axes, as_axis, as_vector, one_of, sliced
+from cudaep._jit.library.operands import as_axes, as_axis, as_real, as_vector, one_of, sliced
 from cudaep._jit.library.reductions import stepped, sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.library.sorting import searchsorted
@@ -112,7 +112,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Tensor:
 def _convolution(is_correlation: bool, a: Any, v: Any, mode: Any) -> Tensor:
     x, taps = (as_vector(each if as_tensor(each).ndim or is_correlation else (each,)) for each in (a, v))
     if is_correlation:
-        taps = sliced(apply(np.conjugate, taps), 0, None, None, -1)
+        taps = sliced(apply(np.conjugate, taps) if taps.dtype.kind == "c" else taps, 0, None, None, -1)
     n, m, dtype = shapes.length(x, 0), shapes.length(taps, 0), result_type(x, taps)
     require((tensor(n) > 0) & (m > 0), "ValueError: an array to convolve or correlate is empty")
     short, long = minimum(n, m), maximum(n, m)
@@ -142,7 +142,7 @@ implements(np.correlate)(lambda a, v, mode="valid": _convolution(True, a, v, mod
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tensor:
-    wanted, points, values = as_tensor(x, FLOAT64), as_vector(xp, FLOAT64), as_vector(fp)
+    wanted, points, values = as_real(x, FLOAT64), as_vector(as_real(xp, FLOAT64)), as_vector(fp)
     values, count = cast(values, np.result_type(values.dtype, FLOAT64)), shapes.length(points, 0)
     require(equal(count, shapes.length(values, 0)) & (count > 0), "ValueError: xp and fp are empty or differ in length")
     passed = searchsorted(points, wanted, "right")

@@ -10,7 +10,7 @@ import numpy as np
 from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.iteration import unpacked
 from cudaep._jit.library.creation import linspace
-from cudaep._jit.library.operands import along, as_indices, as_vector, one_of, sliced
+from cudaep._jit.library.operands import along, as_indices, as_real, as_vector, one_of, sliced
 from cudaep._jit.library.reductions import all_, any_, max_, min_, sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.library.sorting import in_order, searchsorted
@@ -98,7 +98,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Tensor:
     bins, least = as_indices(as_vector(x)), as_index(minlength)
     require(all_(bins >= 0) & (least >= 0), "ValueError: bincount takes no negative numbers")
     count = shapes.as_length(max_(bins, initial=least - 1) + 1)
-    return _tallied(count, bins, cast(_weights(weights, bins), INT64 if weights is None else FLOAT64))
+    return _tallied(count, bins, as_real(_weights(weights, bins), INT64 if weights is None else FLOAT64))
 
 
 def _edges(x: Tensor, bins: Any, limits: Any) -> Tensor:
@@ -127,7 +127,7 @@ def _edges(x: Tensor, bins: Any, limits: Any) -> Tensor:
 
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> tuple[Any, Any]:
-    x = shapes.flatten(given := as_tensor(a))
+    x = shapes.flatten(given := as_real(a))
     edges = _edges(x, bins, range)
     # The last bin has both its edges. What is outside goes to two more bins.
     found = searchsorted(edges, x, "right") - equal(x, take(edges, -1, 0))
@@ -146,5 +146,5 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Tensor:
     before, after = sliced(edges, 0, -1), sliced(edges, 0, 1, None)
     is_rising = all_(before <= after)
     require(is_rising | all_(before >= after), "ValueError: the bins must increase or decrease")
-    found = searchsorted(where(is_rising, edges, sliced(edges, 0, None, None, -1)), x, side)
+    found = searchsorted(where(is_rising, edges, sliced(edges, 0, None, None, -1)), as_real(x), side)
     return where(is_rising, found, shapes.length(edges, 0) - found)

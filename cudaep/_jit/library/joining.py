@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, UINT64
-from cudaep._jit.control.iteration import unpacked
+from cudaep._jit.control.iteration import items_of, unpacked
 from cudaep._jit.library.lists import MOST_LISTED
 from cudaep._jit.library.movement import at_least
 from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, count_from, one_of, sliced
@@ -73,6 +73,8 @@ def _typed(x: Tensor, dtype: Any) -> Tensor:
 @implements(np.stack)
 def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
     axis = as_constant(axis, "the axis")
+    if isinstance(arrays, Array):
+        require(tensor(items_of(arrays).length) > 0, _NOTHING)
     if _is_grown(arrays) or isinstance(arrays, Array):
         column = _column(arrays)
         return _typed(joined(column, axis, True) if column else shapes.move_axis(as_tensor(arrays), 0, axis), dtype)

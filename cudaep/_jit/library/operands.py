@@ -42,8 +42,14 @@ def as_indices(value: Any) -> Tensor:
     return cast(x, INT64)
 
 
-def as_vector(value: Any, dtype: DType | None = None) -> Tensor:
-    if (x := as_tensor(value, dtype)).ndim != 1:
+def as_real(value: Any, dtype: DType | None = None) -> Tensor:
+    if (x := as_tensor(value)).dtype.kind == "c":
+        raise Refusal("this takes no complex numbers; work on .real and .imag")
+    return x if dtype is None else cast(x, dtype)
+
+
+def as_vector(value: Any) -> Tensor:
+    if (x := as_tensor(value)).ndim != 1:
         raise Raised(f"ValueError: expected an array with one axis, found {x}")
     return x
 

@@ -15,6 +15,7 @@ from cudaep._dtypes import BOOL, INT64
 from cudaep._jit.control.flow import branch
 from cudaep._jit.control.iteration import unpacked
 from cudaep._jit.library import attributes
+from cudaep._jit.library.operands import as_real
 from cudaep._jit.library.reductions import all_
 from cudaep._jit.library.registry import NUMERIC, call, implements, into, method
 from cudaep._jit.objects.arrays import Array
@@ -135,8 +136,8 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
     return into(x, result) if isinstance(x := definite(x), Array) and not as_constant(copy, "copy") else result
 
 
-implements(np.isposinf)(lambda x: equal(cast(as_tensor(x), result_type(as_tensor(x), 1.0)), math.inf))
-implements(np.isneginf)(lambda x: equal(cast(as_tensor(x), result_type(as_tensor(x), 1.0)), -math.inf))
+implements(np.isposinf)(lambda x: equal(as_real(x), math.inf))
+implements(np.isneginf)(lambda x: equal(as_real(x), -math.inf))
 
 
 @implements(np.isclose)

@@ -12,7 +12,7 @@ from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.iteration import Items, Iterator, item_of, unpacked
 from cudaep._jit.library import lists
-from cudaep._jit.library.operands import along, as_vector, one_of, sliced
+from cudaep._jit.library.operands import along, as_axis, as_vector, one_of, sliced
 from cudaep._jit.library.reductions import any_
 from cudaep._jit.library.registry import call, implements, method
 from cudaep._jit.objects import containers
@@ -40,7 +40,7 @@ def in_order(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
-    return in_order(*along(a, axis))[0]
+    return in_order(*along(a, axis if axis is None else as_axis(axis, as_tensor(a).ndim)))[0]
 
 
 @implements(np.argsort, method="argsort")
@@ -54,8 +54,8 @@ implements(np.argpartition, method="argpartition", folds=False)(lambda a, kth, a
 
 @implements(np.lexsort)
 def lexsort(keys: Any, axis: Any = -1) -> Tensor:
-    if not (columns := [as_tensor(key) for key in unpacked(keys)]):
-        raise Raised("TypeError: expected some keys")
+    if not (columns := [as_tensor(key) for key in unpacked(keys)]) or not columns[0].ndim:
+        raise Raised("TypeError: expected some arrays as the keys")
     order = argsort(columns[0], axis)
     for key in columns[1:]:
         shapes.require_equal(shapes.size(key), shapes.size(order), "ValueError: the keys must have one shape")

@@ -28,7 +28,9 @@ from cudaep._jit.tensors.tensor import (
     equal,
     is_nan,
     maximum,
+    minimum,
     require,
+    result_type,
     tensor,
     type_from,
     where,
@@ -154,9 +156,11 @@ def _quantile(
     method, given = one_of(method, "the method", "linear", "midpoint", *_ROUNDINGS), tensor(as_operand(q))
     rows, last, axes = _ranked(a, axis, original.__name__.startswith("nan"))
     dtype = type_from(original, rows, given, method=method)
-    share = cast(given, FLOAT64) / (100 if "percentile" in original.__name__ else 1)
+    share = cast(given, FLOAT64 if given.is_python else result_type(given, 1.0)) / (
+        100 if "percentile" in original.__name__ else 1
+    )
     require_all((share >= 0) & (share <= 1), "ValueError: a quantile must be in [0, 1], and a percentile in [0, 100]")
-    position = last * shapes.flatten(share)
+    position = minimum(cast(last, share.dtype) * shapes.flatten(share), last)
 
     def element(rounding: np.ufunc) -> Tensor:
         return cast(take_along_axis(rows, cast(apply(rounding, position), INT64)), dtype)

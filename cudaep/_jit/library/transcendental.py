@@ -155,7 +155,7 @@ _RULES: dict[np.ufunc, tuple[Rule, Rule | None]] = {
     np.tanh: (of("Tanh"), _complex_tanh),
     np.exp2: (lambda x: 2**x, lambda z: _complex_exp(_scaled(z, math.log(2)))),
     np.expm1: (_expm1, _complex_expm1),
-    np.log1p: (_log1p, lambda z: _complex_log(complex_of(z.real + 1, z.imag))),
+    np.log1p: (_log1p, lambda z: complex_of(_log(abs(z + 1)), _arctan2(z.imag, z.real + 1))),
     np.log2: (functools.partial(_logarithm, 2), lambda z: _scaled(_complex_log(z), 1 / math.log(2))),
     np.log10: (functools.partial(_logarithm, 10), lambda z: _scaled(_complex_log(z), 1 / math.log(10))),
     np.logaddexp: (functools.partial(_log_of_sum, 1), None),
