@@ -8,8 +8,10 @@ from hatchling.builders.wheel import WheelBuilder
 from tests.session.support import ROOT, accumulator, python
 
 
-def test_importing_loads_neither_cupy_nor_onnxruntime():
-    result = python("-c", "import sys, cudaep; print({'cudaep', 'cupy', 'cuda', 'onnxruntime'} & set(sys.modules))")
+def test_importing_loads_no_large_library():
+    result = python(
+        "-c", "import sys, cudaep; print({'cudaep', 'cupy', 'cuda', 'onnxruntime', 'onnx_ir'} & set(sys.modules))"
+    )
     assert result.stdout.strip() == "{'cudaep'}", result.stderr
 
 
@@ -53,25 +55,3 @@ def test_the_wheel_works_away_from_the_checkout(unpacked, tmp_path):
     history = "[[1.0, 2.0, 3.0], [2.0, 4.0, 6.0]]"
     expected = [str(unpacked / "cudaep" / "__init__.py"), history, history, metadata.stem.replace("-", " ")]
     assert result.stdout.splitlines() == expected, result.stderr
-
-
-WITHOUT_ONNX_IR = """
-import sys
-sys.modules["onnx_ir"] = None
-import cudaep
-print(cudaep.InferenceSession(sys.argv[1], "cpu", "eager").run(None, {"n": 2, "x": [0, 0, 0]})[0].tolist())
-try:
-    cudaep.InferenceSession(3.5, "cpu")
-except cudaep.Error as error:
-    print(error)
-"""
-
-
-def test_onnx_ir_is_optional(unpacked, tmp_path):
-    (metadata,) = unpacked.glob("*.dist-info/METADATA")
-    (requirement,) = (line for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist: onnx-ir"))
-    assert requirement.endswith("extra == 'dev'")
-    (tmp_path / "model.onnx").write_bytes(accumulator().SerializeToString())
-    result = python("-c", WITHOUT_ONNX_IR, str(tmp_path / "model.onnx"))
-    refusal = "<float>: expected a path, bytes, a binary file, a ModelProto or an onnx_ir.Model but found float"
-    assert result.stdout.splitlines() == ["[2.0, 4.0, 6.0]", refusal], result.stderr

@@ -76,7 +76,7 @@ def newton(a):
 
 
 @case((X, 4.0), (X, 7.0))
-def search(x, wanted):  # noqa: RET503
+def search(x, wanted):
     k = 0
     while k < len(x) and x[k] != wanted:
         k += 1
