@@ -30,11 +30,6 @@ class Place:
     caller: Place | None = None
 
     @property
-    def label(self) -> str:
-        """What the names of its nodes start with. It has no slash, which would end a part of a node's path."""
-        return "{}:{}".format(re.sub(r"[^\w.<>-]", "_", os.path.basename(self.file)), self.line)
-
-    @property
     def depth(self) -> int:
         return len(list(self._callers()))
 
@@ -129,6 +124,8 @@ class Trace:
         self.builder, self.state = Builder(), State()
         self.tick = itertools.count(1).__next__
         self.places: dict[str, Place] = {}
+        """By what the names of their nodes start with, such as `solver.py:12`."""
+        self._stems: dict[str, str] = {}
         self.checks: dict[ir.Node, tuple[Place, str]] = {}
         """What it means when each of these nodes fails."""
         self.tags: dict[Any, int] = {}
@@ -141,8 +138,12 @@ class Trace:
         self.move_to(place)
 
     def move_to(self, place: Place) -> None:
-        self.place = self.places[place.label] = place
-        self.builder.label = place.label
+        if place.file not in self._stems:
+            # A slash would end a part of a node's path.
+            stem = re.sub(r"[^\w.<>\[\]-]", "_", os.path.basename(place.file))
+            self._stems[place.file] = f"{stem}-{len(self._stems)}" if stem in self._stems.values() else stem
+        self.builder.label = f"{self._stems[place.file]}:{place.line}"
+        self.place = self.places[self.builder.label] = place
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

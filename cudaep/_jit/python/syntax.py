@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import linecache
+import sys
 import types
 import warnings
 import weakref
@@ -66,7 +67,13 @@ def _find(code: types.CodeType, namespace: dict[str, Any]) -> Source:
     nodes = [x for x in ast.walk(tree) if isinstance(x, FunctionNode) and same and _defines(x, same[0])]
     if not nodes:
         raise stale
-    return Source(code.co_filename, lines, nodes[-1])
+    return Source(_title(code.co_filename), lines, nodes[-1])
+
+
+def _title(file: str) -> str:
+    """A file's name, or for a notebook's cell what its tracebacks show, such as `In[3]`."""
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    return named[1] if shell and (named := shell.compile.format_code_name(file)) else file
 
 
 @functools.lru_cache(16)
