@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT32, FLOAT64, INT64, DType
+from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from cudaep._jit.library.random_streams import UINT64, Generator, RandomState, Stream, draws, shifted
 from cudaep._jit.library.registry import into
 from cudaep._jit.objects.arrays import Buffer
@@ -105,7 +105,10 @@ def standard_draw(sampler: Sampler, size: Any, dtype: Any, out: Any, *parameters
 def normals(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:
     """Standard normal numbers, by Box and Muller's transform."""
     radius = sqrt(-2 * log(cast(stream.inner_uniform(sizes), dtype)))
-    return radius * op("Sin", (stream.uniform(sizes, dtype) - 0.5) * math.pi)
+    angle = (cast(cast(stream.words(sizes), INT32), dtype) + 0.5) * (math.pi / 2**32)
+    square = angle * angle
+    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(9 if dtype == FLOAT64 else 6)]
+    return radius * (angle * functools.reduce(lambda rest, term: rest * square + term, terms[::-1]))
 
 
 def exponentials(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:

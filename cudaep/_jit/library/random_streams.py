@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT64, INT64, DType
+from cudaep._dtypes import FLOAT64, INT32, INT64, DType
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.writes import write
 from cudaep._jit.library.registry import implements, method
@@ -44,6 +44,14 @@ def _hashed(x: Tensor) -> Tensor:
     return x ^ shifted(x, 31)
 
 
+def _fraction(x: Tensor, bits: int, dtype: DType) -> Tensor:
+    """Integers of up to so many bits, over 2 to the power of that."""
+    if bits < 32 or not x.ndim:
+        return cast(cast(x, INT32 if bits < 32 else INT64), dtype) * 2.0**-bits
+    # Before AVX-512, x86 converts vectors of int32 alone.
+    return _fraction(shifted(x, 31), bits - 31, dtype) + cast(cast(x & (2**31 - 1), INT32), dtype) * 2.0**-bits
+
+
 class Stream(Object):
     """A random generator. It holds a uint64."""
 
@@ -58,11 +66,11 @@ class Stream(Object):
     def uniform(self, sizes: Sequence[Length], dtype: DType = FLOAT64) -> Tensor:
         """Numbers from 0 up to, but without, 1."""
         bits = np.finfo(dtype).nmant + 1
-        return cast(cast(shifted(self.words(sizes), 64 - bits), INT64), dtype) * 2.0**-bits
+        return _fraction(shifted(self.words(sizes), 64 - bits), bits, dtype)
 
     def inner_uniform(self, sizes: Sequence[Length]) -> Tensor:
         """Numbers between 0 and 1 that are neither, so that they and their complements have logarithms."""
-        return cast(cast(shifted(self.words(sizes), 11) | 1, INT64), FLOAT64) * 2.0**-53
+        return _fraction(shifted(self.words(sizes), 11) | 1, 53, FLOAT64)
 
 
 class Generator(Stream):
