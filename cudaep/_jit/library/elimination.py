@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,9 +17,9 @@ from cudaep._jit.control.flow import repeat
 from cudaep._jit.tensors import indexing, matrices, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import ALL, at, take
-from cudaep._jit.tensors.matrices import conjugate, total
+from cudaep._jit.tensors.matrices import conjugate, product, swapped, total
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, op, python_number, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, op, python_number, tensor, where
 
 _MOST_UNROLLED = 6
 """The most rows of a matrix that gets straight-line code."""
@@ -26,9 +27,13 @@ _MOST_UNROLLED = 6
 _MOST_ENTRIES = 36
 """A right side with more entries than this is worked on in whole rows."""
 
+_BLOCK = 32
+"""So many rows of a large matrix's factors are taken from the rest of it at once."""
+
 _SINGULAR = "LinAlgError: Singular matrix"
 _NOT_POSITIVE = "LinAlgError: Matrix is not positive definite"
 
+Tensors = tuple[Tensor, ...]
 Entries = list[list[Tensor]]
 
 
@@ -140,22 +145,45 @@ def _over(x: Tensor, real: Tensor) -> Tensor:
     return by_parts(lambda part: part / real, x)
 
 
-def _with_row(x: Tensor, k: Length, row: Tensor) -> Tensor:
-    return indexing.put(x, indexing.parse([..., k, ALL], x), row)
+def _with_row(x: Tensor, k: Length, row: Tensor, start: Length = 0) -> Tensor:
+    return indexing.assigned(x, [..., k, ALL if start == 0 else slice(start, None)], row)
 
 
 def _combined(weights: Tensor, rows: Tensor) -> Tensor:
     """The sum of some rows, each times its weight."""
-    return shapes.squeeze(matrices.product(shapes.unsqueeze(weights, [-2]), rows), [-2])
+    return shapes.squeeze(product(shapes.unsqueeze(weights, [-2]), rows), [-2])
 
 
 def _chosen(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """For each member of a batch, its own slice along an axis that is counted from the end."""
     if not index.ndim:
         return take(x, index, x.ndim + axis)
-    x = matrices.swapped(x) if x.ndim + axis > index.ndim else x
+    x = swapped(x) if x.ndim + axis > index.ndim else x
     shape = (*index.shape, *x.shape[index.ndim + 1 :])
     return shapes.moved("GatherND", x, shapes.unsqueeze(index, [-1]).value, shape=shape, batch_dims=index.ndim)
+
+
+def _by_blocks(a: Tensor, step: Callable[..., Tensors], taken: Callable[..., Tensor], *state: Tensor) -> Tensors:
+    """The state after `step(k, start, rest, *state)` for each row `k`.
+
+    `rest` is the columns from `start` on, less what the rows before `start` have `taken(rows, *state)` from them. That
+    is a product of matrices, which is several times as fast as those of vectors.
+    """
+    n = shapes.length(a, -2)
+    if isinstance(n, int) and n <= 2 * _BLOCK:
+        return repeat(n, lambda k, *own: step(k, 0, a, *own), *state)
+
+    def block(index: Length, rest: Tensor, *state: Tensor) -> Tensors:
+        start = _position(tensor(index) * _BLOCK)
+        stop = _position(minimum(start + _BLOCK, n))
+        state = repeat(stop - start, lambda k, *own: step(_position(start + k), start, rest, *own), *state)
+        return at(rest, ..., slice(stop - start, None)) - taken(slice(start, stop), *state), *state
+
+    return repeat((n + (_BLOCK - 1)) // _BLOCK, block, a, *state)[1:]
+
+
+def _position(x: Tensor) -> Any:
+    return python_number(x, shapes.LENGTH_RANGE)
 
 
 def _eliminate_large(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,24 +191,28 @@ def _eliminate_large(a: Tensor) -> tuple[Tensor, Tensor]:
 
     No row is moved. U has no meaning below its diagonal.
     """
-    *batch, n, _ = shapes.lengths(a)
+    *batch, n, width = shapes.lengths(a)
     positions = shapes.arange(0, n)
 
-    def step(k: Any, columns: Tensor, upper: Tensor, is_free: Tensor, swaps: Tensor) -> tuple[Tensor, ...]:
-        earlier, above = at(columns, ..., slice(k), ALL), at(upper, ..., slice(k), ALL)
-        column = at(a, ..., k) - _combined(at(above, ..., k), earlier)
+    def step(
+        k: Any, start: Any, rest: Tensor, columns: Tensor, upper: Tensor, is_free: Tensor, swaps: Tensor
+    ) -> Tensors:
+        earlier, above = at(columns, ..., slice(start, k), ALL), at(upper, ..., slice(start, k), ALL)
+        column = at(rest, ..., k - start) - _combined(at(above, ..., k), earlier)
         sizes = where(is_free, _size(column), -1)
         best = op("ArgMax", sizes, dtype=INT64, shape=sizes.shape[:-1], axis=-1, keepdims=0)
-        row = _chosen(a, best, -2) - _combined(_chosen(earlier, best, -1), above)
+        row = _chosen(rest, best, -2) - _combined(_chosen(earlier, best, -1), at(above, ..., slice(start, None)))
         pivot, best = _like(_chosen(column, best, -1), column), _like(best, column)
         swaps += total(cast(is_free & (positions < best), INT64), [-1])
         is_free &= ~equal(positions, best)
-        return _with_row(columns, k, column / _divisor(pivot)), _with_row(upper, k, row), is_free, swaps
+        return _with_row(columns, k, column / _divisor(pivot)), _with_row(upper, k, row, start), is_free, swaps
 
-    columns, upper = shapes.full([*batch, n, n], 0, a.dtype), shapes.full(shapes.lengths(a), 0, a.dtype)
-    _, upper, _, swaps = repeat(
-        n, step, columns, upper, shapes.full([*batch, n], True, BOOL), shapes.full(batch, 0, INT64)
-    )
+    def taken(rows: slice, columns: Tensor, upper: Tensor, *_: Tensor) -> Tensor:
+        return product(swapped(at(columns, ..., rows, ALL)), at(upper, ..., rows, slice(rows.stop, None)))
+
+    columns, upper = shapes.full([*batch, n, n], 0, a.dtype), shapes.full([*batch, n, width], 0, a.dtype)
+    is_free, swaps = shapes.full([*batch, n], True, BOOL), shapes.full(batch, 0, INT64)
+    _, upper, _, swaps = _by_blocks(a, step, taken, columns, upper, is_free, swaps)
     return upper, equal(swaps & 1, 1)
 
 
@@ -199,17 +231,21 @@ def _solve_large(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _cholesky_large(a: Tensor) -> Tensor:
-    positions = shapes.arange(0, n := shapes.length(a, -1))
+    positions, sizes = shapes.arange(0, shapes.length(a, -1)), shapes.lengths(a)
 
-    def step(k: Any, columns: Tensor, has_failed: Tensor) -> tuple[Tensor, ...]:
-        earlier = at(columns, ..., slice(k), ALL)
-        column = at(a, ..., k) - _combined(conjugate(at(earlier, ..., k)), earlier)
+    def step(k: Any, start: Any, rest: Tensor, columns: Tensor, has_failed: Tensor) -> Tensors:
+        earlier = at(columns, ..., slice(start, k), ALL)
+        column = at(rest, ..., k - start) - _combined(conjugate(at(earlier, ..., k)), earlier)
         square = at(column.real, ..., k)
         root = _like(op("Sqrt", square), column)
         column = where(positions > k, _over(column, root), where(equal(positions, k), root, 0))
         return _with_row(columns, k, column), has_failed | (square <= 0)
 
-    sizes = shapes.lengths(a)
-    columns, has_failed = repeat(n, step, shapes.full(sizes, 0, a.dtype), shapes.full(sizes[:-2], False, BOOL))
+    def taken(rows: slice, columns: Tensor, _: Tensor) -> Tensor:
+        return product(swapped(at(columns, ..., rows, ALL)), conjugate(at(columns, ..., rows, slice(rows.stop, None))))
+
+    columns, has_failed = _by_blocks(
+        a, step, taken, shapes.full(sizes, 0, a.dtype), shapes.full(sizes[:-2], False, BOOL)
+    )
     require_all(~has_failed, _NOT_POSITIVE)
-    return matrices.swapped(columns)
+    return swapped(columns)
