@@ -1,4 +1,4 @@
-"""Reading the caller's random generators. Each is an input of the model: a seed, which is drawn from it in each call."""
+"""Reading the caller's random generators. Each becomes an input: a seed, which is drawn from it in each call."""
 
 from __future__ import annotations
 
