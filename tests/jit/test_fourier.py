@@ -22,13 +22,25 @@ def along_one_axis(x):
 
 
 def of_real_signals(x):
-    return fft.rfft(x), fft.rfft(x, 5, 0, "ortho"), fft.ihfft(x, 4), fft.rfft2(x), fft.rfftn(x, (2, 9), (1, 0), "forward")
+    return (
+        fft.rfft(x),
+        fft.rfft(x, 5, 0, "ortho"),
+        fft.ihfft(x, 4),
+        fft.rfft2(x),
+        fft.rfftn(x, (2, 9), (1, 0), "forward"),
+    )
 
 
 def along_several_axes(x):
     return [
         (fft.fft2(x), fft.ifft2(x, norm="ortho"), fft.irfft2(x), fft.irfft2(x, (3, 5))),
-        (fft.fftn(x), fft.ifftn(x, (4, -1), (2, 0)), fft.irfftn(x), fft.irfftn(x, (-1, 7), (1, 0)), fft.fftn(x, axes=[])),
+        (
+            fft.fftn(x),
+            fft.ifftn(x, (4, -1), (2, 0)),
+            fft.irfftn(x),
+            fft.irfftn(x, (-1, 7), (1, 0)),
+            fft.fftn(x, axes=[]),
+        ),
     ]
 
 

@@ -27,7 +27,16 @@ def operands(shapes, dtypes, lengths):
 
 
 def products(a, b):
-    return a @ b, np.dot(a, b), a[0] @ b, a @ b[:, 0], a[0].dot(b[:, 0]), np.inner(a, b.T), np.vdot(a, a), np.outer(a, b)
+    return (
+        a @ b,
+        np.dot(a, b),
+        a[0] @ b,
+        a @ b[:, 0],
+        a[0].dot(b[:, 0]),
+        np.inner(a, b.T),
+        np.vdot(a, a),
+        np.outer(a, b),
+    )
 
 
 def batched_products(a, b):

@@ -38,7 +38,11 @@ def assert_independent(a, b):
 
 DRAWS = {
     "random": lambda rng, n: (rng.random(n), rng.random((n, 2), np.float32), rng.uniform(-1, [2, 5], (n, 2))),
-    "normal": lambda rng, n: (rng.standard_normal(n, np.float32), rng.normal([1, 2], 3, (n, 2)), rng.lognormal(1, 2, n)),
+    "normal": lambda rng, n: (
+        rng.standard_normal(n, np.float32),
+        rng.normal([1, 2], 3, (n, 2)),
+        rng.lognormal(1, 2, n),
+    ),
     "exponential": lambda rng, n: (rng.exponential(3, n), rng.standard_exponential(n, np.float32), rng.rayleigh(2, n)),
     "located": lambda rng, n: (rng.laplace(1, 2, n), rng.gumbel(1, 2, n), rng.logistic(1, 2, n)),
     "tails": lambda rng, n: (rng.weibull(1.5, n), rng.pareto(3, n), rng.standard_cauchy(n)),
@@ -127,7 +131,13 @@ def test_the_lengths_of_parameters_and_of_out_may_be_open():
         rng.random(out=x[0])
         rng.shuffle(x, axis=1)
         p = x[0] / x[0].sum()
-        return rng.normal(x[0], x[:, :1]), rng.poisson(x), rng.multinomial(4, p), rng.dirichlet(p), rng.choice(x[0], 3, p=p)
+        return (
+            rng.normal(x[0], x[:, :1]),
+            rng.poisson(x),
+            rng.multinomial(4, p),
+            rng.dirichlet(p),
+            rng.choice(x[0], 3, p=p),
+        )
 
     jitted = eager(shaped)
     for shape in [(2, 3), (4, 5), (1, 1)]:

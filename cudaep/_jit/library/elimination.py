@@ -222,7 +222,7 @@ def _solve_large(a: Tensor, b: Tensor) -> Tensor:
     require_all(~equal(matrices.diagonal(upper), 0), _SINGULAR)
 
     def step(trip: Any, x: Tensor) -> tuple[Tensor]:
-        k = python_number(tensor(n) - 1 - trip, shapes.LENGTH_RANGE)
+        k = _position(tensor(n) - 1 - trip)
         row, later = at(upper, ..., k, ALL), slice(k + 1, n)
         rest = at(x, ..., k, ALL) - _combined(at(row, ..., later), at(x, ..., later, ALL))
         return (_with_row(x, k, rest / _like(at(row, ..., k), rest)),)

@@ -16,7 +16,7 @@ from cudaep._jit.tensors.matrices import conjugate, product, squared_magnitude, 
 from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, op, tensor, where
 from cudaep._jit.trace import Raised, Refusal
 
-_QRResult = type(np.linalg.qr(np.empty((0, 0))))
+_QRResult: Any = type(np.linalg.qr(np.empty((0, 0))))
 
 
 def _reflected(x: Tensor, vector: Tensor, weight: Tensor) -> Tensor:

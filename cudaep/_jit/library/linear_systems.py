@@ -102,8 +102,8 @@ def slogdet(a: Any) -> Any:
 
 @implements(np.linalg.matrix_power, folds=False)
 def matrix_power(a: Any, n: Any) -> Any:
-    x, n = _square(a), as_index(n)
-    unit = shapes.broadcast_to(matrices.identity(*shapes.lengths(x)[-2:], x.dtype), shapes.lengths(x))
+    sizes, n = shapes.lengths(x := _square(a)), as_index(n)
+    unit = shapes.broadcast_to(matrices.identity(sizes[-1], sizes[-1], x.dtype), sizes)
     if isinstance(n, int):
         if n == 1 and isinstance(a := definite(a), Array):
             return a

@@ -29,6 +29,14 @@ def log(x: Tensor) -> Tensor:
     return op("Log", x)
 
 
+def exp(x: Tensor) -> Tensor:
+    return op("Exp", x)
+
+
+def log1p(x: Tensor) -> Tensor:
+    return apply(np.log1p, x)  # type: ignore[no-any-return]
+
+
 def sqrt(x: Tensor) -> Tensor:
     return op("Sqrt", x)
 
@@ -106,9 +114,12 @@ def normals(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:
     """Standard normal numbers, by Box and Muller's transform."""
     radius = sqrt(-2 * log(cast(stream.inner_uniform(sizes), dtype)))
     angle = (cast(cast(stream.words(sizes), INT32), dtype) + 0.5) * (math.pi / 2**32)
-    square = angle * angle
-    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(9 if dtype == FLOAT64 else 6)]
-    return radius * (angle * functools.reduce(lambda rest, term: rest * square + term, terms[::-1]))
+    # Within a quarter turn of 0, the sine's series is right to 1e-13 and takes half the time of Sin.
+    square, series = angle * angle, cast(0, dtype)
+    for k in reversed(range(9 if dtype == FLOAT64 else 6)):
+        series = series + (-1) ** k / math.factorial(2 * k + 1)
+        series *= square if k else angle
+    return radius * series
 
 
 def exponentials(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:
@@ -149,7 +160,7 @@ def normal(stream: Stream, sizes: Sizes, loc: Any = 0.0, scale: Any = 1.0) -> An
 
 @distribution("lognormal")
 def lognormal(stream: Stream, sizes: Sizes, mean: Any = 0.0, sigma: Any = 1.0) -> Tensor:
-    return op("Exp", mean + not_negative(sigma, "sigma") * normals(stream, sizes))
+    return exp(mean + not_negative(sigma, "sigma") * normals(stream, sizes))
 
 
 @distribution("exponential")
@@ -198,7 +209,7 @@ def standard_cauchy(stream: Stream, sizes: Sizes) -> Tensor:
 @distribution("geometric")
 def geometric(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
     require_all((p > 0) & (p <= 1), "ValueError: p <= 0, p > 1 or p is NaN")
-    failures = exponentials(stream, sizes) / -apply(np.log1p, -p)
+    failures = exponentials(stream, sizes) / -log1p(-p)
     return where(failures < 2.0**63, cast(failures, INT64) + 1, 2**63 - 1)
 
 

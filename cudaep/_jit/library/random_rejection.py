@@ -18,7 +18,9 @@ from cudaep._jit.library.random_distributions import (
     as_drawn,
     as_parameter,
     distribution,
+    exp,
     log,
+    log1p,
     normals,
     not_negative,
     positive,
@@ -32,7 +34,7 @@ from cudaep._jit.objects.conversion import as_tensor
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import any_of, require_all
 from cudaep._jit.tensors.matrices import total
-from cudaep._jit.tensors.tensor import Tensor, apply, cast, constant, equal, maximum, minimum, op, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, cast, constant, equal, maximum, minimum, op, tensor, where
 from cudaep._jit.trace import Raised
 
 _LEAST_REJECTED_MEAN = 10
@@ -75,7 +77,7 @@ def _gamma_parts(stream: Stream, sizes: Sizes, shape: Tensor) -> tuple[Tensor, T
         x = normals(own, sizes)
         t = c * x
         # This is 1 - v + log(v) for v = (1 + t) ** 3, without the cancellation that a large d would magnify.
-        excess = 3 * (apply(np.log1p, t) - t) - t * t * (3 + t)
+        excess = 3 * (log1p(t) - t) - t * t * (3 + t)
         return (1 + t) ** 3, (t > -1) & (log(own.inner_uniform(sizes)) < 0.5 * x * x + d * excess)
 
     is_finite = shape < math.inf
@@ -87,7 +89,7 @@ def _gamma_parts(stream: Stream, sizes: Sizes, shape: Tensor) -> tuple[Tensor, T
 
 def gammas(stream: Stream, sizes: Sizes, shape: Tensor) -> Tensor:
     x, y = _gamma_parts(stream, sizes, shape)
-    return x * apply(np.exp, y)
+    return x * exp(y)
 
 
 @draws("standard_gamma")
@@ -104,7 +106,7 @@ def gamma(stream: Stream, sizes: Sizes, shape: Tensor, scale: Any = 1.0) -> Tens
 @distribution("beta")
 def beta(stream: Stream, sizes: Sizes, a: Tensor, b: Tensor) -> Tensor:
     (x, y), (u, v) = _gamma_parts(stream, sizes, positive(a, "a")), _gamma_parts(stream, sizes, positive(b, "b"))
-    return x / (x + u * apply(np.exp, v - y))
+    return x / (x + u * exp(v - y))
 
 
 @distribution("chisquare")
@@ -129,7 +131,7 @@ def dirichlet(stream: Stream, alpha: Any, size: Any = None) -> Tensor:
     x, y = _gamma_parts(stream, [*sizes_for(size), shapes.length(weights, 0)], not_negative(weights, "alpha"))
     if y.ndim:
         most = op("ReduceMax", y, shapes.integers([-1]), shape=(*y.shape[:-1], 1))
-        x *= op("Exp", y - most)
+        x *= exp(y - most)
     return where(equal(weights, 0), 0, x / shapes.unsqueeze(total(x, [-1]), [-1]))
 
 
@@ -143,7 +145,7 @@ def _stirling_error(k: Tensor) -> Tensor:
 def _log_poisson(k: Tensor, mean: Tensor) -> Tensor:
     """The logarithm of the probability of `k`, written so that no large terms cancel."""
     excess = k + 1 - mean
-    return excess - k * apply(np.log1p, excess / mean) - 0.5 * log(math.tau * (k + 1)) - _stirling_error(k)
+    return excess - k * log1p(excess / mean) - 0.5 * log(math.tau * (k + 1)) - _stirling_error(k)
 
 
 def _inverted(stream: Stream, sizes: Sizes, first: Tensor, ratio: Callable[[Tensor], Tensor]) -> Tensor:
@@ -174,7 +176,7 @@ def poissons(stream: Stream, sizes: Sizes, mean: Tensor) -> Tensor:
         height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
         return k, (k >= 0) & (log(height) <= _log_poisson(k, mean))
 
-    small = _inverted(stream, sizes, where(is_large, 1, apply(np.exp, -mean)), lambda k: where(is_large, 0, mean) / k)
+    small = _inverted(stream, sizes, where(is_large, 1, exp(-mean)), lambda k: where(is_large, 0, mean) / k)
     return cast(where(is_large, _first_accepted(stream, sizes, is_large, propose), small), INT64)
 
 
@@ -195,7 +197,7 @@ def binomials(stream: Stream, sizes: Sizes, trials: Tensor, chance: Tensor) -> T
         height = v * (2.83 + 5.1 / b) * deviation / (a / (edge * edge) + b)
         return k, (k >= 0) & (k <= n) & (log(height) <= log_weight(k) - log_weight(op("Floor", (n + 1) * p)))
 
-    none, odds = apply(np.exp, n * apply(np.log1p, -p)), where(is_large, 0, p / (1 - p))
+    none, odds = exp(n * log1p(-p)), where(is_large, 0, p / (1 - p))
     small = minimum(_inverted(stream, sizes, where(is_large, 1, none), lambda k: maximum(n + 1 - k, 0) * odds / k), n)
     count = cast(where(is_large, _first_accepted(stream, sizes, is_large, propose), small), INT64)
     return where(chance > 0.5, trials - count, count)

@@ -33,6 +33,8 @@ def _total(x: Tensor) -> Tensor:
 
 def _largest(keys: Tensor, count: Length, axis: int = 0) -> Tensor:
     """The positions of the largest keys along an axis, in their order."""
+    if shapes.known(count) == 0:  # ONNX's checker refuses such a TopK.
+        return shapes.full([*shapes.lengths(keys)[:axis], 0, *shapes.lengths(keys)[axis + 1 :]], 0, INT64)
     node = current().builder.node("TopK", [keys.value, shapes.vector([count])], 2, axis=axis)
     return Tensor(INT64, (*keys.shape[:axis], shapes.known(count), *keys.shape[axis + 1 :]), (node.outputs[1],))
 
@@ -96,7 +98,7 @@ def choice(
 @draws("permutation")
 def permutation(stream: Stream, x: Any, axis: Any = 0) -> Tensor:
     if not (items := as_tensor(x)).ndim:
-        count = cast(maximum(as_index(x), 0), INT64)
+        count: Length = maximum(as_index(x), 0)
         return _order(stream, count, count)
     count = shapes.length(items, axis := shapes.normalize_axis(as_constant(axis, "the axis"), items.ndim))
     return take(items, _order(stream, count, count), axis)
