@@ -160,6 +160,14 @@ def test_covariances():
     check(jitted, array((3, 8), "f"), array((8,), "D"))
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((70, 70), "d"), ((2, 65, 65), "D")])
+def test_a_matrix_of_several_blocks(shape, dtype):
+    def large(a):
+        return linalg.inv(a), linalg.slogdet(a), linalg.cholesky(a + 30 * np.eye(a.shape[-1]))
+
+    check(large, array(shape, dtype))
+
+
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3), (0, 8, 8)])
 def test_empty_systems(shape):
     check(systems, array(shape), array((shape[-1], 2)))
@@ -228,7 +236,7 @@ def every_method(small, large):
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_the_compiled_tier(device):
-    check(every_method, array((5, 3, 3)), array((20, 20)), device=device, tier="compiled")
+    check(every_method, array((5, 3, 3)), array((70, 70)), device=device, tier="compiled")
 
 
 def test_the_model_runs_on_onnxruntime():

@@ -145,8 +145,8 @@ def _over(x: Tensor, real: Tensor) -> Tensor:
     return by_parts(lambda part: part / real, x)
 
 
-def _with_row(x: Tensor, k: Length, row: Tensor, start: Length = 0) -> Tensor:
-    return indexing.assigned(x, [..., k, ALL if start == 0 else slice(start, None)], row)
+def _with_row(x: Tensor, k: Length, row: Tensor) -> Tensor:
+    return indexing.assigned(x, [..., k, ALL], row)
 
 
 def _combined(weights: Tensor, rows: Tensor) -> Tensor:
@@ -166,8 +166,9 @@ def _chosen(x: Tensor, index: Tensor, axis: int) -> Tensor:
 def _by_blocks(a: Tensor, step: Callable[..., Tensors], taken: Callable[..., Tensor], *state: Tensor) -> Tensors:
     """The state after `step(k, start, rest, *state)` for each row `k`.
 
-    `rest` is the columns from `start` on, less what the rows before `start` have `taken(rows, *state)` from them. That
-    is a product of matrices, which is several times as fast as those of vectors.
+    `rest` is `a` less what the rows before `start` have `taken(rows, *state)` from it. That is a product of matrices,
+    which is several times as fast as those of vectors. It keeps its finished columns: to drop them would save a CPU a
+    third of the time, but a shape that varies doubles a GPU's barriers.
     """
     n = shapes.length(a, -2)
     if isinstance(n, int) and n <= 2 * _BLOCK:
@@ -177,7 +178,7 @@ def _by_blocks(a: Tensor, step: Callable[..., Tensors], taken: Callable[..., Ten
         start = _position(tensor(index) * _BLOCK)
         stop = _position(minimum(start + _BLOCK, n))
         state = repeat(stop - start, lambda k, *own: step(_position(start + k), start, rest, *own), *state)
-        return at(rest, ..., slice(stop - start, None)) - taken(slice(start, stop), *state), *state
+        return rest - taken(slice(start, stop), *state), *state
 
     return repeat((n + (_BLOCK - 1)) // _BLOCK, block, a, *state)[1:]
 
@@ -198,17 +199,17 @@ def _eliminate_large(a: Tensor) -> tuple[Tensor, Tensor]:
         k: Any, start: Any, rest: Tensor, columns: Tensor, upper: Tensor, is_free: Tensor, swaps: Tensor
     ) -> Tensors:
         earlier, above = at(columns, ..., slice(start, k), ALL), at(upper, ..., slice(start, k), ALL)
-        column = at(rest, ..., k - start) - _combined(at(above, ..., k), earlier)
+        column = at(rest, ..., k) - _combined(at(above, ..., k), earlier)
         sizes = where(is_free, _size(column), -1)
         best = op("ArgMax", sizes, dtype=INT64, shape=sizes.shape[:-1], axis=-1, keepdims=0)
-        row = _chosen(rest, best, -2) - _combined(_chosen(earlier, best, -1), at(above, ..., slice(start, None)))
+        row = _chosen(rest, best, -2) - _combined(_chosen(earlier, best, -1), above)
         pivot, best = _like(_chosen(column, best, -1), column), _like(best, column)
         swaps += total(cast(is_free & (positions < best), INT64), [-1])
         is_free &= ~equal(positions, best)
-        return _with_row(columns, k, column / _divisor(pivot)), _with_row(upper, k, row, start), is_free, swaps
+        return _with_row(columns, k, column / _divisor(pivot)), _with_row(upper, k, row), is_free, swaps
 
     def taken(rows: slice, columns: Tensor, upper: Tensor, *_: Tensor) -> Tensor:
-        return product(swapped(at(columns, ..., rows, ALL)), at(upper, ..., rows, slice(rows.stop, None)))
+        return product(swapped(at(columns, ..., rows, ALL)), at(upper, ..., rows, ALL))
 
     columns, upper = shapes.full([*batch, n, n], 0, a.dtype), shapes.full([*batch, n, width], 0, a.dtype)
     is_free, swaps = shapes.full([*batch, n], True, BOOL), shapes.full(batch, 0, INT64)
@@ -235,14 +236,14 @@ def _cholesky_large(a: Tensor) -> Tensor:
 
     def step(k: Any, start: Any, rest: Tensor, columns: Tensor, has_failed: Tensor) -> Tensors:
         earlier = at(columns, ..., slice(start, k), ALL)
-        column = at(rest, ..., k - start) - _combined(conjugate(at(earlier, ..., k)), earlier)
+        column = at(rest, ..., k) - _combined(conjugate(at(earlier, ..., k)), earlier)
         square = at(column.real, ..., k)
         root = _like(op("Sqrt", square), column)
         column = where(positions > k, _over(column, root), where(equal(positions, k), root, 0))
         return _with_row(columns, k, column), has_failed | (square <= 0)
 
     def taken(rows: slice, columns: Tensor, _: Tensor) -> Tensor:
-        return product(swapped(at(columns, ..., rows, ALL)), conjugate(at(columns, ..., rows, slice(rows.stop, None))))
+        return product(swapped(at(columns, ..., rows, ALL)), conjugate(at(columns, ..., rows, ALL)))
 
     columns, has_failed = _by_blocks(
         a, step, taken, shapes.full(sizes, 0, a.dtype), shapes.full(sizes[:-2], False, BOOL)
