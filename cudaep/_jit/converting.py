@@ -28,27 +28,36 @@ class Converted(NamedTuple):
 
 def convert(root: tuple[Any, ...], history: History) -> Converted:
     """Trace a function, which `root` holds with a value for each of its parameters."""
-    code, attempt = root[0].__code__, dataclasses.replace(history, fixed=set(history.fixed))
-    while True:
-        trace = Trace(Place(code.co_filename, code.co_firstlineno, f"def {code.co_name}"))
-        trace.outside = outside = Outside(root, attempt)
-        try:
-            with trace.active():
-                function = outside.read(outside.root, 0, item(0), code.co_name)
-                names = enumerate(syntax.parameters(function.node), 1)
-                values = {name: outside.read(outside.root, k, item(k), name, True) for k, name in names}
-                results = Results(function.run(values, None), outside)
-        except RecursionError:
-            raise UnsupportedError(trace.place.message("the calls or the statements nest too deeply for jit")) from None
-        except Refusal as refusal:
-            needed = next((x for x in _remedies(refusal, outside) if not x <= attempt.fixed), None)
-            if needed is None:
-                kind = RunError if isinstance(refusal, Raised) else UnsupportedError
-                raise kind(refusal.place.message(refusal.problem)) from None
-            attempt.fixed |= needed
-        else:
-            history.fixed = attempt.fixed
-            return Converted(trace, outside, results)
+    added: list[str] = []
+    while not isinstance(result := _attempt(root, history, added), Converted):
+        refusal, outside = result
+        remedies = (x.difference(history.fixed, added) for x in _remedies(refusal, outside))
+        if not (needed := next(filter(None, remedies), None)):
+            kind = RunError if isinstance(refusal, Raised) else UnsupportedError
+            raise kind(refusal.place.message(refusal.problem))
+        added += sorted(needed)
+    # Each constant costs a compilation for each of its values, and some were only guesses.
+    for name in added if len(added) > 1 else ():
+        if isinstance(without := _attempt(root, history, fewer := [x for x in added if x != name]), Converted):
+            result, added = without, fewer
+    history.fixed.update(added)
+    return result
+
+
+def _attempt(root: tuple[Any, ...], history: History, also_fixed: list[str]) -> Converted | tuple[Refusal, Outside]:
+    code = root[0].__code__
+    trace = Trace(Place(code.co_filename, code.co_firstlineno, f"def {code.co_name}"))
+    trace.outside = outside = Outside(root, dataclasses.replace(history, fixed=history.fixed.union(also_fixed)))
+    try:
+        with trace.active():
+            function = outside.read(outside.root, 0, item(0), code.co_name)
+            names = enumerate(syntax.parameters(function.node), 1)
+            values = {name: outside.read(outside.root, k, item(k), name, True) for k, name in names}
+            return Converted(trace, outside, Results(function.run(values, None), outside))
+    except RecursionError:
+        raise UnsupportedError(trace.place.message("the calls or the statements nest too deeply for jit")) from None
+    except Refusal as refusal:
+        return refusal, outside
 
 
 def _remedies(refusal: Refusal, outside: Outside) -> Iterable[set[str]]:

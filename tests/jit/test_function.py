@@ -89,6 +89,20 @@ def test_a_number_that_decides_the_structure_becomes_a_constant():
         jitted.session(a, 0).run(None, {"a": a, "axis": 1})
 
 
+def test_only_what_must_be_is_made_a_constant():
+    def guarded(x, n, is_loud, is_doubled):
+        if n > 0:
+            x = decay(x, n) * (2 if is_doubled else 1)
+            if is_loud:
+                print(x)
+        return x
+
+    jitted = cudaep.jit(guarded, "cpu", "eager")
+    for n in (1, 2, 3):
+        check(jitted, X, n, False, n > 1)
+    assert len(jitted._specializations) == 1
+
+
 def test_a_length_that_decides_the_structure_stays_fixed():
     jitted = cudaep.jit(lambda x: (*x, 1), "cpu", "eager")
     for length in (2, 3, 4, 2):

@@ -75,7 +75,7 @@ def newton(a):
         x = better
 
 
-@case((X, 4.0), (X, 7.0))
+@case((X, 4.0), (X, 7.0))  # noqa: RET503
 def search(x, wanted):
     k = 0
     while k < len(x) and x[k] != wanted:
