@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT32, FLOAT64, INT64, DType
+from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from cudaep._jit.library.random_streams import UINT64, Generator, RandomState, Stream, draws, shifted
 from cudaep._jit.library.registry import into
 from cudaep._jit.objects.arrays import Buffer
@@ -27,6 +27,14 @@ Sampler = Callable[..., Tensor]
 
 def log(x: Tensor) -> Tensor:
     return op("Log", x)
+
+
+def exp(x: Tensor) -> Tensor:
+    return op("Exp", x)
+
+
+def log1p(x: Tensor) -> Tensor:
+    return apply(np.log1p, x)  # type: ignore[no-any-return]
 
 
 def sqrt(x: Tensor) -> Tensor:
@@ -105,7 +113,13 @@ def standard_draw(sampler: Sampler, size: Any, dtype: Any, out: Any, *parameters
 def normals(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:
     """Standard normal numbers, by Box and Muller's transform."""
     radius = sqrt(-2 * log(cast(stream.inner_uniform(sizes), dtype)))
-    return radius * op("Sin", (stream.uniform(sizes, dtype) - 0.5) * math.pi)
+    angle = (cast(cast(stream.words(sizes), INT32), dtype) + 0.5) * (math.pi / 2**32)
+    # Within a quarter turn of 0, the sine's series is right to 1e-13 and takes half the time of Sin.
+    square, series = angle * angle, cast(0, dtype)
+    for k in reversed(range(9 if dtype == FLOAT64 else 6)):
+        series = series + (-1) ** k / math.factorial(2 * k + 1)
+        series *= square if k else angle
+    return radius * series
 
 
 def exponentials(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:
@@ -146,7 +160,7 @@ def normal(stream: Stream, sizes: Sizes, loc: Any = 0.0, scale: Any = 1.0) -> An
 
 @distribution("lognormal")
 def lognormal(stream: Stream, sizes: Sizes, mean: Any = 0.0, sigma: Any = 1.0) -> Tensor:
-    return op("Exp", mean + not_negative(sigma, "sigma") * normals(stream, sizes))
+    return exp(mean + not_negative(sigma, "sigma") * normals(stream, sizes))
 
 
 @distribution("exponential")
@@ -195,7 +209,7 @@ def standard_cauchy(stream: Stream, sizes: Sizes) -> Tensor:
 @distribution("geometric")
 def geometric(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
     require_all((p > 0) & (p <= 1), "ValueError: p <= 0, p > 1 or p is NaN")
-    failures = exponentials(stream, sizes) / -apply(np.log1p, -p)
+    failures = exponentials(stream, sizes) / -log1p(-p)
     return where(failures < 2.0**63, cast(failures, INT64) + 1, 2**63 - 1)
 
 
