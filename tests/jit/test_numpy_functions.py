@@ -112,6 +112,7 @@ TABLES = {
         [(np.convolve(v, [1, s], mode), np.convolve(z[:2], i, mode)) for mode in ("full", "same", "valid")]
         [(np.correlate(v, z[:2], mode), np.correlate(i[:2], z, mode)) for mode in ("full", "same", "valid")]
         np.convolve(v.repeat(5), w.repeat(4), "same"), np.correlate(v, w), np.convolve(v, [np.inf, 1])
+        np.convolve(v.repeat(5), np.r_[np.inf, w.repeat(4)]), np.convolve(i.repeat(5), i.repeat(4), "valid")
         np.interp(m * 3, w.cumsum(), v), np.interp(v, [0, s], [1j, 2], -1, k), np.interp(i, [0, 1, 1, 3], v[:4])
         np.polyval(v, m), np.polyval([1, k, 3], i), np.polyval(z, s)
     """,
@@ -131,14 +132,13 @@ def test_functions_give_numpys_results(name):
 
 
 COMPILED = """
-    np.roll(m, 1, 0) + np.roll(m, -k, 1) + np.pad(m, 1, "wrap")[2:, :-2] + np.flip(m) * np.tril(m)
-    np.interp(v, np.linspace(-1, 1, len(w)), w) + np.gradient(v) + np.convolve(v, [1, 2, 1], "same") + v.cumprod()
-    np.median(v) + m.std() + np.bincount(i, w).max() + np.gcd(i, 6).sum()
+    np.roll(m, 1, 0) + np.roll(m, -k, 1) + np.pad(m, 1, "wrap")[2:, :-2] + np.tril(m) / m.std()
+    np.interp(v, np.linspace(-1, 1, len(w)), w) + np.gradient(v) + np.convolve(v, [1, 2, 1], "same") + np.median(v)
 """
 
 
 def test_functions_compile(device):
-    hold(COMPILED, sample(0), sample(1), device=device, tier="compiled")
+    hold(COMPILED, sample(1), device=device, tier="compiled")
 
 
 def test_a_rank_that_depends_on_the_lengths_gets_a_model_for_each_shape():

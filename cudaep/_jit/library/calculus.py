@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT32, FLOAT64
+from cudaep._jit.control.flow import branch
 from cudaep._jit.library.joining import padded
 from cudaep._jit.library.operands import as_axes, as_axis, as_real, as_vector, one_of, sliced
 from cudaep._jit.library.reductions import stepped, sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.library.sorting import searchsorted
+from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor
 from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.checks import any_of
 from cudaep._jit.tensors.indexing import ALL, at, take
+from cudaep._jit.tensors.shapes import known
 from cudaep._jit.tensors.tensor import (
     Operand,
     Tensor,
@@ -28,6 +32,7 @@ from cudaep._jit.tensors.tensor import (
     is_nan,
     maximum,
     minimum,
+    op,
     python_number,
     require,
     result_type,
@@ -131,9 +136,21 @@ def _convolution(is_correlation: bool, a: Any, v: Any, mode: Any) -> Tensor:
         # The products are padded, since 0 times an infinite tap would be NaN.
         terms = (padded(x * take(taps, k, 0), 0, k, m - 1 - k) for k in range(m))
         return cast(sliced(functools.reduce(operator.add, terms), 0, start, shapes.as_length(start + count)), dtype)
-    index = at(shapes.arange(0, count) + start, ALL, None) - shapes.arange(0, m)
-    inside = clamp(index, 0, n - 1)
-    return cast(sum_(take(x, inside, 0) * taps, 1, x.dtype, where=equal(index, inside)), dtype)
+
+    def by_conv() -> Buffer:
+        wide = sliced(padded(x, 0, m - 1, m - 1), 0, start, shapes.as_length(start + count + m - 1))
+        result = op(
+            "Conv", at(wide, None, None), at(taps, None, None, slice(None, None, -1)), shape=(1, 1, known(count))
+        )
+        return Buffer(shapes.squeeze(result, [0, 1]))
+
+    def by_sums() -> Buffer:
+        index = at(shapes.arange(0, count) + start, ALL, None) - shapes.arange(0, m)
+        inside = clamp(index, 0, n - 1)
+        return Buffer(sum_(take(x, inside, 0) * taps, 1, x.dtype, where=equal(index, inside)))
+
+    # Conv is ten times as fast, but it multiplies the padding too.
+    return as_tensor(branch(dtype.kind == "f" and ~any_of(~apply(np.isfinite, taps)), by_conv, by_sums), dtype)
 
 
 implements(np.convolve)(lambda a, v, mode="full": _convolution(False, a, v, mode))
