@@ -62,7 +62,8 @@ TABLES = {
         y = np.zeros((3, 3)); np.fill_diagonal(y, 1); np.copyto(y[0], 2); y[1].sort(); y
         y = v.copy(); np.copyto(y, w, where=b); np.clip(y, 0, 1, y); np.cumsum(y, out=y); y
         y = v / b; np.nan_to_num(y, False, posinf=1); y
-        y = v.copy(); np.add.at(y, i, w); np.subtract.at(y, [0, 0], 1); np.maximum.at(y, i, v); np.multiply.at(y, i, 2); y
+        y = v.copy(); np.add.at(y, i, w); np.subtract.at(y, [0, 0], 1); np.maximum.at(y, i, v); y
+        y = i.copy(); np.multiply.at(y, i, 2); np.add.at(y, b, 1); y
         y = m.copy(); np.add.at(y, (i % 3, i % 2), v); np.minimum.at(y, (slice(None), [0, 0]), s); y
         np.divide(v, i, out=np.zeros_like(v), where=i > 0), np.power(i, i - 1, out=i * 0, where=i > 0)
     """,
@@ -101,9 +102,9 @@ TABLES = {
         (m > 0).nonzero(), np.flatnonzero(m > 0), np.argwhere(t > 1), np.unravel_index(t.argmax(), t.shape)
         np.ravel_multi_index((i, k), (4, 5)), np.unique(i, True, True, True), np.unique(m > 0, axis=1)
         np.unique(m.round() + 0, return_inverse=True), np.isin(i, [1, k]), np.isin(m, m[0], invert=True)
-        np.bincount(i), np.bincount(i, v, 3 * k), np.bincount(i[:0]), np.digitize(v, [-1, 0, s]), np.digitize(i, [3, 1], True)
-        np.histogram(m), np.histogram(v, k, (-1, 1), True), np.histogram(i, [0, 1, 3], weights=w), np.histogram(i * 0, 3)
-        np.histogram(v[:0], 2)
+        np.bincount(i), np.bincount(i, v, 3 * k), np.bincount(i[:0]), np.digitize(v, [-1, 0, s])
+        np.histogram(m), np.histogram(v, k, (-1, 1), True), np.histogram(i, [0, 1, 3], weights=w)
+        np.histogram(i * 0, 3), np.histogram(v[:0], 2), np.digitize(i, [3, 1], True)
     """,
     "calculus": """
         np.diff(v), np.diff(m, 2, 0), np.diff(b), np.diff(i, prepend=s, append=[1, 2]), np.diff(m, prepend=0)
@@ -114,7 +115,13 @@ TABLES = {
         np.convolve(v.repeat(5), w.repeat(4), "same"), np.correlate(v, w), np.convolve(v, [np.inf, 1])
         np.convolve(v.repeat(5), np.r_[np.inf, w.repeat(4)]), np.convolve(i.repeat(5), i.repeat(4), "valid")
         np.interp(m * 3, w.cumsum(), v), np.interp(v, [0, s], [1j, 2], -1, k), np.interp(i, [0, 1, 1, 3], v[:4])
+        np.unwrap(v * 9), np.unwrap(m, axis=0, period=s)
         np.polyval(v, m), np.polyval([1, k, 3], i), np.polyval(z, s)
+    """,
+    "in_loops": """
+        [np.roll(v, n)[0] + np.pad(v, n).size + np.linspace(0, 1, n + 2)[1] + np.diag(m, n).sum() for n in range(k)]
+        [np.sort(v[: n + 1])[-1] + np.median(v[n:]) + np.unique(i[n:]).size + v[n:].cumprod()[-1] for n in range(k)]
+        np.squeeze(m[:1], 0) if k > 1 else np.flip(m[0]), np.diag(m) if s > 0.5 else v
     """,
     "math": """
         math.sqrt(s), math.log(s, 2), math.log2(k), math.atan2(s, -k), math.pow(s, k), math.ceil(s), math.fmod(k, s)
@@ -186,6 +193,7 @@ def test_numpys_errors_are_errors():
         np.copyto(i, v)  # same_kind
         np.sum(v, out=w)  # cannot write
         i ** -k  # negative integer powers
+        math.gamma(-k)  # domain
         math.log(k - 2)  # domain
         math.exp(k * 999)  # range
         math.pow(k - 2, -1)  # domain

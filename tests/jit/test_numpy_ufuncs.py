@@ -11,7 +11,7 @@ from tests.jit.tables import function_of, hold, in_numpy
 
 NAMES = sorted({ufunc.__name__ for ufunc in UFUNCS})
 ONLY_REAL = {"arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"}
-# NumPy's own results differ from one processor to another: for two zeros, and for the sign of NaN.
+# Which of two zeros NumPy gives differs from one processor to another.
 UNSIGNED_ZEROS = {"maximum", "minimum", "fmax", "fmin"}
 
 
@@ -124,11 +124,20 @@ def test_erfc_keeps_its_digits_in_the_tail():
     np.testing.assert_allclose(found, list(map(math.erfc, x)), rtol=1e-14)
 
 
+def test_gamma_functions():
+    x = np.r_[np.linspace(-20.01, 30, 200), 1e-300, 1:24, 170.5]
+    table = ["np.array([(math.gamma(y), math.lgamma(y)) for y in x]).T"]
+    gamma, logarithm = cudaep.jit(function_of(table, "x"), "cpu", "compiled")(x)[0]
+    np.testing.assert_array_equal(gamma[-24:-1], list(map(math.gamma, range(1, 24))))
+    np.testing.assert_allclose(gamma, list(map(math.gamma, x)), rtol=2e-13)
+    np.testing.assert_allclose(logarithm, list(map(math.lgamma, x)), rtol=1e-14, atol=1e-14)
+
+
 def test_scipys_special_functions():
     special = pytest.importorskip("scipy.special")
     table = """
         special.erf(x), special.erfc(x), special.ndtr(x), special.expit(x), special.log_expit(x), special.logit(x)
         special.xlogy(x, x), special.logsumexp(x), special.logsumexp(x[:, None] * [1, 2], 1, keepdims=True)
-        special.softmax(x), special.log_softmax(x[1:], 0), special.logsumexp(x[:1])
+        special.softmax(x), special.log_softmax(x[1:], 0), special.logsumexp(x[:1]), special.gammaln(x[1:])
     """
     hold(table, {"x": np.array([-np.inf, -800, -3, 0, 0.2, 0.5, 1, 9, 800])}, special=special)

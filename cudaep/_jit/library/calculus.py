@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -12,7 +13,7 @@ from cudaep._dtypes import BOOL, FLOAT32, FLOAT64
 from cudaep._jit.control.flow import branch
 from cudaep._jit.library.joining import padded
 from cudaep._jit.library.operands import as_axes, as_axis, as_real, as_vector, one_of, sliced
-from cudaep._jit.library.reductions import stepped, sum_
+from cudaep._jit.library.reductions import cumsum, stepped, sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.library.sorting import searchsorted
 from cudaep._jit.objects.arrays import Buffer
@@ -64,6 +65,19 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     for _ in range(order):
         x = _steps(x, k)
     return x
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Tensor:
+    x, turn = as_real(p), tensor(as_operand(period))
+    if (dtype := result_type(x, turn)).kind != "f":
+        raise Refusal("jit unwraps floats; write the period as a float")
+    k, half = as_axis(axis, x.ndim), cast(turn, dtype) / 2
+    steps = _steps(x, k)
+    wrapped = (steps + half) % turn - half
+    wrapped = where(equal(wrapped, -half) & (steps > 0), half, wrapped)
+    jumps = where(abs(steps) < (half if discont is None else as_operand(discont)), 0, wrapped - steps)
+    return shapes.concatenate([cast(sliced(x, k, 1), dtype), sliced(x, k, 1, None) + cumsum(jumps, k)], k)
 
 
 @implements(np.gradient)

@@ -19,7 +19,7 @@ from cudaep._jit.library.elementwise import is_infinite
 from cudaep._jit.library.lists import MOST_LISTED
 from cudaep._jit.library.operators import operate
 from cudaep._jit.library.registry import implements
-from cudaep._jit.library.special import erfc
+from cudaep._jit.library.special import erfc, gamma, is_pole, log_gamma
 from cudaep._jit.objects.conversion import as_index
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors.indexing import take
@@ -122,6 +122,17 @@ implements(math.erf)(lambda x, /: python_number(op("Erf", _float(x))))
 implements(math.erfc)(lambda x, /: python_number(erfc(_float(x))))
 implements(math.ldexp)(lambda x, i, /: _in_range(np.ldexp, _float(x), cast(as_index(i), INT64)))
 implements(math.modf)(lambda x, /: tuple(map(python_number, results_of(np.modf, _float(x)))))
+
+
+def _of_gamma(rule: Callable[[Tensor], Tensor], value: Any, /) -> Operand:
+    x = _float(value)
+    require(~is_pole(x) | (equal(x, -math.inf) & (rule is log_gamma)), _DOMAIN)
+    require(~is_infinite(result := rule(x)) | is_infinite(x), _RANGE)
+    return python_number(result)
+
+
+implements(math.gamma)(functools.partial(_of_gamma, gamma))
+implements(math.lgamma)(functools.partial(_of_gamma, log_gamma))
 
 
 @implements(cmath.rect)
