@@ -229,7 +229,8 @@ def up_to(stream: Stream, sizes: Sizes, last: Tensor, is_narrow: bool = False) -
     if is_narrow or (last.constant is not None and (last.constant < 2**32).all()):
         return shifted(shifted(words, 32) * count + shifted((words & 0xFFFFFFFF) * count, 32), 32)
     lower = _high_word(stream.words(sizes), count)
-    return where(equal(count, 0), words, _high_word(words, count) + (words * count + lower < lower))
+    # A count of 2**64 has wrapped around to 0.
+    return _high_word(words, count) + (words * count + lower < lower) + words * equal(count, 0)
 
 
 def _bound(value: Any, dtype: DType, name: str, is_excluded: bool = False) -> Tensor:
