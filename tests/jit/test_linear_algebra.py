@@ -152,12 +152,10 @@ def test_the_power_of_a_matrix_may_vary(dtype, exponents):
         check(jitted, array((2, 3, 3), dtype), n)
 
 
-def test_covariances():
-    def covariances(a, b):
-        return np.cov(a), np.cov(a, rowvar=False, ddof=0), np.cov(b), np.cov(b, a, bias=True)
-
-    jitted = check(covariances, array((3, 5), "f"), array((5,), "D"))
-    check(jitted, array((3, 8), "f"), array((8,), "D"))
+def test_the_order_of_a_vectors_norm_may_vary():
+    jitted = cudaep.jit(lambda a, order: (linalg.norm(a, order, 1), linalg.norm(a[0], order)), "cpu", "eager")
+    for order in (1.5, np.inf, -np.inf, 0.0):
+        check(jitted, array((2, 3), "f"), order)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((70, 70), "d"), ((2, 65, 65), "D")])

@@ -14,7 +14,7 @@ from cudaep._jit.objects.conversion import as_constant, as_dtype, as_tensor
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, op, part_type, require, result_type, where
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, op, part_type, require, result_type
 from cudaep._jit.trace import Raised, Refusal
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -78,8 +78,7 @@ def _sizes(terms: list[_Term]) -> dict[str, Length]:
                 continue
             problem = f"ValueError: the operands' axes labelled {label!r} differ in length"
             require(equal(own, other) | equal(own, 1) | equal(other, 1), problem)
-            fixed = [n for n in (own, other) if shapes.known(n) not in (None, 1)]
-            sizes[label] = fixed[0] if fixed else where(equal(own, 1), other, own)
+            sizes[label] = shapes.common_length(own, other)
     return sizes
 
 

@@ -18,8 +18,8 @@ from cudaep._jit.tensors import indexing, matrices, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import ALL, at, take
 from cudaep._jit.tensors.matrices import conjugate, product, swapped, total
-from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, op, python_number, tensor, where
+from cudaep._jit.tensors.shapes import Length, as_length
+from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, op, tensor, where
 
 _MOST_UNROLLED = 6
 """The most rows of a matrix that gets straight-line code."""
@@ -175,16 +175,12 @@ def _by_blocks(a: Tensor, step: Callable[..., Tensors], taken: Callable[..., Ten
         return repeat(n, lambda k, *own: step(k, 0, a, *own), *state)
 
     def block(index: Length, rest: Tensor, *state: Tensor) -> Tensors:
-        start = _position(tensor(index) * _BLOCK)
-        stop = _position(minimum(start + _BLOCK, n))
-        state = repeat(stop - start, lambda k, *own: step(_position(start + k), start, rest, *own), *state)
+        start = as_length(tensor(index) * _BLOCK)
+        stop = as_length(minimum(tensor(start) + _BLOCK, n))
+        state = repeat(stop - start, lambda k, *own: step(as_length(tensor(start) + k), start, rest, *own), *state)
         return rest - taken(slice(start, stop), *state), *state
 
     return repeat((n + (_BLOCK - 1)) // _BLOCK, block, a, *state)[1:]
-
-
-def _position(x: Tensor) -> Any:
-    return python_number(x, shapes.LENGTH_RANGE)
 
 
 def _eliminate_large(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -223,7 +219,7 @@ def _solve_large(a: Tensor, b: Tensor) -> Tensor:
     require_all(~equal(matrices.diagonal(upper), 0), _SINGULAR)
 
     def step(trip: Any, x: Tensor) -> tuple[Tensor]:
-        k = _position(tensor(n) - 1 - trip)
+        k = as_length(tensor(n) - 1 - trip)
         row, later = at(upper, ..., k, ALL), slice(k + 1, n)
         rest = at(x, ..., k, ALL) - _combined(at(row, ..., later), at(x, ..., later, ALL))
         return (_with_row(x, k, rest / _like(at(row, ..., k), rest)),)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cudaep._dtypes import FLOAT64
+from cudaep._jit.library.operands import as_axis, sliced
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.indexing import ALL, at, take
+from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.matrices import conjugate
 from cudaep._jit.tensors.tensor import Tensor, cast, complex_of, equal, op, part_type, require, tensor, where
 from cudaep._jit.trace import Raised, current
@@ -20,10 +22,6 @@ from cudaep._jit.trace import Raised, current
 Transform = Callable[..., Tensor]
 
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
-
-
-def _along(x: Tensor, axis: int, part: slice) -> Tensor:
-    return at(x, *[ALL] * axis, part)
 
 
 def _length(x: Tensor, axis: int) -> int:
@@ -34,10 +32,10 @@ def _fitted(x: Tensor, axis: int, n: int) -> Tensor:
     """With an axis cut, or padded with zeros, to a length."""
     if x.shape[axis] == n:
         return x
-    sizes = list(shapes.lengths(x := _along(x, axis, slice(n))))
+    sizes = list(shapes.lengths(x := sliced(x, axis, n)))
     sizes[axis] = n - sizes[axis]
     x = x if sizes[axis] == 0 else shapes.concatenate([x, shapes.full(sizes, 0, x.dtype)], axis)
-    return Tensor(x.dtype, (*x.shape[:axis], n, *x.shape[axis + 1 :]), x.parts)
+    return replace(x, shape=(*x.shape[:axis], n, *x.shape[axis + 1 :]))
 
 
 def _norm(value: Any) -> str | None:
@@ -49,7 +47,7 @@ def _norm(value: Any) -> str | None:
 def _transform(is_inverse: bool, is_real: bool, a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Tensor:
     """A transform along one axis. If it `is_real`, its signal is, and its spectrum has no negative frequencies."""
     x, norm, gives_real = as_tensor(a), _norm(norm), is_inverse and is_real
-    axis = shapes.normalize_axis(as_constant(axis, "the axis"), x.ndim)
+    axis = as_axis(axis, x.ndim)
     if is_real and not is_inverse and x.dtype.kind == "c":
         raise Raised("TypeError: the transform of a real signal cannot take complex numbers")
     if n is not None:
@@ -143,7 +141,7 @@ def _shifted(is_inverse: bool, x: Any, axes: Any = None) -> Tensor:
         axis = shapes.normalize_axis(given, result.ndim)
         n = tensor(shapes.length(result, axis))
         cut = n // 2 if is_inverse else (n + 1) // 2
-        result = shapes.concatenate([_along(result, axis, part) for part in (slice(cut, None), slice(cut))], axis)
+        result = shapes.concatenate([sliced(result, axis, cut, None), sliced(result, axis, cut)], axis)
     return result
 
 

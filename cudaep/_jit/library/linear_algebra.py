@@ -8,20 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from cudaep._jit.library.movement import diagonal
+from cudaep._jit.library.operands import as_axis
+from cudaep._jit.library.reductions import sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.arrays import Buffer
-from cudaep._jit.objects.conversion import as_constant, as_dtype, as_tensor, fixed_items
+from cudaep._jit.objects.conversion import as_constant, as_tensor, fixed_items
 from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.indexing import take
-from cudaep._jit.tensors.matrices import conjugate, swapped
-from cudaep._jit.tensors.tensor import Tensor, cast, maximum, result_type, tensor
+from cudaep._jit.tensors.matrices import conjugate
+from cudaep._jit.tensors.tensor import Tensor
 from cudaep._jit.trace import Raised, Refusal
 
 
-def _moved(x: Tensor, axis: Any, name: str = "the axis") -> Tensor:
+def _moved(x: Tensor, axis: Any) -> Tensor:
     """With an axis as the last."""
-    axis = shapes.normalize_axis(as_constant(axis, name), x.ndim)
-    return shapes.transpose(x, [*(k for k in range(x.ndim) if k != axis), axis])
+    return shapes.move_axis(x, as_axis(axis, x.ndim), -1)
 
 
 @implements(np.matmul, np.linalg.matmul)
@@ -115,12 +117,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 
 @implements(np.trace, method="trace")
 def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Tensor:
-    x, offset = as_tensor(a), as_constant(offset, "the offset")
-    axes = [shapes.normalize_axis(as_constant(k, "the axis"), x.ndim) for k in (axis1, axis2)]
-    if axes[0] == axes[1]:
-        raise Raised("ValueError: axis1 and axis2 cannot be the same")
-    x = matrices.diagonal(shapes.transpose(x, [*(k for k in range(x.ndim) if k not in axes), *axes]), offset)
-    return matrices.total(cast(x, np.zeros(0, x.dtype).sum(dtype=as_dtype(dtype)).dtype), [-1])
+    return sum_(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 implements(np.linalg.trace)(lambda x, /, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype))
@@ -139,7 +136,7 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
     if counts == [2, 2]:
         return u[0] * v[1] - u[1] * v[0]
     parts = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    axisc = shapes.normalize_axis(as_constant(axisc, "the axis"), parts[0].ndim + 1)
+    axisc = as_axis(axisc, parts[0].ndim + 1)
     return Buffer(shapes.stack(parts, axisc), is_c_ordered=axisc == parts[0].ndim)
 
 
@@ -186,23 +183,3 @@ def _chain(factors: list[Tensor], sizes: list[int]) -> Tensor:
         return factors[start] if stop == start + 1 else matmul(part(start, middle), part(middle, stop))
 
     return part(0, len(factors))
-
-
-@implements(np.cov)
-def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None) -> Tensor:
-    def in_rows(x: Tensor) -> Tensor:
-        if x.ndim > 2:
-            raise Raised("ValueError: cov takes at most 2 dimensions")
-        return swapped(x) if x.ndim == 2 and not rowvar else shapes.unsqueeze(x, range(2 - x.ndim))
-
-    rowvar, bias = as_constant(rowvar, "rowvar"), as_constant(bias, "bias")
-    given = [as_tensor(x) for x in (m, y) if x is not None]
-    if not rowvar and any(x.ndim == 2 and x.shape[0] == 1 for x in given):
-        raise Refusal("NumPy's versions differ on cov of one row with rowvar=False; pass the transpose instead")
-    x = shapes.concatenate(list(map(in_rows, given)), 0)
-    x, count = cast(x, result_type(x, np.float64(0))), tensor(shapes.length(x, 1))
-    x = x - shapes.unsqueeze(matrices.total(x, [1]), [1]) / count
-    freedom = maximum(count - (int(not bias) if ddof is None else as_constant(ddof, "ddof")), 0)
-    result = matrices.product(x, conjugate(swapped(x))) * (1 / freedom)
-    # NumPy drops the axes for one variable.
-    return shapes.reshape(result, ()) if as_constant(shapes.length(x, 0), "the number of variables") == 1 else result

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT16, FLOAT64, INT64, DType
-from cudaep._jit.control.flow import branch, loop, repeat
+from cudaep._jit.control.flow import branch, loop
 from cudaep._jit.library import elimination
+from cudaep._jit.library.reductions import prod
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.arrays import Array, Buffer, overlapping
 from cudaep._jit.objects.conversion import as_constant, as_index, as_tensor
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import matrices, shapes
-from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.matrices import swapped, total
-from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, op, part_type, require, where
+from cudaep._jit.tensors.tensor import Tensor, apply, cast, equal, op, part_type, require, where
 from cudaep._jit.trace import Raised
 
 _SlogdetResult = type(np.linalg.slogdet(np.empty((0, 0))))
@@ -73,31 +73,27 @@ def cholesky(a: Any, /, *, upper: Any = False) -> Tensor:
     return cast(elimination.cholesky(cast(x, working)), result)
 
 
-def _product(x: Tensor) -> Tensor:
-    """The product along the last axis."""
-    if x.dtype.kind != "c":
-        return op("ReduceProd", x, shapes.integers([-1]), shape=x.shape[:-1], keepdims=0)
-    first = shapes.full(shapes.lengths(x)[:-1], 1, x.dtype)
-    return repeat(shapes.length(x, -1), lambda k, product: (product * take(x, k, x.ndim - 1),), first)[0]
-
-
 @implements(np.linalg.det)
 def det(a: Any) -> Tensor:
     working, result = types_for(x := _square(a))
+    if working.kind == "c":  # A running product could overflow where the whole does not.
+        sign, logarithm = slogdet(cast(x, working))
+        return cast(sign * op("Exp", logarithm), result)
     diagonal, is_odd = elimination.pivots(cast(x, working))
-    product = _product(diagonal)
-    return cast(where(equal(product, 0), 0, where(is_odd, -product, product)), result)
+    return cast(_signed(prod(diagonal, -1), is_odd), result)
+
+
+def _signed(x: Tensor, is_odd: Tensor) -> Tensor:
+    return where(equal(x, 0), 0, where(is_odd, -x, x))
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
     working, result = types_for(x := _square(a))
     diagonal, is_odd = elimination.pivots(cast(x, working))
-    sizes = abs(diagonal)
-    signs = by_parts(lambda part: part / where(sizes > 0, sizes, 1), diagonal)
-    sign = _product(signs if working.kind == "c" else where(diagonal < 0, -1.0, cast(~equal(diagonal, 0), FLOAT64)))
-    sign = where(equal(sign, 0), 0, where(is_odd, -sign, sign))
-    return _SlogdetResult(cast(sign, result), cast(total(op("Log", sizes), [-1]), part_type(result)))
+    signs = apply(np.sign, diagonal) if working.kind == "c" else where(diagonal < 0, -1.0, ~equal(diagonal, 0))
+    logarithm = total(op("Log", abs(diagonal)), [-1])
+    return _SlogdetResult(cast(_signed(prod(signs, -1), is_odd), result), cast(logarithm, part_type(result)))
 
 
 @implements(np.linalg.matrix_power, folds=False)

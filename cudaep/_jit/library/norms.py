@@ -9,37 +9,49 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64
+from cudaep._jit.control.flow import branch
+from cudaep._jit.library.operands import as_axes
+from cudaep._jit.library.reductions import max_, min_
 from cudaep._jit.library.registry import implements
-from cudaep._jit.objects.conversion import as_constant, as_tensor
+from cudaep._jit.objects.conversion import as_constant, as_tensor, as_value
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.matrices import squared_magnitude, total
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, op, require, tensor
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, op
 from cudaep._jit.trace import Raised, Refusal
 
 
 def _extreme(x: Tensor, axes: Sequence[int], is_largest: bool) -> Tensor:
-    shape = tuple(n for k, n in enumerate(x.shape) if k not in axes)
-    if is_largest:
-        return maximum(op("ReduceMax", x, shapes.integers(axes), shape=shape, keepdims=0), 0)
-    require(
-        tensor(shapes.product([shapes.length(x, k) for k in axes])) > 0, "ValueError: an empty array has no minimum"
-    )
-    return op("ReduceMin", x, shapes.integers(axes), shape=shape, keepdims=0)
+    return max_(x, tuple(axes), initial=0) if is_largest else min_(x, tuple(axes))
 
 
 def _of_vectors(x: Tensor, order: Any, axes: Sequence[int]) -> Tensor:
+    if isinstance(order, Tensor):
+        return _of_varying_order(x, order, axes)
     if order is None or order == 2:
         return op("Sqrt", total(squared_magnitude(x), axes))
     if isinstance(order, str):
         raise Raised(f"ValueError: vectors have no norm of the order {order!r}")
     if order in (math.inf, -math.inf):
-        return _extreme(abs(x), axes, order > 0) if axes else abs(x)
+        return _extreme(abs(x), axes, order > 0)
     if order == 0:
         return total(cast(~equal(x, 0), x.real.dtype), axes)
     return total(abs(x) ** float(order), axes) ** (1 / float(order))
 
 
+def _of_varying_order(x: Tensor, order: Tensor, axes: Sequence[int]) -> Tensor:
+    def among(*special: float) -> Any:
+        if not special:
+            power = cast(order, x.real.dtype)
+            return as_value(total(abs(x) ** power, axes) ** (1 / power))
+        first, *rest = special
+        return branch(equal(order, first), lambda: as_value(_of_vectors(x, first, axes)), lambda: among(*rest))
+
+    return as_tensor(among(math.inf, -math.inf, 0))
+
+
 def _of_matrices(x: Tensor, order: Any, rows: int, columns: int) -> Tensor:
+    if isinstance(order, Tensor):
+        raise Refusal("the order of a matrix's norm cannot be a float that varies; write the number itself")
     if order in (None, "fro", "f"):
         return _of_vectors(x, 2, [rows, columns])
     if order in (2, -2, "nuc"):
@@ -51,18 +63,14 @@ def _of_matrices(x: Tensor, order: Any, rows: int, columns: int) -> Tensor:
 
 
 def _operands(value: Any, axis: Any) -> tuple[Tensor, list[int]]:
-    x, axis = as_tensor(value), as_constant(axis, "the axis")
-    listed = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    axes = [shapes.normalize_axis(int(k), x.ndim) for k in listed]
-    if len(set(axes)) < len(axes):
-        raise Raised("ValueError: an axis is given twice")
+    axes = as_axes(axis, (x := as_tensor(value)).ndim)
     return x if x.dtype.kind in "fc" else cast(x, FLOAT64), axes
 
 
 def _order(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.constant is None and value.dtype.kind == "f":
-        raise Refusal("the order of a norm cannot be a float that varies; write np.sum(abs(x) ** p) ** (1 / p)")
-    return as_constant(value, "the order of a norm")
+    """A constant, or a float that shows only at run time."""
+    is_varying = isinstance(value, Tensor) and value.constant is None and value.dtype.kind == "f"
+    return value if is_varying else as_constant(value, "the order of a norm")
 
 
 def _kept(result: Tensor, axes: Sequence[int], keepdims: Any) -> Tensor:

@@ -34,7 +34,7 @@ def exp(x: Tensor) -> Tensor:
 
 
 def log1p(x: Tensor) -> Tensor:
-    return apply(np.log1p, x)  # type: ignore[no-any-return]
+    return apply(np.log1p, x)
 
 
 def sqrt(x: Tensor) -> Tensor:
@@ -197,7 +197,7 @@ def weibull(stream: Stream, sizes: Sizes, a: Tensor) -> Tensor:
 
 
 @distribution("pareto")
-def pareto(stream: Stream, sizes: Sizes, a: Tensor) -> Any:
+def pareto(stream: Stream, sizes: Sizes, a: Tensor) -> Tensor:
     return apply(np.expm1, exponentials(stream, sizes) / positive(a, "a"))
 
 

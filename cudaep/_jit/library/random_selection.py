@@ -7,28 +7,25 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64, INT64
-from cudaep._jit.control.flow import loop
 from cudaep._jit.control.writes import store
+from cudaep._jit.library.operands import as_axis
 from cudaep._jit.library.random_distributions import Sizes, as_drawn, as_parameter, exponentials, log, sizes_for, up_to
 from cudaep._jit.library.random_streams import UINT64, Stream, draws
 from cudaep._jit.library.registry import into
+from cudaep._jit.library.sorting import searchsorted
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_tensor, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
+from cudaep._jit.tensors.matrices import total
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, op, require, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, op, require, tensor
 from cudaep._jit.trace import Raised, Refusal, current
 
 _MOST_COMPARED = 32
 """With up to so many weights, it costs less to compare a number with each of their sums than to bisect."""
-
-
-def _total(x: Tensor) -> Tensor:
-    """The sums along the last axis."""
-    return op("ReduceSum", x, shapes.integers([-1]), shape=x.shape[:-1], keepdims=0)
 
 
 def _largest(keys: Tensor, count: Length, axis: int = 0) -> Tensor:
@@ -39,8 +36,8 @@ def _largest(keys: Tensor, count: Length, axis: int = 0) -> Tensor:
     return Tensor(INT64, (*keys.shape[:axis], shapes.known(count), *keys.shape[axis + 1 :]), (node.outputs[1],))
 
 
-def _order(stream: Stream, count: Length, taken: Length) -> Tensor:
-    return _largest(stream.uniform([count]), taken)
+def _order(stream: Stream, count: Length) -> Tensor:
+    return _largest(stream.uniform([count]), count)
 
 
 def _weighted(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
@@ -48,17 +45,8 @@ def _weighted(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
     sums, count = op("CumSum", p, current().builder.integers(0)), shapes.length(p, 0)
     target = stream.uniform(sizes) * take(sums, -1, 0)
     if not sizes or (isinstance(count, int) and count <= _MOST_COMPARED):
-        return _total(cast(sums <= shapes.unsqueeze(target, [-1]), INT64))
-    first, width = Buffer(shapes.full(sizes, 0, INT64)), Buffer(cast(count, INT64))
-
-    def bisect(_: Length) -> Tensor:
-        half = width.read() // 2
-        first.set(where(take(sums, first.read() + (half - 1), 0) <= target, first.read() + half, first.read()))
-        width.set(width.read() - half)
-        return width.read() > 1
-
-    loop(None, tensor(count) > 1, bisect)
-    return first.read()
+        return total(cast(sums <= shapes.unsqueeze(target, [-1]), INT64), [-1])
+    return searchsorted(sums, target, "right")
 
 
 def _probabilities(given: Any, count: Length) -> Tensor:
@@ -68,7 +56,7 @@ def _probabilities(given: Any, count: Length) -> Tensor:
     shapes.require_equal(shapes.length(p, 0), count, "ValueError: a and p must have the same size")
     require_all(p >= 0, "ValueError: the probabilities are negative or NaN")
     slack = float(np.finfo(dtype if dtype.kind == "f" else FLOAT64).eps) ** 0.5
-    require(abs(_total(p) - 1) <= slack, "ValueError: the probabilities do not sum to 1")
+    require(abs(total(p, [0]) - 1) <= slack, "ValueError: the probabilities do not sum to 1")
     return p
 
 
@@ -77,7 +65,7 @@ def choice(
     stream: Stream, a: Any, size: Any = None, replace: Any = True, p: Any = None, axis: Any = 0, shuffle: Any = True
 ) -> Any:
     items, sizes = as_tensor(a), sizes_for(size)
-    axis = shapes.normalize_axis(as_constant(axis, "the axis"), items.ndim) if items.ndim else 0
+    axis = as_axis(axis, items.ndim) if items.ndim else 0
     count, taken = shapes.length(items, axis) if items.ndim else as_index(a), shapes.product(sizes)
     require((tensor(count) > 0) | equal(taken, 0), "ValueError: there is nothing to choose from")
     p = None if p is None else _probabilities(p, count)
@@ -85,7 +73,7 @@ def choice(
         last = cast(maximum(tensor(count) - 1, 0), UINT64)
         chosen = cast(up_to(stream, sizes, last), INT64) if p is None else _weighted(stream, sizes, p)
     else:
-        most = count if p is None else _total(cast(p > 0, INT64))
+        most = count if p is None else total(cast(p > 0, INT64), [0])
         require(tensor(taken) <= most, "ValueError: the sample is larger than the population, and replace is False")
         # Those that win a race of exponential waiting times are as if drawn one after another.
         keys = stream.uniform([count]) if p is None else log(p) - log(exponentials(stream, [count]))
@@ -99,9 +87,9 @@ def choice(
 def permutation(stream: Stream, x: Any, axis: Any = 0) -> Tensor:
     if not (items := as_tensor(x)).ndim:
         count: Length = maximum(as_index(x), 0)
-        return _order(stream, count, count)
-    count = shapes.length(items, axis := shapes.normalize_axis(as_constant(axis, "the axis"), items.ndim))
-    return take(items, _order(stream, count, count), axis)
+        return _order(stream, count)
+    count = shapes.length(items, axis := as_axis(axis, items.ndim))
+    return take(items, _order(stream, count), axis)
 
 
 @draws("shuffle")

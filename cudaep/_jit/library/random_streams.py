@@ -123,7 +123,7 @@ def _state_for(seed: Any) -> Tensor:
     return repeat(shapes.length(x, 0), lambda k, state: (first_state(take(x, k, 0), state),), cast(0, UINT64))[0]
 
 
-@implements(np.random.default_rng, np.random.Generator, np.random.SeedSequence, folds=False)
+@implements(np.random.default_rng, np.random.Generator, folds=False)
 @implements(np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64, np.random.MT19937, folds=False)
 def default_rng(seed: Any = None) -> Generator:
     return seed if isinstance(seed, Generator) else Generator(_state_for(seed))

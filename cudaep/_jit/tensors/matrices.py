@@ -15,8 +15,6 @@ from cudaep._jit.tensors.tensor import (
     cast,
     complex_of,
     equal,
-    maximum,
-    minimum,
     op,
     part_type,
     result_type,
@@ -77,10 +75,8 @@ def identity(rows: Length, columns: Length, dtype: DType = BOOL) -> Tensor:
     return cast(equal(shapes.unsqueeze(shapes.arange(0, rows), [1]), shapes.arange(0, columns)), dtype)
 
 
-def diagonal(x: Tensor, offset: int = 0) -> Tensor:
-    """A diagonal of each matrix, which is above the main one if `offset` is positive."""
+def diagonal(x: Tensor) -> Tensor:
+    """The main diagonal of each matrix, which has at least as many columns as rows."""
     *batch, rows, columns = shapes.lengths(x)
-    top, left = max(-offset, 0), max(offset, 0)
-    count = maximum(minimum(tensor(rows) - top, tensor(columns) - left), 0)
-    positions = shapes.arange(0, count) * (tensor(columns) + 1) + (tensor(columns) * top + left)
-    return take(shapes.reshape(x, [*batch, shapes.product([rows, columns])]), positions, len(batch))
+    flat = shapes.reshape(x, [*batch, shapes.product([rows, columns])])
+    return take(flat, shapes.arange(0, rows) * (tensor(columns) + 1), len(batch))
