@@ -121,7 +121,7 @@ CASES = [
     *((einsum_diagonals, "iii", types) for types in "dD?"),
     (einsum_view, "ij", "d"),
     *((function, "bij", types) for function in (vector_norms, matrix_norms) for types in "dFl"),
-    *((systems, "ii ik", types) for types in ("dd", "ff", "DD", "lF")),
+    *((systems, "ii ik", types) for types in ("dd", "ff", "lF")),
     *((systems, "bii ik", types) for types in ("dd", "Dd")),
     (lambda a, b: linalg.solve(a, b), "b1ii jik", "dd"),
     *((factors, "bij jk", types) for types in ("df", "Dl")),

@@ -56,7 +56,7 @@ DRAWS = {
     "squares": lambda rng, n: (rng.chisquare(3, n), rng.standard_t(2.5, n), rng.f(3, 7, n)),
     "dirichlet": lambda rng, n: (rng.dirichlet([0.5, 2, 0, 4], n), rng.dirichlet([1e-4, 2e-4], n) > 0.5),
     "poisson": lambda rng, n: (rng.poisson([0, 0.5, 9.9, 10, 45, 1e9], (n, 6)), rng.negative_binomial(3, 0.2, n)),
-    "binomial": lambda rng, n: (rng.binomial([[0], [5], [20], [10**9]], [0, 1e-9, 0.3, 0.5, 0.9, 1], (n, 4, 6)),),
+    "binomial": lambda rng, n: (rng.binomial([0, 5, 5, 19, 20, 200, 10**9], [1, 0, 1, 0.5, 0.5, 0.9, 1e-9], (n, 7)),),
     "bernoulli": lambda rng, n: (rng.binomial(1, 0.3, n),),
     "multinomial": lambda rng, n: (rng.multinomial([3, 200], [0.2, 0, 0.5, 0.3], (n, 2)),),
     "vectors": lambda rng, n: (rng.multivariate_normal(MEAN[:2], COVARIANCE[:2, :2] + np.eye(2), n) @ COVARIANCE[:2],),

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from cudaep._jit.control.iteration import unpacked
 from cudaep._jit.library.movement import diagonal
 from cudaep._jit.library.operands import as_axis
 from cudaep._jit.library.reductions import sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.arrays import Buffer
-from cudaep._jit.objects.conversion import as_constant, as_tensor, fixed_items
+from cudaep._jit.objects.conversion import as_constant, as_tensor
 from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.matrices import conjugate
@@ -159,7 +160,7 @@ def kron(a: Any, b: Any) -> Tensor:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Any) -> Tensor:
-    factors = [as_tensor(x) for x in fixed_items(arrays)]
+    factors = [as_tensor(x) for x in unpacked(arrays)]
     if len(factors) == 2:
         return dot(*factors)
     if len(factors) < 2 or any(x.ndim != 2 for x in factors[1:-1]) or {factors[0].ndim, factors[-1].ndim} - {1, 2}:
