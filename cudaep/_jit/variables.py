@@ -23,6 +23,8 @@ class ShownVariables:
                 self._by_value.setdefault(each.parts[0].name, []).append(each)
         self.names = list(dict.fromkeys(x.name for own in self._by_value.values() for x in own))
         """In the order of the loops' ends."""
+        self.assigned = sorted({x.name for x in shown})
+        """All that can be watched."""
 
     def peeled(self, values: Mapping[str, Any]) -> int:
         """How many trips were made before the Loop that has these carried values."""
@@ -31,7 +33,7 @@ class ShownVariables:
     def among(self, values: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
         """The variables that have a value in a step, with the names of their parts."""
         for each in (x for name in values for x in self._by_value.get(name, ())):
-            if each.tag is None or each.tag.name not in values or not asnumpy(values[each.tag.name]):
+            if each.tag is None or not asnumpy(values.get(each.tag.name or "", 0)):
                 yield each.name, [x.name or "" for x in each.parts]
 
     @staticmethod

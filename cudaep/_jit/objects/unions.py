@@ -7,7 +7,7 @@ from typing import Any
 
 from cudaep._jit.objects.arrays import Unknown
 from cudaep._jit.tensors.tensor import Tensor, equal, require
-from cudaep._jit.trace import Raised, Unsettled, current
+from cudaep._jit.trace import Place, Raised, Unsettled, current
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Union:
 
 @dataclass(frozen=True)
 class FirstTrip(Unknown):
-    """What a variable holds before a loop, if the trips give it another type. `loop` tells whose body that is."""
+    """What a variable holds before a loop, if the trips give it another type."""
 
-    loop: object
+    loop: Place
 
 
 def is_alternative(value: Any) -> bool:
@@ -64,7 +64,8 @@ def bound(value: Any, name: str) -> Any:
     for each in sorted(absent, key=tag_of):
         if isinstance(each, FirstTrip) and each.loop in current().loops:
             raise Unsettled(each.problem)
-        require(~value.holds(each), unbound if each is UNBOUND else f"the loop made no trip, and {each.problem}")
+        problem = f"the loop made no trip, and {each.problem}" if isinstance(each, FirstTrip) else unbound
+        require(~equal(value.tag, tag_of(each)), problem)
     rest = value.constants.difference(absent)
     if len(rest) + (value.other is not UNUSED) > 1:
         return Union(value.tag, rest, value.other)
