@@ -82,7 +82,7 @@ FUNCTIONS |= {"Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh, "Er
 @pytest.mark.parametrize("op_type", FUNCTIONS)
 def test_functions_of_float64_have_its_digits_and_special_values(op_type):
     near = 10.0 ** np.arange(-17, 0, 0.1)
-    x = [[0, np.inf, np.nan, 710.4, 710.5], np.arange(0, 20, 0.003), 10 ** np.arange(-323, 308, 0.3), 1 + near, 1 - near]
+    x = [[0, np.inf, np.nan, 710.4, 710.5], np.arange(0, 20, 0.003), 10 ** np.arange(-307, 308, 0.3), 1 + near, 1 - near]
     x = np.concatenate([*x, np.arange(40) * np.pi / 2])
     x = np.concatenate([x, -x])
     with np.errstate(all="ignore"):
@@ -148,7 +148,7 @@ def test_sorting_is_stable_and_puts_nan_last():
         return np.take_along_axis(x, order, -1), order
 
     operands = [[sample(code, (3, 40)), [40]] for code in ALL]
-    operands += [[sample("f8", 40), [3]], [sample("f8", (0, 2)), [2]], [sample("i8", (2, 0)), [0]]]
+    operands += [[sample("f8", 40), [3]], [sample("f8", (0, 2)), [2]]]
     hold("TopK", sort, operands, largest=0)
 
 

@@ -22,7 +22,7 @@ def tensor_types(model: ir.Model) -> dict[ir.Value, TensorType]:
     outline = model.clone()
     for name, value in list(outline.graph.initializers.items()):
         assert value.const_value is not None
-        value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape)
+        value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
         if value.is_graph_input() or value.const_value.size > _MOST_ELEMENTS:
             # A default says nothing of what is fed, and weights would only be copied.
             del outline.graph.initializers[name]
@@ -35,7 +35,7 @@ def tensor_types(model: ir.Model) -> dict[ir.Value, TensorType]:
     found = {x.name: (ir.DataType(x.data_type).numpy(), tuple(x.dims)) for x in constants.values()}
     for graph in _graphs(onnx.shape_inference.infer_shapes(proto).graph):
         infos = (*graph.value_info, *graph.input, *graph.output)
-        found |= {x.name: _converted(x.type.tensor_type) for x in infos if x.type.tensor_type.elem_type}  # type: ignore[misc]
+        found |= {x.name: _converted(x.type.tensor_type) for x in infos if x.type.tensor_type.elem_type}
     values = (x for node in model.graph.all_nodes() for x in (*node.inputs, *node.outputs) if x is not None)
     return {x: found[x.name] for x in values if x.name in found}
 

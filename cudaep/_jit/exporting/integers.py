@@ -73,8 +73,7 @@ def _power(_: Operation, base: Tensor, exponent: Tensor) -> Tensor | None:
     if exponent.dtype.kind == "f":
         return None
     if exponent.constant is not None and not exponent.ndim and (number := int(exponent.constant)) > 0:
-        digits = f"{number:b}"[1:]
-        return functools.reduce(lambda x, digit: x * x * base if digit == "1" else x * x, digits, base)
+        return functools.reduce(lambda x, digit: x * x * base if digit == "1" else x * x, f"{number:b}"[1:], base)
     exponent = cast(exponent, np.dtype(np.uint64))
     highest = op("ReduceMax", cast(exponent, FLOAT64), shape=(), keepdims=0)
     digits = cast(op("Log", maximum(highest, 1)) / math.log(2) + 1.5, INT64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,7 +66,7 @@ def widened(operation: Operation, wider: DType) -> tuple[Tensor, ...]:
     def flipped(x: Tensor) -> Tensor:
         return x ^ INT64_RANGE[0] if flips else x
 
-    def has_type(formal: list[onnx.defs.OpSchema.FormalParameter], position: int) -> bool:
+    def has_type(formal: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> bool:
         return operation.op_type == "Pow" or formal[min(position, len(formal) - 1)].type_str == parameter
 
     inputs = (

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from cudaep._dtypes import FLOAT64
 from cudaep._jit.exporting.operation import Operation, replaces
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, op
+from cudaep._jit.tensors.tensor import Tensor, cast, op
 
 _MAY_VANISH = frozenset({"Identity", "Transpose", "Expand", "Reshape", "Slice", "Cast", "If"})
 """The optimiser may remove or move these, so that the nodes on their two sides meet."""
@@ -30,6 +30,21 @@ def _product(operation: Operation, a: Tensor, b: Tensor) -> Tensor | None:
     if any(vectors):
         return op("Squeeze", product, shapes.integers([product.ndim - vectors[0]]))
     return op("Sum", product) if scaled[2] else product
+
+
+@replaces("Einsum", "i4 i8")
+def _einsum(operation: Operation, *operands: Tensor) -> Tensor | None:
+    """A sum along an axis that one operand alone has would saturate, so a vector of ones gets that axis too."""
+    left, output = operation.attributes["equation"].split("->")
+    terms, ones = left.split(","), {}
+    for x, labels in zip(operands, terms, strict=True):
+        for axis, label in enumerate(labels):
+            if label not in output and left.count(label) == 1:
+                length = op("Gather", op("Shape", x), shapes.integers([axis]))
+                ones[label] = op("Expand", cast(1, x.dtype), length.value, shape=(None,))
+    if not ones:
+        return None
+    return operation.emit(*operands, *ones.values(), equation=f"{','.join([*terms, *ones])}->{output}")[0]
 
 
 def _sources(value: ir.Value | None) -> Iterator[ir.Node]:

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from cudaep._building import Region
 from cudaep._building.dead_code import FOREIGN, remove_dead_code, subgraphs
 from cudaep._building.naming import WISH, assign_names
-from cudaep._jit.exporting import doubles, floats, integers, products  # noqa: F401
+from cudaep._dtypes import HostArray
+from cudaep._jit.exporting import doubles, floats, integers, products, selection  # noqa: F401
 from cudaep._jit.exporting.inference import TensorType, tensor_types
 from cudaep._jit.exporting.kernels import lowered
 from cudaep._jit.exporting.operation import Operation
@@ -56,15 +57,32 @@ def _operation(node: ir.Node, types: dict[ir.Value, TensorType]) -> Operation | 
     values = [x for x in (*node.inputs, *node.outputs) if x is not None]
     if FOREIGN in node.meta or subgraphs(node) or not node.inputs or not all(x in types for x in values):
         return None
+    _count_axes_from_the_front(node, types)
 
     def tensor(value: ir.Value) -> Tensor:
-        (dtype, shape), fixed = types[value], None if value.is_graph_input() else value.const_value
-        return Tensor(dtype, (None,) if shape is None else shape, (value,), constant=fixed and fixed.numpy())
+        dtype, shape = types[value]
+        return Tensor(dtype, (None,) if shape is None else shape, (value,), constant=_constant(value))
 
     inputs = tuple(None if x is None else tensor(x) for x in node.inputs)
     attributes = {name: x.value for name, x in node.attributes.items()}
     has_ranks = all(types[x][1] is not None for x in values)
     return Operation(node, inputs, attributes, tuple(map(tensor, node.outputs)), has_ranks)
+
+
+def _constant(value: ir.Value | None) -> HostArray | None:
+    return None if value is None or value.const_value is None or value.is_graph_input() else value.const_value.numpy()
+
+
+def _count_axes_from_the_front(node: ir.Node, types: dict[ir.Value, TensorType]) -> None:
+    """onnxruntime 1.30 does not reduce an empty tensor along a negative axis."""
+    if not node.op_type.startswith(("Reduce", "Arg")) or (x := node.inputs[0]) not in types or not types[x][1]:
+        return
+    rank = len(types[x][1] or ())
+    if "axis" in node.attributes:
+        node.attributes["axis"] = ir.AttrInt64("axis", node.attributes["axis"].as_int() % rank)
+    elif (axes := _constant(node.inputs[-1]) if len(node.inputs) > 1 else None) is not None:
+        node.replace_input_with(1, positive := current().builder.constant(axes % rank))
+        types[positive] = axes.dtype, axes.shape
 
 
 def _remove_identities(graph: ir.Graph) -> None:

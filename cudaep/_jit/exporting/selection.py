@@ -1,0 +1,64 @@
+"""The rules for operators that sort, find or scatter elements."""
+
+from __future__ import annotations
+
+import math
+
+from cudaep._dtypes import BOOL, INT64
+from cudaep._jit.exporting.floats import nans_of
+from cudaep._jit.exporting.operation import Operation, replaces
+from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.tensor import Tensor, cast, op, where
+
+
+@replaces("ScatterND", "i1 u1 i2 u2 i4 u4 i8 u8 f4 f8")
+def _scatter(operation: Operation, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor | None:
+    """Its threads lose updates to one element, which those of ScatterElements do not. Both kernels skip NaN."""
+    reduction = operation.attributes.get("reduction", "none")
+    has_nans = x.dtype.kind == "f" and reduction in ("max", "min")
+    if reduction == "none" or (operation.has_ranks and set(indices.shape[:-1]) <= {1} and not has_nans):
+        return None
+
+    def flat(y: Tensor) -> Tensor:
+        return op("Reshape", y, shapes.integers([-1]), shape=(None,))
+
+    lengths = op("Shape", x).value
+    numbers = op("Reshape", shapes.arange(0, op("Size", x, dtype=INT64, shape=())), lengths, allowzero=1)
+    positions = flat(op("GatherND", numbers, indices.value))
+    x, updates = flat(x), flat(updates)
+    found = op("ScatterElements", x, positions, updates, reduction=reduction)
+    if has_nans:
+        found = where(
+            op("ScatterElements", nans_of(x), positions, nans_of(updates), reduction="max") > 0, math.nan, found
+        )
+    return op("Reshape", found, lengths, allowzero=1)
+
+
+@replaces("TopK", "i1 u1 i4 i8 f4 f8")
+def _top(operation: Operation, x: Tensor, count: Tensor) -> tuple[Tensor, ...] | None:
+    axis = operation.attributes.get("axis", -1)
+    may_be_empty = [k for k, n in enumerate(x.shape) if not n and k != axis % x.ndim] if operation.has_ranks else []
+    if not may_be_empty:
+        return _top_of_floats(operation, x, axis) if x.dtype.kind == "f" else None
+    # onnxruntime 1.30 divides by the number of rows, so there is one more for a while.
+    axes, rank = shapes.integers(may_be_empty), len(may_be_empty)
+    x = op("Pad", x, shapes.integers([0] * rank + [1] * rank), None, axes, shape=(None,) * x.ndim)
+    found = _top_of_floats(operation, x, axis) if x.dtype.kind == "f" else operation.emit(x)
+    return tuple(op("Slice", y, shapes.integers([0] * rank), shapes.integers([-1] * rank), axes) for y in found)
+
+
+def _top_of_floats(operation: Operation, x: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """Two stable sorts make NaN larger than infinity."""
+
+    def gathered(source: Tensor, indices: Tensor) -> Tensor:
+        return op("GatherElements", source, indices.value, axis=axis)
+
+    nans, whole = nans_of(x), op("Gather", op("Shape", x), shapes.integers([axis]))
+    order = operation.emit(where(nans > 0, math.inf, x), whole, sorted=1)[1]
+    order = gathered(order, operation.emit(gathered(nans, order))[1])
+    return gathered(x, order), order
+
+
+@replaces("NonZero", "i1 i2 u2 u4 u8 f2 f8")
+def _nonzero(operation: Operation, x: Tensor) -> tuple[Tensor, ...]:
+    return operation.emit(cast(x, BOOL))
