@@ -1,4 +1,4 @@
-"""The rules for operators of floats that onnxruntime has, but with another result for NaN or -0.0, or few digits."""
+"""The rules for operators of floats that onnxruntime has, but with another result for NaN or -0.0, or fewer digits."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import math
 
 import numpy as np
 
-from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
+from cudaep._dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from cudaep._jit.exporting.kernels import widened
 from cudaep._jit.exporting.operation import Operation, replaces
+from cudaep._jit.exporting.optimiser import may_fold
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, cast, op, where
+from cudaep._jit.tensors.tensor import Tensor, apply, cast, op, where
+
+_UFUNCS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.true_divide}
 
 
 def nans_of(x: Tensor) -> Tensor:
@@ -28,6 +31,33 @@ def _where(_: Operation, mask: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     if b.constant is not None and not np.signbit(b.constant[b.constant == 0]).any():
         return where(opposite, b, a)
     return where(opposite, 1, a) * where(mask, 1, b)
+
+
+@replaces("Add Sub Mul Div", "f4 f8")
+def _arithmetic(operation: Operation, a: Tensor, b: Tensor) -> Tensor | None:
+    """The optimiser drops a term of 0 and a factor of 1, as it sees them in float32. It leaves one of a higher rank."""
+    neutral = int(operation.op_type in ("Mul", "Div"))
+
+    def is_at_risk(x: Tensor, other: Tensor) -> bool:
+        if not set(x.shape) <= {1}:
+            return False
+        if x.constant is None:
+            return x.dtype == FLOAT64 and may_fold(x.value) and not may_fold(other.value)
+        # Even a true 0 changes -0.0.
+        with np.errstate(over="ignore"):
+            return bool(x.constant.astype(FLOAT32) == neutral and x.constant != 1)
+
+    if a.constant is not None and b.constant is not None and a.constant.size == b.constant.size == 1:
+        return apply(_UFUNCS[operation.op_type], a, b)  # type: ignore[no-any-return]
+    rank, operands = operation.outputs[0].ndim, [a, b]
+    risky = [
+        k for k in ((0, 1) if operation.op_type in ("Add", "Mul") else (1,)) if is_at_risk(operands[k], operands[1 - k])
+    ]
+    if not risky or not operation.has_ranks:
+        return None
+    for k in risky:
+        operands[k] = shapes.unsqueeze(operands[k], range(rank + 1 - operands[k].ndim))
+    return op("Squeeze", *operation.emit(*operands), shapes.integers([0]))
 
 
 @replaces("ReduceMax ReduceMin", "f4 f8")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,41 +12,30 @@ from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.exporting.operation import Operation, replaces
 from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, op, where
 
 
-def _axes(operation: Operation) -> list[int]:
-    """Those of a reduction, from the last to the first."""
+def _along_axes(operation: Operation, neutral: int, reduce: Callable[[Tensor, int], Tensor]) -> Tensor | None:
+    """A reduction's result, one axis at a time. `reduce` never gets an empty one."""
     x, *given = (x for x in operation.inputs if x is not None)
-    if given and given[0].constant.size:
-        return sorted((k % x.ndim if operation.has_ranks else k for k in given[0].constant.tolist()), reverse=True)
-    return [] if operation.attributes.get("noop_with_empty_axes") else list(range(x.ndim))[::-1]
-
-
-def _kept(operation: Operation, x: Tensor) -> Tensor:
-    """A reduction's result, from one without the reduced axes."""
-    if operation.attributes.get("keepdims", 1) and (axes := _axes(operation)):
-        return op("Unsqueeze", x, shapes.integers(axes[::-1]), shape=operation.outputs[0].shape)
-    return x
-
-
-def _padded(x: Tensor, axis: int, fill: int) -> Tensor:
-    """With one more element in front, so that the axis is not empty."""
-    shape = (None,) * x.ndim
-    return op("Pad", x, shapes.integers([1, 0]), cast(fill, x.dtype), shapes.integers([axis]), shape=shape)
-
-
-def _taken(x: Tensor, index: int | Tensor, axis: int) -> Tensor:
-    return op("Gather", x, cast(index, INT64), dtype=x.dtype, shape=(None,) * (x.ndim - 1), axis=axis)
+    if not operation.has_ranks or not given or given[0].constant is None or not given[0].constant.size:
+        return None
+    axes = sorted(given[0].constant.tolist())
+    for axis in axes[::-1]:
+        if not x.shape[axis]:
+            front = shapes.full([1 if k == axis else n for k, n in enumerate(shapes.lengths(x))], neutral, x.dtype)
+            x = op("Concat", front, x, shape=(*x.shape[:axis], None, *x.shape[axis + 1 :]), axis=axis)
+        x = reduce(x, axis)
+    return shapes.unsqueeze(x, axes) if operation.attributes.get("keepdims", 1) else x
 
 
 @replaces("ReduceSum", "i4 i8")
 def _sum(operation: Operation, x: Tensor, *_: Tensor) -> Tensor | None:
-    if _is_count(x):
-        return None
-    for axis in _axes(operation):
-        x = _taken(op("CumSum", _padded(x, axis, 0), cast(axis, INT64), dtype=x.dtype), -1, axis)
-    return _kept(operation, x)
+    def total(x: Tensor, axis: int) -> Tensor:
+        return take(op("CumSum", x, cast(axis, INT64), dtype=x.dtype), -1, axis)
+
+    return None if _is_count(x) else _along_axes(operation, 0, total)
 
 
 def _is_count(x: Tensor) -> bool:
@@ -56,21 +46,18 @@ def _is_count(x: Tensor) -> bool:
 
 
 @replaces("ReduceProd", "i4 i8")
-def _product(operation: Operation, x: Tensor, *_: Tensor) -> Tensor:
-    for axis in _axes(operation):
-        x = _product_along(_padded(x, axis, 1), axis)
-    return _kept(operation, x)
+def _product(operation: Operation, *_: Tensor) -> Tensor | None:
+    def product(x: Tensor, axis: int) -> Tensor:
+        others = shapes.length(x, axis) - 1
+        return repeat(others, lambda k, so_far: (so_far * take(x, k, axis),), take(x, -1, axis))[0]
 
-
-def _product_along(x: Tensor, axis: int) -> Tensor:
-    count = op("Gather", op("Shape", x), cast(axis, INT64), shape=())
-    return repeat(count, lambda k, product: (product * _taken(x, k, axis),), _taken(x, 0, axis))[0]
+    return _along_axes(operation, 1, product)
 
 
 @replaces("Pow", "i4 i8")
-def _power(_: Operation, base: Tensor, exponent: Tensor) -> Tensor | None:
+def _power(operation: Operation, base: Tensor, exponent: Tensor) -> Tensor | None:
     """By squaring. A negative exponent is a uint64 with its top bit set."""
-    if exponent.dtype.kind == "f":
+    if exponent.dtype.kind == "f" or not operation.has_ranks:
         return None
     if exponent.constant is not None and not exponent.ndim and (number := int(exponent.constant)) > 0:
         return functools.reduce(lambda x, digit: x * x * base if digit == "1" else x * x, f"{number:b}"[1:], base)
@@ -85,8 +72,7 @@ def _power(_: Operation, base: Tensor, exponent: Tensor) -> Tensor | None:
             op("Div", rest, cast(2, rest.dtype)),
         )
 
-    ones = where(equal(exponent, exponent) | equal(base, base), cast(1, base.dtype), base)
-    return repeat(digits, step, ones, base, exponent)[0]
+    return repeat(digits, step, base * 0 + cast(exponent, base.dtype) * 0 + 1, base, exponent)[0]
 
 
 @replaces("Mod", "i8 u8")

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from cudaep._building import Region, new_value
 from cudaep._dtypes import DType
+from cudaep._jit.tensors.shapes import Length, known, product
 from cudaep._jit.tensors.tensor import Tensor
 from cudaep._jit.trace import current
+
+Outputs = Callable[[], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,19 @@ class Operation:
         values = [x.value if isinstance(x, Tensor) else x for x in (*inputs, *self.inputs[len(inputs) :])]
         node = current().builder.node(self.op_type, values, len(self.outputs), **{**self.attributes, **attributes})
         return tuple(Tensor(x.dtype, x.shape, (value,)) for x, value in zip(self.outputs, node.outputs, strict=True))
+
+    def unless_empty(self, lengths: Sequence[Length], usual: Outputs, empty: Outputs) -> tuple[Tensor, ...]:
+        """The outputs from `empty` if one of some lengths is 0, and otherwise from `usual`."""
+        if isinstance(size := product(lengths), int) or 0 in map(known, lengths):
+            return usual() if known(size) else empty()
+        builder, sides = current().builder, []
+        condition, regions = (size > 0).value, [Region(builder.region) for _ in range(2)]
+        for region, outputs in zip(regions, (usual, empty), strict=True):
+            with builder.inside(region):
+                sides.append([x.value for x in outputs()])
+        merged = tuple(Tensor(x.dtype, x.shape, (new_value(x.dtype, x.shape),)) for x in self.outputs)
+        builder.branch(condition, regions, list(zip(*sides, (x.value for x in merged), strict=True)))
+        return merged
 
 
 Rule = Callable[..., Tensor | tuple[Tensor, ...] | None]

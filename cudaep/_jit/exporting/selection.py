@@ -37,14 +37,18 @@ def _scatter(operation: Operation, x: Tensor, indices: Tensor, updates: Tensor) 
 @replaces("TopK", "i1 u1 i4 i8 f4 f8")
 def _top(operation: Operation, x: Tensor, count: Tensor) -> tuple[Tensor, ...] | None:
     axis = operation.attributes.get("axis", -1)
-    may_be_empty = [k for k, n in enumerate(x.shape) if not n and k != axis % x.ndim] if operation.has_ranks else []
-    if not may_be_empty:
-        return _top_of_floats(operation, x, axis) if x.dtype.kind == "f" else None
-    # onnxruntime 1.30 divides by the number of rows, so there is one more for a while.
-    axes, rank = shapes.integers(may_be_empty), len(may_be_empty)
-    x = op("Pad", x, shapes.integers([0] * rank + [1] * rank), None, axes, shape=(None,) * x.ndim)
-    found = _top_of_floats(operation, x, axis) if x.dtype.kind == "f" else operation.emit(x)
-    return tuple(op("Slice", y, shapes.integers([0] * rank), shapes.integers([-1] * rank), axes) for y in found)
+    if not operation.has_ranks or (x.dtype.kind != "f" and all(x.shape)):
+        return None
+
+    def top() -> tuple[Tensor, ...]:
+        return _top_of_floats(operation, x, axis) if x.dtype.kind == "f" else operation.emit()
+
+    def nothing() -> tuple[Tensor, ...]:
+        values = op("Slice", x, shapes.integers([0]), count.value, shapes.integers([axis]))
+        return values, cast(values, INT64)
+
+    # onnxruntime 1.30 divides by the number of rows.
+    return operation.unless_empty([n for k, n in enumerate(shapes.lengths(x)) if k != axis % x.ndim], top, nothing)
 
 
 def _top_of_floats(operation: Operation, x: Tensor, axis: int) -> tuple[Tensor, ...]:
