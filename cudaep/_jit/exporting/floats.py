@@ -11,7 +11,8 @@ from cudaep._jit.exporting.kernels import widened
 from cudaep._jit.exporting.operation import Operation, replaces
 from cudaep._jit.exporting.optimiser import may_fold
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, apply, cast, op, where
+from cudaep._jit.tensors.indexing import ALL, at
+from cudaep._jit.tensors.tensor import Tensor, apply, cast, constant, op, where
 
 _UFUNCS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.true_divide}
 
@@ -48,7 +49,7 @@ def _arithmetic(operation: Operation, a: Tensor, b: Tensor) -> Tensor | None:
             return bool(x.constant.astype(FLOAT32) == neutral and x.constant != 1)
 
     if a.constant is not None and b.constant is not None and a.constant.size == b.constant.size == 1:
-        return apply(_UFUNCS[operation.op_type], a, b)  # type: ignore[no-any-return]
+        return apply(_UFUNCS[operation.op_type], a, b)
     rank, operands = operation.outputs[0].ndim, [a, b]
     risky = [
         k for k in ((0, 1) if operation.op_type in ("Add", "Mul") else (1,)) if is_at_risk(operands[k], operands[1 - k])
@@ -76,7 +77,19 @@ def _position(operation: Operation, x: Tensor) -> Tensor:
     return where(has_nan, op("ArgMax", nans, dtype=INT64, shape=found.shape, **attributes), found)
 
 
-@replaces("DFT", "f4")
-def _fourier(operation: Operation, *_: Tensor) -> tuple[Tensor, ...]:
-    """At a length that is no power of two, the kernel can leave only three digits."""
-    return widened(operation, FLOAT64)
+@replaces("DFT", "f4 f8")
+def _fourier(operation: Operation, x: Tensor, *numbers: Tensor) -> tuple[Tensor, ...] | Tensor | None:
+    """At a length that is no power of two, float32 can be left three digits, and any inverse is scaled in float32."""
+    n, axis = map(shapes.known, numbers)
+    if n is None or axis is None or not n & (n - 1) or not operation.has_ranks:
+        return None
+    if x.dtype == FLOAT32:
+        return widened(operation, FLOAT64)
+    if not operation.attributes.get("inverse"):
+        return None
+    signs, front = constant([1.0, -1.0]), [ALL] * (axis % x.ndim)
+    conjugate, is_real = x * signs if x.shape[-1] == 2 else x, operation.attributes.get("onesided")
+    if is_real:
+        conjugate = op("Concat", conjugate, at(x, *front, slice((n - 1) // 2, 0, -1)), shape=x.shape, axis=axis)
+    (forward,) = operation.emit(conjugate, inverse=0, onesided=0)
+    return op("Slice", forward, *map(shapes.integers, ([0], [1], [-1]))) / n if is_real else forward / (signs * n)
