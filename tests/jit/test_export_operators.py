@@ -1,12 +1,15 @@
 """Single operators after `portable`: they keep to ONNX's types, and onnxruntime gives NumPy's result."""
 
+import ast
 import math
+import pathlib
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 
+import cudaep
 from cudaep._building import OPSET, Builder, new_value
 from cudaep._jit.exporting import portable
 from cudaep._jit.exporting.kernels import KERNELS
@@ -62,13 +65,29 @@ def sample(code, shape=(5, 8), seed=0):
     return rng.choice(np.array([low, low + 1, high, high - 2, high // 2 + 2, high // 2**32, 0, 1, 2, 3], dtype), shape)
 
 
-def test_the_table_of_kernels_is_onnxruntimes():
+@pytest.fixture
+def have():
+    """The types of onnxruntime's kernels, by operator and type parameter."""
     have = {}
     for kernel in onnxruntime.capi._pybind_state.get_all_opkernel_def():
         first, last = kernel.version_range
         if (kernel.provider, kernel.domain) == ("CPUExecutionProvider", "") and first <= OPSET <= last:
             for parameter, names in kernel.type_constraints.items():
                 have.setdefault((kernel.op_name, parameter), set()).update(names)
+    return have
+
+
+def test_every_operator_that_jit_names_has_all_its_kernels_or_is_in_the_table(have):
+    files = pathlib.Path(cudaep.__file__).parent.glob("_jit/**/*.py")
+    texts = {x.value for file in files for x in ast.walk(ast.parse(file.read_text())) if isinstance(x, ast.Constant)}
+    ours = {f"tensor({x})" for x in ("bool", "float16", "float", "double")}
+    ours |= {f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+    for op_type in {x for x in texts if isinstance(x, str) and onnx.defs.has(x, OPSET)} - KERNELS.keys():
+        for formal in onnx.defs.get_schema(op_type, OPSET).inputs[:1]:
+            assert formal.types & ours <= have.get((op_type, formal.type_str), set()), op_type
+
+
+def test_the_table_of_kernels_is_onnxruntimes(have):
     for op_type, dtypes in KERNELS.items():
         formal = onnx.defs.get_schema(op_type, OPSET).inputs[op_type == "Where"]
         names = {f"tensor({ir.DataType.from_numpy(x).name.lower()})" for x in dtypes}
@@ -82,7 +101,13 @@ FUNCTIONS |= {"Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh, "Er
 @pytest.mark.parametrize("op_type", FUNCTIONS)
 def test_functions_of_float64_have_its_digits_and_special_values(op_type):
     near = 10.0 ** np.arange(-17, 0, 0.1)
-    x = [[0, np.inf, np.nan, 710.4, 710.5], np.arange(0, 20, 0.003), 10 ** np.arange(-307, 308, 0.3), 1 + near, 1 - near]
+    x = [
+        [0, np.inf, np.nan, 710.4, 710.5],
+        np.arange(0, 20, 0.003),
+        10 ** np.arange(-307, 308, 0.3),
+        1 + near,
+        1 - near,
+    ]
     x = np.concatenate([*x, np.arange(40) * np.pi / 2])
     x = np.concatenate([x, -x])
     with np.errstate(all="ignore"):
