@@ -177,6 +177,14 @@ def test_sorting_is_stable_and_puts_nan_last():
     hold("TopK", sort, operands, largest=0)
 
 
+def test_unique_elements_and_rows():
+    def unique(x):
+        return np.unique(x, True, True, True, axis=0 if x.ndim > 1 else None)
+
+    operands = [[sample(code, n)] for code in ALL for n in (40, 0)] + [[sample("u8", (40, 2))], [np.eye(3)[[1, 0, 1]]]]
+    hold("Unique", unique, operands, axis=0)
+
+
 def test_integer_powers_are_exact():
     operands = [[sample(code), np.maximum(sample(code, 8, 1), 0)] for code in INTEGERS]
     operands += [[sample("i8"), n] for n in (0, 1, 39)] + [[3, np.arange(70)], [sample("i8", 0), sample("i8", 0)]]

@@ -9,23 +9,24 @@ import numpy as np
 import onnx
 
 from cudaep._building import OPSET
-from cudaep._dtypes import INT64, UINT64, DType
+from cudaep._dtypes import FLOAT32, INT32, INT64, UINT64, DType
 from cudaep._jit.exporting.operation import RULES, Operation, types
 from cudaep._jit.tensors.tensor import INT64_RANGE, Tensor, cast
 
 _OPERATORS = {
-    "f4": "Acos Acosh Asin Asinh Atan Atanh Conv Cosh Det Erf Sinh Tan",
-    "f4 f8": "Ceil Cos DFT Exp Floor Gemm Log Reciprocal Round Sigmoid Sin Softmax Sqrt Sum Tanh",
-    "i4 i8 f4 f8": "CumSum Einsum MatMul Pow Range ReduceMean ReduceProd ReduceSum",
+    "f4": "Acos Acosh Asin Asinh Atan Atanh Cosh Erf Sinh Tan",
+    "f4 f8": "Ceil Cos DFT Exp Floor Log Reciprocal Round Sigmoid Sin Sqrt Sum Tanh",
+    "i4 i8 f4 f8": "CumSum Einsum MatMul Pow Range ReduceProd ReduceSum",
     "? i4 i8 f4 f8": "Trilu",
     "u1 i4 i8 f4 f8": "Where",
     "i1 u1 i4 i8 f4 f8": "ArgMax ArgMin ReduceMax ReduceMin TopK",
-    "i1 u1 i4 u4 i8 u8 f4 f8": "Clip Max Min",
+    "i1 u1 i4 u4 i8 u8 f4 f8": "Max Min",
     "? i1 u1 i4 u4 i8 u8 f4 f8": "Pad",
     "i1 i2 i4 i8 f4 f8": "Neg",
     "i1 u1 i2 u2 i4 u4 i8 u8 f4 f8": "Abs Add Div Greater GreaterOrEqual Less LessOrEqual Mod Mul Sign Sub",
     "? i1 u1 i2 u2 i4 u4 i8 u8 f4 f8": "Equal Size Tile",
     "? u1 i4 i8 f4": "NonZero",
+    "i1 i8 f4 f8": "Unique",
     "u1 u4 u8": "BitShift",
 }
 KERNELS = {op_type: types(codes) for codes, op_types in _OPERATORS.items() for op_type in op_types.split()}
@@ -37,10 +38,9 @@ None has float16. onnxruntime would take float32 by itself, but then it does not
 _SCATTERED = types("i1 u1 i2 u2 i4 u4 i8 u8 f4 f8")
 """The types of a scatter with a reduction. The kernel claims all, and fails when it runs."""
 
-_WIDER = {"?": "i4", "i1": "i4", "u1": "i4", "i2": "i4", "u2": "i4 u4", "u4": "i8", "u8": "i8", "f2": "f4"}
-_CHOICES = {np.dtype(code): [np.dtype(x) for x in wider.split()] for code, wider in _WIDER.items()}
+_WIDER = {"b": [INT32, INT64], "i": [INT32, INT64], "u": [INT32, np.dtype(np.uint32), INT64], "f": [FLOAT32]}
 
-_ORDERING = frozenset({"ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK"})
+_ORDERING = frozenset({"ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Unique"})
 
 
 def lowered(operation: Operation) -> tuple[Tensor, ...] | None:
@@ -52,7 +52,8 @@ def lowered(operation: Operation) -> tuple[Tensor, ...] | None:
     kernels = _SCATTERED if operation.attributes.get("reduction", "none") != "none" else KERNELS.get(op_type)
     if kernels is None or dtype in kernels:
         return None
-    wider = next((x for x in _CHOICES.get(dtype, ()) if x in kernels or (op_type, x) in RULES), None)
+    holding = (x for x in _WIDER.get(dtype.kind, ()) if np.can_cast(dtype, x) or (dtype, x) == (UINT64, INT64))
+    wider = next((x for x in holding if x in kernels), None)
     return None if wider is None else widened(operation, wider)
 
 

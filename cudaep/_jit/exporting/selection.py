@@ -9,6 +9,7 @@ from cudaep._jit.exporting.floats import nans_of
 from cudaep._jit.exporting.operation import Operation, replaces
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.tensor import Tensor, cast, op, where
+from cudaep._jit.trace import current
 
 
 @replaces("ScatterND", "i1 u1 i2 u2 i4 u4 i8 u8 f4 f8")
@@ -61,6 +62,16 @@ def _top_of_floats(operation: Operation, x: Tensor, axis: int) -> tuple[Tensor, 
     order = operation.emit(where(nans > 0, math.inf, x), whole, sorted=1)[1]
     order = gathered(order, operation.emit(gathered(nans, order))[1])
     return gathered(x, order), order
+
+
+@replaces("Unique", "f4 f8")
+def _unique(operation: Operation, x: Tensor) -> tuple[Tensor, ...]:
+    """NaN spoils the kernel's order, so it gets each element's rank, of which NaN has the last."""
+    nans = nans_of(x)
+    ranks = current().builder.node("Unique", [where(nans > 0, math.inf, x).value], 3).outputs[2]
+    keys = op("Reshape", ranks, op("Shape", x), dtype=INT64, allowzero=1) + nans
+    _, first, *others = operation.emit(keys)
+    return op("Gather", x, first.value, axis=operation.attributes["axis"]), first, *others
 
 
 @replaces("NonZero", "i1 i2 u2 u4 u8 f2 f8")
