@@ -54,7 +54,7 @@ def linked(model: ir.Model) -> Parts:
 def inlined(model: ir.Model) -> onnx.ModelProto:
     """A finished model with the nodes and the weights of those that it calls, all in the latest of their opsets."""
     caller, calls = Parts(f"<{model.graph.name}>", *serialized(model)), _calls(model)
-    opset = max(_opset(x.proto) for x in (caller, *calls.values()))
+    opset = max(opset_of(x.proto) for x in (caller, *calls.values()))
     converted = {x: _converted(replace(x, proto=_without_hints(x.proto)), opset) for x in set(calls.values())}
     converted[caller] = _converted(caller, opset)
     whole = _link(converted[caller], {name: converted[x] for name, x in calls.items()})
@@ -72,7 +72,8 @@ def _calls(model: ir.Model) -> dict[str, Parts]:
     return {x.name or "": x.meta[FOREIGN] for x in model.graph.all_nodes() if x.domain == DOMAIN}
 
 
-def _opset(model: onnx.ModelProto) -> int:
+def opset_of(model: onnx.ModelProto) -> int:
+    """A model's opset of ONNX's own domain, or 0."""
     return max((x.version for x in model.opset_import if not domain_name(x.domain)), default=0)
 
 
@@ -81,7 +82,7 @@ def _converted(model: Parts, opset: int) -> Parts:
     proto = model.proto
     try:
         proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-        if _opset(proto) not in (0, opset):
+        if opset_of(proto) not in (0, opset):
             proto = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, ValueError, onnx.version_converter.ConvertError, onnx.checker.ValidationError) as error:
         problem = f"{model.source}: onnx cannot convert it to opset {opset}, which one ONNX file would need: {error}"

@@ -52,15 +52,35 @@ _SERIALIZING = threading.RLock()
 
 def load(model: ModelLike | Bundle) -> Model:
     """Load a path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`, which is left as it was."""
-    source = model.source if isinstance(model, Bundle | Parts) else _source_name(model)
-    try:
-        proto, external = model.read() if isinstance(model, Bundle | Parts) else _read(model)
-        if proto is model:
-            proto = copy.deepcopy(proto)
-        proto.ClearField("training_info")
+    source = _source_name(model)
+    with _naming(source):
+        proto, external = _own_proto(model)
         stored = Stored(proto, tensors.extract_weights(proto, external), tuple(external.mapped.values()))
         external = dataclasses.replace(external, decoded=stored.arrays)
         return Model(source, GraphBuilder(proto, external).main_graph(), stored)
+
+
+def load_parts(model: ModelLike) -> Parts:
+    """Read a model, without checking its graph. The proto is the caller's to change."""
+    source = _source_name(model)
+    with _naming(source):
+        proto, external = _own_proto(model)
+        arrays = tensors.extract_weights(proto, external, is_strict=True)
+        return Parts(source, proto, arrays, tuple(external.mapped.values()))
+
+
+def _own_proto(model: ModelLike | Bundle) -> tuple[onnx.ModelProto, ExternalData]:
+    proto, external = model.read() if isinstance(model, Bundle | Parts) else _read(model)
+    if proto is model:
+        proto = copy.deepcopy(proto)
+    proto.ClearField("training_info")
+    return proto, external
+
+
+@contextlib.contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
     except (ModelError, UnsupportedError) as error:
         # Added here, once, so that no check has to carry the file's name around.
         error.args = (f"{source}: {error}",)
@@ -71,7 +91,7 @@ def load(model: ModelLike | Bundle) -> Model:
 
 def _source_name(model: object) -> str:
     """What messages call the model."""
-    path = _path_of(model)
+    path = model.source if isinstance(model, Bundle | Parts) else _path_of(model)
     return f"<{type(model).__name__}>" if path is None else path
 
 

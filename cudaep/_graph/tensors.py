@@ -157,10 +157,10 @@ def _from_bytes(data: HostArray, dtype: DType) -> HostArray:
     return data.view(f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).view(dtype)
 
 
-def extract_weights(proto: onnx.ModelProto, external: ExternalData) -> dict[str, HostArray]:
+def extract_weights(proto: onnx.ModelProto, external: ExternalData, is_strict: bool = False) -> dict[str, HostArray]:
     """Decode the large tensors, by location, and leave references to them in `proto`, which is then small.
 
-    Those of int4 and uint4 come as their packed bytes.
+    Those of int4 and uint4 come as their packed bytes. One that cannot be decoded stays, unless `is_strict`.
     """
     arrays: dict[str, HostArray] = {}
     for tensor in every_tensor(proto.graph, *proto.functions):
@@ -169,9 +169,11 @@ def extract_weights(proto: onnx.ModelProto, external: ExternalData) -> dict[str,
             continue
         location = f"cudaep-tensor-{len(arrays)}"
         try:
-            stored = as_stored(tensor, external, location)
-        except Error:  # The builder will say so, and knows where.
-            continue
+            stored = as_stored(tensor, external, f"tensor '{text(tensor.name)}'")
+        except Error:
+            if is_strict:
+                raise
+            continue  # The builder will say so, and knows where.
         arrays[location] = stored.data if isinstance(stored, Nibbles) else stored
         refer(tensor, location)
     return arrays

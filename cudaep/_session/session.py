@@ -65,7 +65,7 @@ class InferenceSession:
         self._options = pickling.options_among(locals())
         require_tier(tier)
         _require_choice("launch", launch, ("auto", *LAUNCHES))
-        memory_limit = None if memory_limit is None else _whole_number("memory_limit", memory_limit, 1)
+        memory_limit = None if memory_limit is None else whole_number("memory_limit", memory_limit, 1)
         self._device = open_device(device, stream)
         self._model = load(model)
         self._executor = Executor(self._model, self._device, tier, launch, fallback, memory_limit)
@@ -123,7 +123,7 @@ class InferenceSession:
         executor = self._executor
         run = Run(
             executor.lock,
-            None if max_trips is None else _whole_number("max_trips", max_trips, 0),
+            None if max_trips is None else whole_number("max_trips", max_trips, 0),
             None if timeout is None else _seconds(timeout),
         )
         if progress:
@@ -163,7 +163,7 @@ class InferenceSession:
         executor, mapped = self._executor, self._mapped(names)
         run = Run(
             executor.lock,
-            None if max_trips is None else _whole_number("max_trips", max_trips, 0),
+            None if max_trips is None else whole_number("max_trips", max_trips, 0),
             None if timeout is None else _seconds(timeout),
         )
         with progress_bar(run) if progress else contextlib.nullcontext():
@@ -187,7 +187,7 @@ class InferenceSession:
         body's inputs, and the body's values that are named in `watch`. At the end the iterator has `outputs`.
         The feeds are copied now, so the caller may change them.
         """
-        names, every, executor = as_names("watch", watch), _whole_number("every", every, 1), self._executor
+        names, every, executor = as_names("watch", watch), whole_number("every", every, 1), self._executor
         graph, run = self._watched_graph(every, names), Run(executor.lock)
         return executor.lock.hold(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
 
@@ -267,6 +267,19 @@ def model_of(session: InferenceSession) -> Model:
     return session._model
 
 
+def bind_feeds(session: InferenceSession, input_feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Some feeds as arrays, checked as for a run."""
+    bound = zip(session._model.graph.inputs, session._feeds.bind(input_feed), strict=True)
+    return {value.name: x for value, x in bound if value.name in input_feed}
+
+
+def steps_showing(session: InferenceSession, input_feed: Mapping[str, Any], carried: frozenset[str]) -> Steps:
+    """As `steps`, but that only these carried values are shown, so the others are not copied."""
+    executor, graph = session._executor, session._watched_graph(1, (), carried)
+    run = Run(executor.lock)
+    return executor.lock.hold(run, lambda: Steps(executor, run, graph, session._feeds.bind(input_feed), 1))
+
+
 def waiting_passes(session: InferenceSession) -> int:
     """A count that grows with every run in which something is eager that later runs may compile."""
     return session._executor.partitions.waiting_passes
@@ -286,7 +299,7 @@ def _require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
         raise FeedError(f"expected {name} to be one of {quoted(list(choices))}, found {value!r}")
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     """An argument as an `int`. 1e6 is as good as 1_000_000."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not (is_number and value == int(value) and value >= least):

@@ -20,8 +20,11 @@ from cudaep._primitives import Datum, Tensor, TensorSequence
 _FINITE, _INFINITE, _NAN = range(3)
 
 
-def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
-    """A copy in which each loop shows its carried values, and those of its body's values that have these `names`."""
+def with_watches(graph: Graph, every: int, names: Collection[str], only: Collection[str] | None = None) -> Graph:
+    """A copy in which each loop shows its carried values, and those of its body's values that have these `names`.
+
+    With `only`, no other carried values are shown, and a loop that has none of these does not pause.
+    """
     seen: set[str] = set()
     appended = _appended(graph)
 
@@ -47,9 +50,9 @@ def with_watches(graph: Graph, every: int, names: Collection[str]) -> Graph:
                     if value.name in names and own.setdefault(value.name, value) is value:
                         nodes.append(step)
             seen.update(own)
-            values = _carried(loop) if is_body else {}
+            values = {name: x for name, x in _carried(loop).items() if is_body and (only is None or name in only)}
             values |= {name: own[name] for name in names if name in own and name not in values}
-            nodes += [watch(loop, values, is_body)] if values or is_body else []
+            nodes += [watch(loop, values, is_body)] if values or (is_body and only is None) else []
         return replace(inner, nodes=tuple(nodes))
 
     result = rewritten(graph, None, is_body=False)
