@@ -1,0 +1,216 @@
+"""`Generator`, which runs a step decoder's whole loop as one program."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cudaep._devices import Counters, asnumpy, open_device
+from cudaep._dtypes import INT64, HostArray
+from cudaep._errors import FeedError, UnsupportedError
+from cudaep._generation import arguments
+from cudaep._generation.decoding import Models, decode
+from cudaep._generation.last_position import keep_last_position
+from cudaep._generation.layout import HIDDEN, layout_of
+from cudaep._generation.settings import setting
+from cudaep._graph import ModelLike, Parts
+from cudaep._graph.loader import load_parts
+from cudaep._jit.python.outside import History
+from cudaep._jit.specialization import Specialization
+from cudaep._session import InferenceSession
+from cudaep._session.session import bind_feeds, expect_changes, model_of, steps_showing, whole_number
+
+_Call = tuple[list[int], tuple[Any, ...]]
+"""Some rows of a batch, and `decode` with its arguments for them."""
+
+
+class Generator:
+    """A step decoder in a loop, which picks each token and keeps the KV cache on the device.
+
+    `model` is a decoder as optimum or onnxruntime-genai exports it, in any form that `InferenceSession` takes, or a
+    session. A merged encoder-decoder needs its `encoder` too. `device` is as for a session.
+    """
+
+    __module__ = "cudaep"
+
+    def __init__(
+        self,
+        model: ModelLike | InferenceSession,
+        encoder: ModelLike | InferenceSession | None = None,
+        device: str = "auto",
+    ) -> None:
+        self._device, parts = open_device(device).name, _parts(model)
+        keep_last_position(parts.proto, "logits")
+        # These two sessions never run. They check the models, and the loop calls them.
+        decoder = InferenceSession(parts, "cpu", "eager")
+        first = None if encoder is None else InferenceSession(_parts(encoder), "cpu", "eager")
+        layout = layout_of(model_of(decoder))
+        if (HIDDEN in dict(layout.inputs)) != (first is not None):
+            problem = f"has no input '{HIDDEN}', so it takes no" if first else f"has the input '{HIDDEN}'; pass its"
+            raise UnsupportedError(f"{parts.source} {problem} encoder")
+        outputs = [x.name for x in first.get_outputs()] if first else [""]
+        hidden = next((x for x in outputs if x in ("last_hidden_state", HIDDEN)), outputs[0])
+        self._models, self._source = Models(decoder, layout, first, hidden), parts.source
+        self._eos = setting(parts.source, "eos_token_id")
+        self._history, self._lock = History(), threading.Lock()
+        self._loops: list[Specialization] = []
+        self._latest: InferenceSession | None = None
+
+    @property
+    def device(self) -> str:
+        """The device that was chosen, such as "cuda:0" or "cpu"."""
+        return self._device
+
+    @property
+    def last_run(self) -> Counters:
+        """What the latest run cost, as for a session."""
+        return Counters() if self._latest is None else self._latest.last_run
+
+    def generate(
+        self,
+        input_ids: Any,
+        max_new_tokens: int = 32,
+        *,
+        eos: Any = None,
+        attention_mask: Any = None,
+        encoder_feeds: Mapping[str, Any] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> HostArray:
+        """The new tokens as a NumPy array of int64, with a row for each prompt.
+
+        `input_ids` has a row for each prompt: lists of any lengths, or an array whose padding `attention_mask` marks.
+
+        A row ends with a token in `eos`, which is one or several, and repeats that token until all rows have ended.
+        By default it is what the settings beside the model say. `()` never ends a row.
+
+        It takes the likeliest token, unless `temperature`, `top_k` or `top_p` is given. One `seed` gives one result.
+        """
+        options = temperature, top_k, top_p, seed
+        count, calls = self._calls(input_ids, max_new_tokens, eos, attention_mask, encoder_feeds, options)
+        found: dict[int, HostArray] = {}
+        for rows, root in calls:
+            loop, objects = self._loop(root)
+            found.update(zip(rows, asnumpy(loop.call(objects, {})).T, strict=True))
+        result = np.empty((count, max(map(len, found.values()), default=0)), INT64)
+        for row, tokens in found.items():
+            result[row, : len(tokens)], result[row, len(tokens) :] = tokens, tokens[-1]
+        return result
+
+    def stream(
+        self,
+        input_ids: Any,
+        max_new_tokens: int = 32,
+        *,
+        eos: Any = None,
+        attention_mask: Any = None,
+        encoder_feeds: Mapping[str, Any] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[HostArray]:
+        """The columns of what `generate` gives, as they come. The model runs only inside `next`."""
+        options = temperature, top_k, top_p, seed
+        count, calls = self._calls(input_ids, max_new_tokens, eos, attention_mask, encoder_feeds, options)
+        return _columns(count, [(rows, _tokens(*self._loop(root))) for rows, root in calls])
+
+    def _calls(
+        self, input_ids: Any, count: Any, eos: Any, mask: Any, encoder_feeds: Any, options: tuple[Any, ...]
+    ) -> tuple[int, list[_Call]]:
+        """The number of prompts, and the calls for them: one, or if the model takes no padding, one for each length."""
+        prompts, count = arguments.prompts(input_ids, mask), whole_number("max_new_tokens", count, 0)
+        ends = arguments.end_tokens(next(x for x in (eos, self._eos, ()) if x is not None))
+        sampling, source = arguments.sampling(*options), self._encoder_feeds(encoder_feeds, len(prompts))
+        side, groups, calls = self._models.layout.padding, dict[int, list[int]](), list[_Call]()
+        for row, prompt in enumerate(prompts):
+            groups.setdefault(0 if side else len(prompt), []).append(row)
+        for rows in groups.values() if count else ():
+            lengths = np.array([len(prompts[row]) for row in rows], INT64)
+            spare = lengths.max() - lengths
+            pads = [(n, 0) if side == "left" else (0, n) for n in spare]
+            ids = np.stack([np.pad(prompts[row], pad, "edge") for row, pad in zip(rows, pads, strict=True)])
+            own = source if len(groups) == 1 else {name: asnumpy(x)[rows] for name, x in source.items()}
+            seed = np.uint64((int(sampling.seed) + (rows[0] << 32)) % 2**64)
+            calls.append((rows, (decode, self._models, ids, lengths, own, count, ends, sampling._replace(seed=seed))))
+        return len(prompts), calls
+
+    def _encoder_feeds(self, given: Any, batch: int) -> dict[str, Any]:
+        if (encoder := self._models.encoder) is None or given is None:
+            if encoder is not None:
+                raise FeedError(f"expected encoder_feeds for {', '.join(repr(x.name) for x in encoder.get_inputs())}")
+            if given is not None:
+                raise FeedError("expected no encoder_feeds, since the generator has no encoder")
+            return {}
+        if not isinstance(given, Mapping):
+            raise FeedError(
+                f"expected encoder_feeds as a dict from input names to arrays, found {type(given).__name__}"
+            )
+        feeds = {name: x if isinstance(x, list | tuple) else asnumpy(x) for name, x in given.items()}
+        if "input_ids" in feeds and any(x.name == "attention_mask" for x in encoder.get_inputs()):
+            feeds.setdefault("attention_mask", [[1] * np.size(row) for row in np.atleast_1d(feeds["input_ids"])])
+        feeds = bind_feeds(encoder, feeds)
+        for name, x in feeds.items():
+            if x.shape[:1] != (batch,):
+                raise FeedError(
+                    f"expected '{name}' to have a row for each of {batch} prompts, found the shape {x.shape}"
+                )
+        return feeds
+
+    def _loop(self, root: tuple[Any, ...]) -> tuple[Specialization, list[Any]]:
+        """The model for a call, and the objects that it reads."""
+        with self._lock:
+            for loop in self._loops:
+                if (objects := loop.match(root)) is not None:
+                    break
+            else:
+                self._loops.append(loop := self._new_loop(root))
+                objects = loop.match(root)
+            assert objects is not None
+            self._latest = loop.session
+        return loop, objects
+
+    def _new_loop(self, root: tuple[Any, ...]) -> Specialization:
+        """A model that leaves the lengths of texts open from the start, even if the first is 1."""
+        _, _, ids, _, source, *_ = root
+        texts = {"ids": ids} | {f"source[{name!r}]": x for name, x in source.items() if x.dtype.kind == "i"}
+        for name, x in texts.items():
+            self._history.shapes.setdefault((name, x.ndim), (len(x), *[None] * (x.ndim - 1)))
+        loop = Specialization(root, {}, self._history, {"device": self._device})
+        inputs = model_of(loop.session).graph.inputs
+        types = {x.name: x.type for x in inputs if x.type and x.type.shape is not None}
+        shapes = {name: [n if isinstance(n, int) else 2 for n in x.shape or ()] for name, x in types.items()}
+        expect_changes(loop.session, {name: np.zeros(shapes[name], x.dtype) for name, x in types.items()})
+        return loop
+
+    def __repr__(self) -> str:
+        return f"<cudaep.Generator of {self._source} on {self._device}>"
+
+
+def _parts(model: ModelLike | InferenceSession) -> Parts:
+    if isinstance(model, InferenceSession):
+        return model_of(model).stored.parts(model_of(model).source)
+    return load_parts(model)
+
+
+def _tokens(loop: Specialization, objects: list[Any]) -> Iterator[HostArray]:
+    """The tokens of each step of one call."""
+    nodes = model_of(loop.session).graph.nodes
+    carried = {x.name: None for node in nodes if node.op_type == "Loop" for x in node.subgraphs[0].inputs}
+    (name,) = dict(loop.variables.among(carried))["token"]
+    with loop.explaining():
+        for step in steps_showing(loop.session, loop.feeds(objects), frozenset([name])):
+            yield asnumpy(step.values[name])
+
+
+def _columns(count: int, groups: list[tuple[list[int], Iterator[HostArray]]]) -> Iterator[HostArray]:
+    column = np.zeros(count, INT64)
+    while found := [(rows, tokens) for rows, steps in groups if (tokens := next(steps, None)) is not None]:
+        for rows, tokens in found:
+            column[rows] = tokens
+        yield column.copy()
