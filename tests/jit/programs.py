@@ -47,7 +47,7 @@ class Writer:
         return self.pick(
             "({f} + {f})", "({f} * 0.5 - {i})", "np.floor({f} / 4)", "{v}.sum()", "{V}[{i}:{i}].sum()", "max({f}, {f})",
             "{V}[{i}:{i}:-1].sum()", "({f} if {c} else {f})", "({f} % 3)", "({f} // 2)", "{V}[{V} > {f}].sum()",
-            "(kept[-1] if kept else {f})", "sum({F} + w for w in {V} if w > {f})", "({V} @ {V} % 7)",
+            "(kept[-1] if kept else {f})", "sum(({F} + w for w in {V} if w > {f}), 0.0)", "({V} @ {V} % 7)",
         )  # fmt: skip
 
     def v(self, is_leaf):
@@ -55,7 +55,8 @@ class Writer:
             return self.pick("{V}", "{V}", "{M}[{k}]", "{M}[:, {k}]", "{V}[::-1]", "{M}.T[{k}]")
         return self.pick(
             "({v} + {v})", "({v} - {f})", "({v} * 0.5)", "np.where({v} > {f}, {v}, {f})", "({M} @ {v} % 5)",
-            "{V}[[{k}, {k}, {k}, {k}]]", "np.array([{f}, {i}, {f}, {f}])", "{M}.sum(0)", "({v} if {c} else {v})",
+            "{V}[[{k}, {k}, {k}, {k}]]", "np.array([{f}, {i}, {f}, {f}])", "{M}.sum(0)",
+            "({v} if {c} else {v})" if self.has_aliases else "(({v} if {c} else {v}) + 0)",
         )  # fmt: skip
 
     def c(self, is_leaf):

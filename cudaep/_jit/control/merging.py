@@ -24,7 +24,7 @@ from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative,
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import Key
 from cudaep._jit.tensors.tensor import Number, Operand, Tensor, cast, part_type, result_type, tensor
-from cudaep._jit.trace import Cell, Path, State, Unsettled, current
+from cudaep._jit.trace import Cell, Path, Place, State, Unsettled, current
 
 
 class Phi(NamedTuple):
@@ -79,7 +79,7 @@ class Merge:
     """
 
     def __init__(
-        self, paths: tuple[Path, Path], since: int, outer: Region, loop: object = None, is_strict: bool = False
+        self, paths: tuple[Path, Path], since: int, outer: Region, loop: Place | None = None, is_strict: bool = False
     ) -> None:
         """With `is_strict`, a number is not converted on the first path if the first trip could tell."""
         self._paths, self._since, self._outer, self._loop, self._is_strict = paths, since, outer, loop, is_strict
@@ -130,10 +130,8 @@ class Merge:
                 found.append("an array" if is_unknown else "nothing" if value is UNUSED else describe(value))
         paths = ("before", "after a trip of") if self._loop else ("on one path through", "on another through")
         what = f"`{self._name}`" if self._name else "the result"
-        return (
-            f"{what} is {found[0]} {paths[0]} line "
-            f"{current().place.line} and {found[1]} {paths[1]} it; give it one type and rank, as with astype or np.zeros"
-        )
+        where = f"{found[0]} {paths[0]} line {current().place.line} and {found[1]} {paths[1]} it"
+        return f"{what} is {where}; give it one type and rank, as with astype or np.zeros"
 
     def _is_from_before(self, value: Any) -> bool:
         if isinstance(value, Tensor):
