@@ -41,12 +41,15 @@ def test_distilgpt2_gives_the_tokens_of_generate(example, tmp_path):
         assert_close(session.run(None, {"prompt": prompt["input_ids"], "count": 24}), [expected])
 
 
-def test_silero_vad_streams_with_its_state_on_the_device(example, device):
+def test_silero_vad_streams_as_one_program(example, device):
     voice = example("voice_activity", "silero-vad")
-    session, audio = cudaep.InferenceSession(voice.model_path(), device), voice.vowels()
-    found = list(voice.stream(session, audio))
-    np.testing.assert_allclose(found, list(voice.stream(voice.open_onnxruntime(voice.model_path()), audio)), atol=1e-4)
+    session, peer = cudaep.InferenceSession(voice.model_path(), device), voice.open_onnxruntime(voice.model_path())
+    jitted, given = cudaep.jit(voice.detect, device), (voice.vowels(), np.zeros(voice.STATE_SHAPE, np.float32))
+    (found, _), (wanted, _) = jitted(session, *given), voice.detect(peer, *given)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
     assert found[10] < 0.1 and max(found) > 0.5
+    assert jitted.session(session, *given).last_run.launches < len(found)
+    np.testing.assert_allclose(voice.detect(session, *given)[0], wanted, atol=1e-4)
     chunk_bytes = 0 if device == "cpu" else 4 * (voice.CONTEXT + voice.CHUNK)
     assert (session.last_run.bytes_to_device, session.last_run.bytes_to_host) == (chunk_bytes, 0)
 

@@ -1,6 +1,6 @@
-"""Stream audio through the silero-vad package's ONNX model, chunk by chunk, with its state left on the device.
+"""Stream audio through silero-vad: a Python loop around its session, which `cudaep.jit` makes one program.
 
-Needs the model's package: `pip install --no-deps silero-vad`.
+Needs the model's package, `pip install --no-deps silero-vad`, or its ONNX file as `--model`.
 
     python examples/pretrained/voice_activity.py speech.wav
 """
@@ -8,7 +8,6 @@ Needs the model's package: `pip install --no-deps silero-vad`.
 import argparse
 import importlib.metadata
 import wave
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from timing import fastest, open_onnxruntime
 import cudaep
 
 RATE, CHUNK, CONTEXT = 16_000, 512, 64
+STATE_SHAPE = (2, 1, 128)
 
 
 def model_path() -> Path:
@@ -45,26 +45,35 @@ def vowels() -> np.ndarray:
     return np.pad(0.5 * voice * np.sin(2 * np.pi * 2 * time) ** 2, RATE).astype(np.float32)
 
 
-def stream(session: Any, audio: np.ndarray) -> Iterator[float]:
-    """Each chunk's probability of speech. `session` is cudaep's or onnxruntime's."""
-    state, padded = np.zeros((2, 1, 128), np.float32), np.pad(audio, (CONTEXT, -len(audio) % CHUNK))
-    for start in range(0, len(audio), CHUNK):
-        feeds = {"input": padded[None, start : start + CONTEXT + CHUNK], "state": state, "sr": np.array(RATE)}
-        probability, state = session.run(None, feeds)  # A device array, which is fed again as it is.
-        yield cudaep.asnumpy(probability).item()
+def detect(session: Any, audio: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each whole chunk's probability of speech, and the state to go on from. `audio` starts with the context."""
+    probabilities = []
+    for start in range(0, len(audio) - CONTEXT - CHUNK + 1, CHUNK):
+        feeds = {"input": audio[None, start : start + CONTEXT + CHUNK], "state": state, "sr": np.array(RATE)}
+        probability, state = session.run(None, feeds)
+        probabilities.append(cudaep.asnumpy(probability).item())
+    return np.array(probabilities), state
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wav", nargs="?", type=Path, help="by default, a made-up voice")
+    parser.add_argument("--model", type=Path, help="by default, that of the silero-vad package")
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
-    audio = read(arguments.wav) if arguments.wav else vowels()
-    session, peer = cudaep.InferenceSession(model_path(), device=arguments.device), open_onnxruntime(model_path())
-    print("".join(" .:#"[min(int(4 * probability), 3)] for probability in stream(session, audio)))
-    calls = {f"cudaep on {session.device}": session, "onnxruntime on cpu": peer}
-    for name, seconds in fastest({name: lambda s=s: list(stream(s, audio)) for name, s in calls.items()}).items():
-        print(f"{name}: {1e6 * seconds / -(-len(audio) // CHUNK):.0f} us per chunk")
+    audio = np.pad(read(arguments.wav) if arguments.wav else vowels(), (CONTEXT, CHUNK - 1))
+    path, state = arguments.model or model_path(), np.zeros(STATE_SHAPE, np.float32)
+    session, peer = cudaep.InferenceSession(path, device=arguments.device), open_onnxruntime(path)
+    jitted = cudaep.jit(detect, device=arguments.device)
+    probabilities, _ = jitted(session, audio, state)
+    print("".join(" .:#"[min(int(4 * probability), 3)] for probability in probabilities))
+    calls = {
+        f"jitted, on {session.device}": lambda: jitted(session, audio, state),
+        f"in Python, around cudaep on {session.device}": lambda: detect(session, audio, state),
+        "in Python, around onnxruntime on cpu": lambda: detect(peer, audio, state),
+    }
+    for name, seconds in fastest(calls).items():
+        print(f"{name}: {1e6 * seconds / len(probabilities):.0f} us per chunk")
 
 
 if __name__ == "__main__":
