@@ -17,7 +17,7 @@ from cudaep._compiler.emit.cuda import staged
 from cudaep._compiler.emit.cuda.staged import StagedCode
 from cudaep._compiler.emit.persistent import PersistentCode
 from cudaep._compiler.link import link
-from cudaep._compiler.lower import costs, libraries, memory, splitting
+from cudaep._compiler.lower import bounds_checks, costs, libraries, memory, splitting
 from cudaep._compiler.lower.fusion import fuse
 from cudaep._compiler.lower.lowering import lower
 from cudaep._compiler.lower.printer import format_lowered
@@ -139,6 +139,7 @@ def planned(graph: Graph, request: Request) -> Planned:
         trace = format_trace(tracer.builder.root, forms.all_leaves(results))
         parameters = list(inputs.dimensions.values())
         lowered = lower(tracer.builder.root, parameters, results, machine.is_gpu)
+    bounds_checks.eliminate(lowered.block, may_assume)
     fuse(lowered.block)
     parallelise(lowered, machine, may_assume)
     if machine.is_gpu:

@@ -72,7 +72,7 @@ class Sym:
         atoms = [atom for monomial in terms for atom in monomial]
         self.symbols: frozenset[Atom] = frozenset().union(*(atom.symbols for atom in atoms))
         self.weight: int = sum(atom.weight for atom in atoms)
-        low, high = _interval(terms)
+        low, high = interval(terms)
         self.wraps = low < INT64_MIN or high > INT64_MAX
         self.low, self.high = (INT64_MIN, INT64_MAX) if self.wraps else (low, high)
 
@@ -230,6 +230,8 @@ def product(shape: Iterable[Dim]) -> Dim:
 
 
 def less(a: Dim, b: Dim) -> Dim:
+    if a == 0 and bounds(b) == (0, 1):
+        return b
     low, high = _difference(a, b)
     return True if high < 0 else False if low >= 0 else _compound("less", (a, b), 0, 1)
 
@@ -393,12 +395,14 @@ def _combine(a: Dim, b: Dim, sign: int) -> dict[Monomial, int]:
     return result
 
 
-def _interval(given: Mapping[Monomial, int]) -> tuple[int, int]:
+def interval(given: Mapping[Monomial, int], limits: Mapping[Atom, tuple[int, int]] = {}) -> tuple[int, int]:
+    """The bounds of a polynomial over the integers. `limits` are closer bounds of some atoms."""
     low = high = 0
     for monomial, factor in given.items():
         least = most = factor
         for atom in monomial:
-            corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
+            first, last = limits[atom] if limits and atom in limits else (atom.low, atom.high)
+            corners = (least * first, least * last, most * first, most * last)
             least, most = min(corners), max(corners)
         low, high = low + least, high + most
     return low, high
@@ -410,7 +414,7 @@ def _difference(a: Dim, b: Dim) -> tuple[int, int]:
         return a - b, a - b
     if any(isinstance(dim, Sym) and dim.wraps for dim in (a, b)):
         return (0, 0) if a == b else (bounds(a)[0] - bounds(b)[1], bounds(a)[1] - bounds(b)[0])
-    return _interval(_combine(a, b, -1))
+    return interval(_combine(a, b, -1))
 
 
 BUILDERS: dict[str, Callable[..., Dim]] = {

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cudaep._compiler.emit.c import scalar_loops
 from cudaep._compiler.emit.cuda.dialect import WORKSPACE_SLOTS, CudaDialect, apart
 from cudaep._compiler.emit.dialect import Barrier, included
 from cudaep._compiler.emit.nest import Lines, braced
@@ -90,6 +91,7 @@ class _Function:
     body: Lines = field(default_factory=list)
     fetch: Lines = field(default_factory=list)
     stow: Lines = field(default_factory=list)
+    has_scalar_loops: bool = False
 
 
 class _Emitter:
@@ -150,7 +152,8 @@ class _Emitter:
             elif isinstance(dialect, CudaDialect):
                 sources[name] = "\n".join([*called.values(), *dialect.entry(lines), ""])
             else:
-                sources |= {**called, name: "\n".join([*dialect.entry(lines), ""])}
+                head = ["SCALAR_CODE"] * function.has_scalar_loops
+                sources |= {**called, name: "\n".join([*head, *dialect.entry(lines), ""])}
             if layout.libraries or any(x.uses_threads for x in made):
                 layout.libraries["share"] = Slot.SHARE.value
             shared_bytes = max(x.shared.size for x in kernel.stretches)
@@ -334,9 +337,7 @@ class _Emitter:
                     f"copy_bytes({ends}, {self._size((statement.buffer.dtype.itemsize, *statement.shape))});",
                 ]
             case s.Guard(check):
-                self._checks.append(check)
-                stop = self._stop(Stop.FAULT, len(self._checks) - 1, list(map(writer.dim, check.reported)))
-                return braced(f"if (RARELY(!{writer.dim(check.condition)}))", stop)
+                return braced(f"if (RARELY(!{writer.dim(check.condition)}))", self._fault(check))
             case s.While():
                 return self._while(statement, writer)
             case s.If():
@@ -353,6 +354,10 @@ class _Emitter:
                 numbers = list(map(writer.value, statement.numbers))
                 return braced("", writer.lines + self._stop(Stop.FINISHED, 0, numbers))
         raise AssertionError(statement)
+
+    def _fault(self, check: s.Check) -> Lines:
+        self._checks.append(check)
+        return self._stop(Stop.FAULT, len(self._checks) - 1, list(map(self._writer().dim, check.reported)))
 
     def _call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
         if isinstance(self._dialect, CudaDialect):
@@ -409,11 +414,43 @@ class _Emitter:
         if not loop.makes_trips:
             start = self._pause("cycles < 0", Stop.CYCLES_USED, live)
         else:
-            start = [*self._pause("budget == 0 || cycles < 0", Stop.BUDGET_USED, live), "budget--;"]
-        lines = braced("for (;;)", [*test, *start, *self._block(loop.body)])
+            start = self._pause("budget == 0 || cycles < 0", Stop.BUDGET_USED, live)
+        if self._is_function(loop):
+            body = self._many_passes(loop)
+        else:
+            body = [*["budget--;"] * loop.makes_trips, *self._block(loop.body)]
+        lines = braced("for (;;)", [*test, *start, *body])
         lines += self._mark() if len(self._around) == 1 else []
         self._around.pop()
         return lines
+
+    def _is_function(self, loop: s.While) -> bool:
+        is_timed = any(x in self._timing for x in s.every(loop.body))
+        return not isinstance(self._dialect, CudaDialect) and not is_timed and scalar_loops.suits(loop)
+
+    def _many_passes(self, loop: s.While) -> Lines:
+        """As many passes of a scalar loop as the launch has left. They are charged for afterwards."""
+        lasting = set(self._liveness.members(self._liveness.before(loop)))
+        made = scalar_loops.define(loop, lasting, self._dialect, self._stretch.functions)
+        self._function.has_scalar_loops = True
+        trip, used = self._variables[loop.trip], made.parameters
+        shift = sum(int(self._price(self._stretch, x)) for x in s.every(loop.body)).bit_length()
+        most = [f"(cycles >> {shift}) + 1", *["budget"] * loop.makes_trips]
+        most += [] if loop.limit is None else [f"{self._writer().dim(loop.limit)} - first"]
+        arguments = [
+            *map(self._pointer, used.buffers),
+            *(self._variables[x] for x in used.scalars),
+            *(f"&{self._variables[x]}" for x in made.changed),
+            "first + " + functools.reduce("minimum({}, {})".format, most),
+        ]
+        call = f"{made.name}({', '.join(arguments)});"
+        lines = [f"const long long first = {trip};", f"const int failed = {call}" if made.guards else call]
+        lines += [*[f"budget -= {trip} - first;"] * loop.makes_trips, f"cycles -= ({trip} - first) << {shift};"]
+        for number, guard in enumerate(made.guards, 1):
+            lines += braced(
+                f"if (RARELY(failed == {number}))", ["budget--;"] * loop.makes_trips + self._fault(guard.check)
+            )
+        return braced("", lines)
 
 
 def _touches_memory(statement: s.Statement) -> bool:

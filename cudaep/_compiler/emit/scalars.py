@@ -202,6 +202,8 @@ class ExpressionWriter:
         args = list(map(self.dim, atom.args))
         if atom.op in ("less", "equal"):
             return f"(long long)({args[0]} {_INFIX[atom.op]} {args[1]})"
+        if atom.op == "floor_divide" and isinstance(by := atom.args[1], int) and by > 0 and by.bit_count() == 1:
+            return f"({args[0]} >> {by.bit_length() - 1})"
         if atom.op in ("minimum", "maximum") and all(set(dims.bounds(arg)) <= {0, 1} for arg in atom.args):
             return f"({args[0]} {'&' if atom.op == 'minimum' else '|'} {args[1]})"
         return "(long long)({} ? {} : {})".format(*args) if atom.op == "select" else f"{atom.op}({', '.join(args)})"

@@ -440,6 +440,13 @@ class If(Statement):
         return self.arms
 
 
+def is_scalar(statement: Statement) -> bool:
+    """Whether it is a branch, a check, or work on single numbers."""
+    if isinstance(statement, Stage):
+        return not statement.extents and statement.reduction is None
+    return isinstance(statement, Assign | If | Guard)
+
+
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """A loop or a branch with other blocks in it."""
     if isinstance(statement, While):

@@ -64,6 +64,8 @@ def as_dimension(op: str, args: Sequence[Op], dtype: DType) -> Dim | None:
     given = [arg.as_dim() for arg in args]
     if op == "cast":
         result = dims.negate(dims.equal(given[0], 0)) if dtype == BOOL and not _fits(given[0], BOOL) else given[0]
+    elif op == "subtract" and (quotient := _floored(args[0], given[1])) is not None:
+        result = quotient
     elif op in _ON_DIMS:
         result = _ON_DIMS[op](*given)
     elif op in _ON_CONDITIONS and dtype == BOOL:
@@ -74,6 +76,14 @@ def as_dimension(op: str, args: Sequence[Op], dtype: DType) -> Dim | None:
         return None
     heavy = isinstance(result, Sym) and result.weight > _HEAVIEST
     return None if heavy or not _fits(result, dtype) else result
+
+
+def _floored(quotient: Op, correction: Dim) -> Dim | None:
+    """The quotient rounded down, if `correction` is what takes a truncated one there. ONNX has no floor division."""
+    if not views.is_map(quotient, "divide") or quotient.dtype != INT64 or quotient.args[1].value is None:
+        return None
+    a, b = (arg.as_dim() for arg in quotient.args)
+    return a // b if isinstance(b, int) and b > 0 and correction == dims.less(a, quotient.as_dim() * b) else None
 
 
 def _fits(dim: Dim, dtype: DType) -> bool:

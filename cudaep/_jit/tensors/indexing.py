@@ -208,6 +208,13 @@ def _indices(item: slice, size: Length) -> tuple[Length, Length, Length]:
     return bound(item.start, where(is_backward, high, low)), bound(item.stop, where(is_backward, low, high)), step
 
 
+def _positions(item: slice, size: Length) -> Tensor:
+    """The positions that a slice names. As a slice themselves, they have the very length of what `get` reads there."""
+    if isinstance(size, int) and _is_known(item):
+        return shapes.arange(*item.indices(size))
+    return _sliced(shapes.arange(0, size), {} if _is_whole(item) else {0: item})
+
+
 def fit(update: Tensor, sizes: Sequence[Length]) -> Tensor:
     """An assignment's right side in the target's shape. It may have more axes, of length 1."""
     return shapes.broadcast_to(shapes.squeeze(update, range(update.ndim - len(sizes))), sizes)
@@ -230,7 +237,7 @@ def put(x: Tensor, key: Key, update: Tensor, reduction: str = "none") -> Tensor:
         elif k > last:
             sizes.append(shapes.length(x, indexed.index(k)))
         else:
-            items[k] = shapes.arange(*_indices(items[k], shapes.length(x, indexed.index(k))))
+            items[k] = _positions(items[k], shapes.length(x, indexed.index(k)))
             sizes.append(shapes.length(items[k], 0))
     may_differ = key.may_repeat and reduction == "none" and any(n != 1 for n in update.shape)
     update = shapes.squeeze(fit(update, sizes), [n for n, k in enumerate(layout) if k is not None and items[k] is None])

@@ -11,7 +11,7 @@ from cudaep._devices import PROGRAM_ENTRY
 _UNIT_LENGTH, _MOST_UNITS = 1 << 16, 16
 """Each unit reads the prelude again, which so many characters of functions repay."""
 
-_CALLED = re.compile(r"\b(?:stage|part)_[0-9a-f]{16}")
+_CALLED = re.compile(r"\b(?:stage|part|loop)_[0-9a-f]{16}")
 _STATIC, _LINKED = "OUTLINE ", "HIDDEN "
 
 

@@ -4,6 +4,12 @@
 /* These passes turn selects into branches, which do not vectorise, and short vector loops into library calls. */
 #pragma GCC optimize("no-thread-jumps", "no-tree-sink", "no-tree-pre", "no-tree-loop-distribute-patterns")
 #pragma GCC optimize("no-strict-aliasing", "tree-vectorize", "fp-contract=off") /* Before GCC 12 it forgets these. */
+/* Scalar loops need those passes, to keep in a register what one trip stores and the next one loads. */
+/* A pair of stores that is joined into one would stall the load that overlaps it. */
+#define SCALAR_CODE \
+  __attribute__((optimize("thread-jumps", "tree-sink", "tree-pre", "predictive-commoning", "no-tree-slp-vectorize")))
+#else
+#define SCALAR_CODE
 #endif
 
 #pragma GCC diagnostic ignored "-Wpsabi" /* The functions on vectors are all inlined. */
@@ -19,6 +25,10 @@
 #define FULL_BARRIER
 #define IS_LEADER true
 #define DIVIDES_AS_DOUBLE
+/* An integer that is computed where it stands, and of which the compiler knows nothing. */
+#define OPAQUE(VALUE) ({ long long opaque = VALUE; __asm__ volatile("" : "+r"(opaque)); opaque; })
+/* A select that the compiler has no reason to make a branch of. */
+#define CHOSEN(CONDITION, A, B) ({ const long long a = OPAQUE(A), b = OPAQUE(B); const long long c = CONDITION ? a : b; OPAQUE(c); })
 #define RARELY(CONDITION) __builtin_expect(CONDITION, 0)
 
 INLINE unsigned float_bits(float x) { return (union { float f; unsigned u; }){.f = x}.u; }

@@ -1,0 +1,142 @@
+"""Innermost loops of scalar work, in C. Each is a function that makes many trips with no place to stop.
+
+A loop that can be resumed has two entries, and its buffers may overlap for all that a C compiler knows. It would keep
+nothing in a register from one trip to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from cudaep._compiler.emit.dialect import Dialect, Parameters
+from cudaep._compiler.emit.functions import Functions
+from cudaep._compiler.emit.nest import Lines, Nest, braced
+from cudaep._compiler.emit.scalars import ExpressionWriter, type_name
+from cudaep._compiler.lower import statements as s
+from cudaep._compiler.lower.expressions import Variable, variables_of
+from cudaep._compiler.lower.facts import comparisons, sides
+from cudaep._dtypes import BOOL, INT64
+from cudaep._primitives import Dim, dims
+from cudaep._primitives.elementwise import DIVISIONS, TRANSCENDENTAL
+
+_MOST_SPECULATED = 6
+"""So many simple operations cost less than a branch that is often mispredicted."""
+_SLOW = frozenset({"load", "sqrt", "power", *DIVISIONS, *TRANSCENDENTAL})
+
+
+class LoopFunction(NamedTuple):
+    """A loop's function. It takes the buffers, the scalars, the addresses of the `changed` ones, and the trip to end at.
+
+    It gives 0, or the number of the guard that has failed, counted from 1.
+    """
+
+    name: str
+    parameters: Parameters
+    changed: list[Variable]
+    guards: list[s.Guard]
+
+
+def suits(loop: s.While) -> bool:
+    """Whether a loop has only scalar work. With no reservation in it, its buffers are all live, and so lie apart."""
+    return loop.by_rows is None and all(map(s.is_scalar, s.every(loop.body)))
+
+
+def define(loop: s.While, lasting: set[s.Resource], dialect: Dialect, functions: Functions) -> LoopFunction:
+    """The function of a loop that `suits`. The variables that are not `lasting` are its own."""
+    guards = [x for x in s.every(loop.body) if isinstance(x, s.Guard)]
+    lasting = lasting.union(loop.reads, *(variables_of(x.check.reported) for x in guards))
+    assigned, used = list(dict.fromkeys(s.assigned(loop.body))), Parameters(dialect)
+    changed = {x: f"c{k}" for k, x in enumerate(x for x in assigned if x in lasting)}
+    names = {x: f"r{k}" for k, x in enumerate(assigned)}
+
+    emitter = _Emitter(names, used, guards)
+    leave = [] if loop.going is None else [f"if (!{names[loop.going]}) break;"]
+    body = [
+        "int failed = 0;",
+        *(f"{type_name(x.dtype)} {name} = {f'*{changed[x]}' if x in changed else 0};" for x, name in names.items()),
+        *braced("do", emitter.block(loop.body) + leave),
+        f"while ({names[loop.trip]} < end);",
+        *(f"*{name} = {names[x]};" for x, name in changed.items()),
+        "return failed;",
+    ]
+    parameters = [
+        *used.pointers,
+        *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items()),
+        *(f"{type_name(x.dtype)} *{name}" for x, name in changed.items()),
+        "long long end",
+    ]
+    name = functions.define(lambda name: braced(f"INLINE int {name}({', '.join(parameters)})", body), "loop")
+    return LoopFunction(name, used, list(changed), guards)
+
+
+class _Emitter:
+    """The statements of a loop's function."""
+
+    def __init__(self, names: Mapping[Variable, str], used: Parameters, guards: list[s.Guard]) -> None:
+        self._names, self._used, self._guards = names, used, guards
+        self._tests = 0
+
+    def _writer(self) -> ExpressionWriter:
+        # On one value, the library's shortcuts beat the functions that are written for vectors.
+        used = self._used
+        return ExpressionWriter(
+            lambda x: self._names.get(x) or used.variable(x), used.pointer, used.own_functions & {"tanh"}
+        )
+
+    def block(self, block: s.Block, taken: Sequence[str] = ()) -> Lines:
+        """A block's lines. If it is run whether or not it is reached, `taken` are the conditions under which it is."""
+        return [line for statement in block for line in self._statement(statement, taken)]
+
+    def _statement(self, statement: s.Statement, taken: Sequence[str]) -> Lines:
+        writer = self._writer()
+        match statement:
+            case s.Assign():
+                return [writer.assignment(statement.targets, statement.values)]
+            case s.Stage():
+                return braced("", Nest(statement, writer).point())
+            case s.Guard(check):
+                fault = [f"failed = {self._guards.index(statement) + 1};", "break;"]
+                fault = braced(f"if (OPAQUE({' & '.join(taken)}))", fault) if taken else fault
+                return braced(f"if ({_fails(check.condition, writer)})", fault)
+        assert isinstance(statement, s.If)
+        self._tests += 1
+        test, condition = f"test{self._tests}", writer.value(statement.condition)
+        lines = [f"bool {test};", *braced("", [*writer.lines, f"{test} = {condition};"])]
+        if not _is_speculated(statement):
+            then, otherwise = map(self.block, statement.arms)
+            return [*lines, *braced(f"if ({test})", then), *braced("else", otherwise)]
+        results, writer = [], self._writer()
+        for (*work, last), side in zip(statement.arms, (test, f"!{test}"), strict=True):
+            assert isinstance(last, s.Assign)
+            lines += self.block(work, [*taken, side])
+            results.append(list(map(writer.value, last.values)))
+        chosen = [
+            f"{self._names[x]} = {f'CHOSEN({test}, {a}, {b})' if x.dtype == INT64 else f'{test} ? {a} : {b}'};"
+            for x, a, b in zip(last.targets, *results, strict=True)
+        ]
+        return lines + braced("", writer.lines + chosen)
+
+
+def _fails(condition: Dim, writer: ExpressionWriter) -> str:
+    """The test that a check fails. An index that counts from the front passes it in one comparison."""
+    parts = list(comparisons(condition))
+    test = " || ".join(f"RARELY({'!' * holds}{writer.dim(part)})" for part, holds in parts)
+    match [sides(part) if not holds else () for part, holds in parts]:
+        case [(index, low), (high, same)] if index == same and dims.bounds(low)[1] <= 0 <= dims.bounds(high + 1)[0]:
+            return f"RARELY((unsigned long long){writer.dim(index)} >= {writer.dim(high + 1)}) && ({test})"
+    return test
+
+
+def _is_speculated(branch: s.If) -> bool:
+    """Whether both arms are so cheap that they are run, and their results selected."""
+    ends = [arm[-1] for arm in branch.arms if arm]
+    if len(ends) < 2 or not all(isinstance(x, s.Assign) and x.kills == ends[0].kills for x in ends):
+        return False
+    if all(x.dtype == BOOL for x in ends[0].kills):
+        return False  # A condition is branched on anyway.
+    inside = [x for arm in branch.arms for x in s.every(arm)]
+    nodes = [node for x in inside if not isinstance(x, s.Guard) for node in x.nodes]
+    if any(isinstance(x, s.Stage) or (isinstance(x, s.If) and not _is_speculated(x)) for x in inside):
+        return False
+    return not any(x.op in _SLOW for x in nodes) and sum(bool(x.args) for x in nodes) <= _MOST_SPECULATED
