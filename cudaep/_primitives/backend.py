@@ -174,6 +174,10 @@ class Backend(ABC):
     def decide(self, condition: Dim) -> bool:
         raise UncompilableError("it branches on a size that is known only at run time")
 
+    def is_fixed_in_loop(self, dim: Dim) -> bool:
+        """Whether a loop is being traced, and this size is the same on all its trips."""
+        return False
+
     def read_extents(self, x: Any) -> list[Dim]:
         """The elements of a small int64 tensor, which are known to lie in [0, `dims.MAX_EXTENT`]."""
         return self.read_dims([x])[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from cudaep._compiler.lower.places import Order, leading, row_major
 from cudaep._compiler.trace.folding import is_converted
 from cudaep._compiler.trace.ir import Carry, Merge, Op, Region, flatten, live_ops
-from cudaep._compiler.trace.views import scattered_box
+from cudaep._compiler.trace.views import Side, scattered_box
 from cudaep._devices import cancellation
 from cudaep._primitives import Dim, Shape, Sym, dims
 
@@ -138,9 +138,14 @@ class Schedule:
         """Whether a scatter into a box can be part of a pass over the whole tensor that is needed anyway."""
         for _ in range(_MOST_NESTED_SELECTS):
             source, updates = scatter.args[:2]
-            if scatter.dims or scatter.count <= _THIN**2 or scattered_box(scatter) is None:
+            box, size = scattered_box(scatter), _when_large(scatter.size)
+            if (
+                box is None
+                or size <= _THIN**2
+                or not all(_stays(side, n) for side, n in zip(box, scatter.shape, strict=False))
+            ):
                 return False
-            if 2 * updates.count > scatter.count and _is_computed_from(updates, source):
+            if 2 * _when_large(updates.size) > size and _is_computed_from(updates, source):
                 return True  # The updates would have to be set aside.
             if self._readers[source] > 1 or self._demands[source].needs_memory or _where(source) != _where(scatter):
                 return False
@@ -190,6 +195,11 @@ def _is_local(op: Op, demand: _Demand) -> bool:
 
 def _has_few_parts(concat: Op) -> bool:
     return len(concat.args) <= _MOST_PARTS and dims.bounds(concat.shape[concat.detail])[1] > _THIN
+
+
+def _stays(side: Side, length: Dim) -> bool:
+    """Whether a box's side is at constant distances from the ends of its axis."""
+    return all(isinstance(x, int) or isinstance(length - x, int) for x in (side.start, side.end))
 
 
 def _is_bordered(concat: Op) -> bool:

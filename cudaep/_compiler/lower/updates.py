@@ -14,7 +14,8 @@ from cudaep._compiler.lower.places import Order, Place, dense, domain, leading, 
 from cudaep._compiler.lower.statements import Copy, Reserve, Stage, Store
 from cudaep._compiler.lower.values import Values, indexed
 from cudaep._compiler.trace.ir import Op
-from cudaep._primitives import Shape, Sym
+from cudaep._compiler.trace.views import lies_outside, scattered_box
+from cudaep._primitives import Shape, Sym, dims
 
 
 def _set_aside(values: Values, parts: list[Op], old: e.Buffer) -> None:
@@ -30,8 +31,12 @@ def scatter(values: Values, op: Op) -> Place:
     old = values.peek(source)
     order = order_of(old.strides) if old and old.is_dense(op.shape, order_of(old.strides)) else values.order(source)
     before = values.whole(source, order)
-    _set_aside(values, [updates, *indices], before)
     place = dense(temporary(op.dtype, op.shape), op.shape, order)
+    if updates.shape and (stage := _in_place(values, op, before, place)) is not None:
+        values.emit(Copy(place.buffer, before, op.shape))
+        values.emit(stage, updates)
+        return place
+    _set_aside(values, [updates, *indices], before)
     values.emit(Copy(place.buffer, before, op.shape))
     extents, index = domain(updates.shape)
     selecting = indices[0].rank
@@ -48,12 +53,41 @@ def scatter(values: Values, op: Op) -> Place:
     return place
 
 
+def _in_place(values: Values, op: Op, old: e.Buffer, place: Place) -> Stage | None:
+    """The store into a box, if its updates read of `old` only the elements that they replace and those outside it."""
+    source, updates, *indices = op.args
+    if (
+        updates.kind not in ("map", "view")
+        or (box := scattered_box(op)) is None
+        or not values.reads_buffer(updates, old)
+    ):
+        return None
+    found = [updates]
+    for x in found:
+        found += [arg for arg in x.args if arg not in found and x.kind in ("map", "view") and x not in values.places]
+    views = (x for x in found if x.kind == "view" and x.shape and x.base is source and x not in values.places)
+    outside = {x: place.viewed(x.detail) for x in views if lies_outside(x, box)}
+    extents, index = domain(updates.shape)
+    own = [side.start + (0 if side.axis is None else index[side.axis]) for side in box]
+    target = place.at([*own, *index[indices[0].rank :]])
+    values.places.update(outside)
+    value = values.read(updates, index)
+    for x in outside:
+        del values.places[x]
+    stage = Stage(extents, [Store(target, value)])
+    if any(x.buffer is old and x != target._replace(buffer=old) for x in stage.loads):
+        return None
+    return stage.renamed(lambda buffer: place.buffer if buffer is old else buffer)
+
+
 def _may_repeat(chosen: list[e.Expr], axes: tuple[int, ...]) -> tuple[int, ...]:
     """The axes that do not move an index of their own by a constant step, so that two points may meet along them."""
     chosen = [x for x in chosen if x.op == "index"]
     moved = [[axis for axis in axes if e.stride(x.data, axis) != 0] for x in chosen]
     alone = {
-        by[0] for by, x in zip(moved, chosen, strict=True) if len(by) == 1 and isinstance(e.stride(x.data, by[0]), int)
+        by[0]
+        for by, x in zip(moved, chosen, strict=True)
+        if len(by) == 1 and dims.equal(e.stride(x.data, by[0]), 0) is False
     }
     return tuple(axis for axis in axes if axis not in alone)
 

@@ -13,7 +13,7 @@ from cudaep import _primitives as p
 from cudaep._compiler.trace import counting, formulas, loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
 from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
-from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, traced
+from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, sources, traced
 from cudaep._compiler.trace.ranges import Ranges
 from cudaep._dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, UINT64, DType, HostArray, widened
 from cudaep._errors import UncompilableError
@@ -120,6 +120,9 @@ class Tracer(Backend):
         self.builder.region.pinned = True  # Addresses may rely on the answer, as they do on a check.
         return answer
 
+    def is_fixed_in_loop(self, dim: Dim) -> bool:
+        return self.builder.region.loop_depth > 0 and not any(x.level for x in sources([dim]))
+
     def uniform(self, x: Op) -> int | None:
         low, high, _ = self._ranges.of(x)
         return low if low == high else None
@@ -174,11 +177,17 @@ class Tracer(Backend):
     def check_range(self, x: Op, low: Dim, high: Dim, message: str) -> None:
         if self._ranges.is_within(x, low, high):
             return
-        extremes = [(dim, dim) for dim in p.to_dims(x)] if x.count <= _ALWAYS_SCALARS else [rewrites.least_and_most(x)]
+        is_empty: Dim = False
+        if x.count <= _ALWAYS_SCALARS:
+            extremes = [(dim, dim) for dim in p.to_dims(x)]
+        elif x.kind == "view" and (same := views.uniform(x)) is not None:
+            extremes, is_empty = [(same, same)], dims.any_of(*(dims.equal(dim, 0) for dim in x.shape))
+        else:
+            extremes = [rewrites.least_and_most(x)]
         for least, most in extremes:
             offender = dims.select(least < low, least, most)
             # These values are the model's own, whose arithmetic wraps in either tier.
-            if isinstance(fits := dims.all_of(least >= low, most <= high), dims.Sym):
+            if isinstance(fits := dims.any_of(is_empty, dims.all_of(least >= low, most <= high)), dims.Sym):
                 self._check(fits, message, (offender, low, high))
             else:
                 p.require(fits, message, offender, low, high)

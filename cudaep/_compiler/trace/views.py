@@ -65,7 +65,9 @@ def _undoing(merged: Shape, shape: Shape) -> View | None:
 
 def _simplify(builder: Builder, x: Op, shape: Any, mapping: View, is_fixed: bool) -> Op | None:
     if not (is_fixed and dims.is_static(shape)):
-        return None
+        is_pick = x.kind == "concat" and isinstance(mapping.offsets[x.detail], int)
+        is_pick = is_pick and all(axis[0] != x.detail for axis in mapping.axes if axis)
+        return _view_of_part(builder, x, shape, mapping) if is_pick else None
     if x.kind == "constant":
         return builder.constant(_strided(x.detail, shape, mapping))
     if x.kind == "pack":
@@ -257,17 +259,45 @@ class Side(NamedTuple):
     axis: int | None
 
 
+def _affine(x: Op) -> tuple[Dim, Sequence[Dim]] | None:
+    """The first of some indices and a step for each axis, if these give them all."""
+    if x.value is not None:
+        return affine_steps(x.value)
+    if x.kind == "iota":
+        return 0, [1]
+    if not x.shape or (x.kind == "pack" and len(x.args) == 1):
+        # Lowering asks too, and by then it is too late for a scalar to get a symbol.
+        scalar = x.args[0] if x.shape else x
+        return (scalar.as_dim(), [0] * x.rank) if scalar.kind == "dim" or scalar.symbol is not None else None
+    if x.kind != "view" or (inner := _affine(x.base)) is None:
+        return None
+    start, steps = inner
+    start += dims.total(at * step for at, step in zip(x.detail.offsets, steps, strict=True))
+    return start, [steps[axis[0]] * axis[1] if axis else 0 for axis in x.detail.axes]
+
+
+def lies_outside(x: Op, box: Sequence[Side]) -> bool:
+    """Whether a view is sure to have no element in a box of its source."""
+    for k, (offset, side) in enumerate(zip(x.detail.offsets, box, strict=False)):
+        moving = [(axis[1], dim) for axis, dim in zip(x.detail.axes, x.shape, strict=True) if axis and axis[0] == k]
+        if all(isinstance(step, int) and step > 0 for step, _ in moving):
+            last = offset + dims.total(step * (dim - 1) for step, dim in moving)
+            if (last < side.start) is True or (offset >= side.end) is True:
+                return True
+    return False
+
+
 def scattered_box(scatter: Op) -> list[Side] | None:
     """The box that a scatter replaces, along the axes that it indexes. None if its indices are anything else."""
     indices, sides = scatter.args[2:], []
-    if scatter.detail is not None or any(index.value is None for index in indices):
+    if scatter.detail is not None:
         return None
     for index in indices:
-        if (affine := affine_steps(index.detail)) is None:
+        if (affine := _affine(index)) is None:
             return None
         start, steps = affine
         axis = steps.index(1) if 1 in steps else None
-        if sum(map(abs, steps)) != (axis is not None):
+        if any(step != 0 for k, step in enumerate(steps) if k != axis):
             return None
         sides.append(Side(start, start + (1 if axis is None else index.shape[axis]), axis))
     running = sorted(side.axis for side in sides if side.axis is not None)

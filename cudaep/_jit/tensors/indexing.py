@@ -77,7 +77,7 @@ def _items(item: Any, x: Tensor, axis: int) -> list[Any]:
         return [None]
     if isinstance(item, slice):
         start, stop, step = (n if n is None else _integer(n) for n in (item.start, item.stop, item.step))
-        if step is not None:
+        if step is not None and tensor(step).bounds[0] <= 0:
             require(~equal(step, 0), "ValueError: slice step cannot be zero")
         return [slice(start, stop, None if step is not None and known(step) == 1 else step)]
     if isinstance(item, bool) or (isinstance(item, Tensor) and item.dtype == BOOL and not item.ndim):
@@ -171,7 +171,7 @@ def _sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
         size = x.shape[axis]
         shape[axis] = len(range(size)[item]) if size is not None and _is_known(item) else None
         start, stop, step = item.start, item.stop, 1 if item.step is None else item.step
-        if isinstance(step, int) and step > 0:
+        if tensor(step).bounds[0] > 0:
             start, stop = 0 if start is None else start, INT64_RANGE[1] if stop is None else stop
         else:
             # Going backwards, Slice clamps a start before the front to 0, where Python takes nothing.
