@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cudaep._compiler.emit.cuda.prices import Chosen
 from cudaep._compiler.emit.cuda.staged import Launch, LibraryCall, StagedCode
@@ -71,6 +72,8 @@ def loops_of(code: PersistentCode | StagedCode, stretches: Sequence[Chosen]) -> 
         inside = (x for rows in loop.body if isinstance(rows, Rows) for x in s.every(rows.body))
         found |= {x.path: place(x, chosen, loop) for x in inside if isinstance(x, s.While) and x.path is not None}
         found |= {} if loop.path is None else {loop.path: place(loop, chosen)}
+        if (inner := loop.collapsed) is not None and inner.path is not None:
+            found[inner.path] = place(replace(inner, path=loop.path), chosen, loop)
     return found
 
 

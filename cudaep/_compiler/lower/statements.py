@@ -408,6 +408,8 @@ class While(Statement):
     """A reduction that asks whether any row is active, in a loop whose other rows stay as they are."""
     by_rows: str | None = None
     """If each pass takes independent rows many trips on, what a row is given to, in words."""
+    collapsed: While | None = None
+    """An inner loop whose trips have become this one's. It is kept to be explained."""
 
     @property
     def makes_trips(self) -> bool:

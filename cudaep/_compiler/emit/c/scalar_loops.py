@@ -13,16 +13,12 @@ from cudaep._compiler.emit.dialect import Dialect, Parameters
 from cudaep._compiler.emit.functions import Functions
 from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter, type_name
+from cudaep._compiler.lower import speculation
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Variable, variables_of
 from cudaep._compiler.lower.facts import comparisons, sides
 from cudaep._dtypes import BOOL, INT64
 from cudaep._primitives import Dim, dims
-from cudaep._primitives.elementwise import DIVISIONS, TRANSCENDENTAL
-
-_MOST_SPECULATED = 6
-"""So many simple operations cost less than a branch that is often mispredicted."""
-_SLOW = frozenset({"load", "sqrt", "power", *DIVISIONS, *TRANSCENDENTAL})
 
 
 class LoopFunction(NamedTuple):
@@ -103,7 +99,7 @@ class _Emitter:
         self._tests += 1
         test, condition = f"test{self._tests}", writer.value(statement.condition)
         lines = [f"bool {test};", *braced("", [*writer.lines, f"{test} = {condition};"])]
-        if not _is_speculated(statement):
+        if not (taken or _is_speculated(statement)):
             then, otherwise = map(self.block, statement.arms)
             return [*lines, *braced(f"if ({test})", then), *braced("else", otherwise)]
         results, writer = [], self._writer()
@@ -129,14 +125,5 @@ def _fails(condition: Dim, writer: ExpressionWriter) -> str:
 
 
 def _is_speculated(branch: s.If) -> bool:
-    """Whether both arms are so cheap that they are run, and their results selected."""
-    ends = [arm[-1] for arm in branch.arms if arm]
-    if len(ends) < 2 or not all(isinstance(x, s.Assign) and x.kills == ends[0].kills for x in ends):
-        return False
-    if all(x.dtype == BOOL for x in ends[0].kills):
-        return False  # A condition is branched on anyway.
-    inside = [x for arm in branch.arms for x in s.every(arm)]
-    nodes = [node for x in inside if not isinstance(x, s.Guard) for node in x.nodes]
-    if any(isinstance(x, s.Stage) or (isinstance(x, s.If) and not _is_speculated(x)) for x in inside):
-        return False
-    return not any(x.op in _SLOW for x in nodes) and sum(bool(x.args) for x in nodes) <= _MOST_SPECULATED
+    # A result that is itself a condition is branched on anyway.
+    return speculation.is_cheap(branch) and any(x.dtype != BOOL for x in branch.arms[0][-1].kills)

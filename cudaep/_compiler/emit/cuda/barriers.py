@@ -124,7 +124,9 @@ class _Placer:
         while (end := self.block(loop.body, top)) & ~top:
             top |= end
         self._at_top[loop] = top
-        return top
+        # The next time that the loop is reached, its rows may lie elsewhere, or its buffers have been swapped.
+        owned = (self._touches[x] for x in loop.body if isinstance(x, Rows))
+        return self._sets.changed(top, functools.reduce(operator.or_, owned, 0), _disowned)
 
     def _statement(self, statement: s.Statement, pending: int) -> int:
         sets, touches = self._sets, self._touches[statement]

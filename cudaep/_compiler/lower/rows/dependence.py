@@ -280,15 +280,21 @@ def _bounds_it(condition: Dim, extreme: Sym, side: int) -> bool:
     return dims.symbols(beyond.args[1 - side]).isdisjoint(extreme.symbols)
 
 
-def is_map(body: Body) -> bool:
-    """Whether no trip depends on another: the loop carries only counters, and each trip has its part of the rest."""
+def carries_only_memory(body: Body) -> bool:
+    """Whether one trip can reach another only through the elements that it stores."""
     loop, shared = body.loop, set(body.carried_buffers)
     if loop.going is not None or loop.limit is None or body.carried:
         return False
     if any(body.count(x) is None and (x not in shared or body.appended(x) is None) for x in body.buffers):
         return False
     whole = (x for x in body.statements if not isinstance(x, s.Stage | s.Assign))
-    if any(not shared.isdisjoint(x.reads | x.writes) for x in whole):
+    return all(shared.isdisjoint(x.reads | x.writes) for x in whole)
+
+
+def is_map(body: Body) -> bool:
+    """Whether no trip depends on another: the loop carries only counters, and each trip has its part of the rest."""
+    loop, shared = body.loop, set(body.carried_buffers)
+    if loop.limit is None or not carries_only_memory(body):
         return False
     trip, strides = loop.trip.as_dim(), dict[Buffer, Dim]()
     for statement, access in (pair for pair in body.accesses() if pair[1].buffer in shared):

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from cudaep._compiler.lower import memory
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import Machine
-from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.lower.expressions import Buffer, index
 from cudaep._compiler.lower.liveness import Liveness
-from cudaep._compiler.lower.rows import dependence, plans, slices
+from cudaep._compiler.lower.rows import collapsing, dependence, overlap, plans, slices
 from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.rows.unrolling import unroll_and_jam
 from cudaep._compiler.program import Check
-from cudaep._primitives import Shape, dims
+from cudaep._primitives import Dim, Shape, Sym, dims
 
 
 def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str], bool]) -> None:
@@ -28,7 +28,11 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
         body = dependence.Body(loop, liveness, reserved)
         if any(isinstance(x, s.Deliver) for x in body.statements):
             return None
-        if not dependence.is_map(body) or (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is None:
+        if (holds := _independence(body, may_assume)) is None:
+            return _along_axes(body, machine, local_bytes, may_assume)
+        if machine.is_gpu and (block := as_one(body, holds, reserved)) is not None:
+            return block
+        if (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is None:
             return _along_axes(body, machine, local_bytes, may_assume)
         # The loops inside a row cannot run by rows themselves.
         reserved = dict(reserved)
@@ -37,7 +41,21 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
             inner = dependence.Body(x, liveness, reserved) if isinstance(x, s.While) else None
             if inner and plans.is_wider(inner, body, plan, machine) and by_rows(inner.loop, reserved):
                 return None
-        return slices.of_trips(body, plan, machine, local_bytes)
+        return [*_assumed(holds, loop), *slices.of_trips(body, plan, machine, local_bytes)]
+
+    def as_one(body: dependence.Body, holds: Dim, reserved: dict[Buffer, Shape]) -> s.Block | None:
+        """The statements that run the independent trips of a loop and of the one in it together."""
+        if (inner := collapsing.inner_loop(body)) is None or not may_assume(_assumption_path(body.loop)):
+            return None
+        within = dependence.Body(inner, liveness, reserved)
+        if (also := _independence(within, may_assume)) is None or within.steps or not body.is_invariant([also]):
+            return None
+        loop, fits, after = collapsing.collapse(body.loop, inner, liveness)
+        both = dependence.Body(loop, liveness, reserved)
+        if (plan := plans.for_trips(both, slices.own_buffers(both), machine)) is None:
+            return None
+        start = [*_assumed(dims.all_of(holds, also, fits), body.loop), s.Assign([loop.trip], [index(0)])]
+        return [*start, *slices.of_trips(both, plan, machine, local_bytes), *after]
 
     def visit(block: s.Block, reserved: dict[Buffer, Shape]) -> None:
         nonlocal local_bytes
@@ -58,6 +76,27 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
     if any(isinstance(x, Rows) for x in s.every(program)):
         lowered.block = program
     unroll_and_jam(lowered.block, machine.is_gpu)
+
+
+def _independence(body: dependence.Body, may_assume: Callable[[str], bool]) -> Dim | None:
+    """The condition under which a loop's trips are independent, unless they cannot be taken to be."""
+    if dependence.is_map(body):
+        return True
+    if not dependence.carries_only_memory(body) or (holds := overlap.apart(body)) is None:
+        return None
+    return holds if not isinstance(holds, Sym) or may_assume(_assumption_path(body.loop)) else None
+
+
+def _assumption_path(loop: s.While) -> str:
+    return f"{loop.path} (trips)"
+
+
+def _assumed(condition: Dim, loop: s.While) -> s.Block:
+    """The assumption that a condition holds if the loop makes any trip."""
+    if not isinstance(condition, Sym) and condition:
+        return []
+    holds = dims.any_of(condition, loop.limit is not None and loop.limit <= 0)
+    return [s.Guard(s.Check(holds, [], Check(_assumption_path(loop), "Loop", (), None)))]
 
 
 def _along_axes(

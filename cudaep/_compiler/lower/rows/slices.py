@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cudaep._compiler.lower import costs
+from cudaep._compiler.lower import costs, speculation
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import Machine
@@ -105,7 +105,7 @@ class _Builder:
         return placed
 
     def scalarised(self, block: s.Block, counts: Mapping[Buffer, Dim], row: Dim, rows: Dim) -> s.Block:
-        scalars = scalarising.Scalariser(block, counts, row, rows)
+        scalars = scalarising.Scalariser(_without_cheap_branches(block), counts, row, rows)
         self.before += scalars.reservations
         self.places |= dict.fromkeys(counts, "registers")
         self.places |= dict.fromkeys(scalarising.in_memory(block, counts), "a buffer for each row")
@@ -324,6 +324,11 @@ def of_trips(body: Body, plan: Plan, machine: Machine, local_bytes: int) -> s.Bl
     build.raise_fault(rows, key)
     passes = costs.passes(loop) // max(costs.typical(most), 1)
     return [*build.finish(rows, passes), *([replace(counted)] if body.steps else [])]
+
+
+def _without_cheap_branches(block: s.Block) -> s.Block:
+    flat = (y for x in block for y in speculation.flattened(x))
+    return [s.with_blocks(x, _without_cheap_branches) if x.blocks else x for x in flat]
 
 
 def _without_copies(block: s.Block) -> s.Block:
