@@ -36,8 +36,16 @@ def flattened(statement: s.Statement) -> s.Block:
         e.apply("cast", BOOL, statement.condition),
         dict(zip(otherwise.targets, otherwise.values, strict=True)),
     )
-    values = [e.apply("where", x.dtype, holds, a, others[x]) for x, a in zip(then.targets, then.values, strict=True)]
+    values = [_select(holds, a, others[x]) for x, a in zip(then.targets, then.values, strict=True)]
     return [
         *(y for x in (*first, *second) for y in flattened(x)),
         s.Assign(then.targets, values, origins=statement.origins),
     ]
+
+
+def _select(holds: e.Expr, a: e.Expr, b: e.Expr) -> e.Expr:
+    if a.dtype != BOOL:
+        return e.apply("where", a.dtype, holds, a, b)
+    # GCC vectorises no select between booleans.
+    arms = e.apply("bitwise_and", BOOL, holds, a), e.apply("bitwise_and", BOOL, e.apply("invert", BOOL, holds), b)
+    return e.apply("bitwise_or", BOOL, *arms)

@@ -14,6 +14,7 @@ from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.rows.unrolling import unroll_and_jam
 from cudaep._compiler.program import Check
 from cudaep._primitives import Dim, Shape, Sym, dims
+from cudaep._primitives.elementwise import TRANSCENDENTAL
 
 
 def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str], bool]) -> None:
@@ -30,6 +31,8 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
             return None
         if (holds := _independence(body, may_assume)) is None:
             return _along_axes(body, machine, local_bytes, may_assume)
+        if not (machine.is_gpu or dependence.is_map(body)) and _is_vectorised_anyway(body):
+            return None
         if machine.is_gpu and (block := as_one(body, holds, reserved)) is not None:
             return block
         if (plan := plans.for_trips(body, slices.own_buffers(body), machine)) is None:
@@ -85,6 +88,12 @@ def _independence(body: dependence.Body, may_assume: Callable[[str], bool]) -> D
     if not dependence.carries_only_memory(body) or (holds := overlap.apart(body)) is None:
         return None
     return holds if not isinstance(holds, Sym) or may_assume(_assumption_path(body.loop)) else None
+
+
+def _is_vectorised_anyway(body: dependence.Body) -> bool:
+    """Whether a body is straight-line arithmetic, for which a C compiler needs no help."""
+    is_straight = all(s.is_scalar(x) and not isinstance(x, s.If | s.Guard) for x in body.statements)
+    return is_straight and not any(node.op in TRANSCENDENTAL for x in body.statements for node in x.nodes)
 
 
 def _assumption_path(loop: s.While) -> str:
