@@ -408,6 +408,8 @@ class While(Statement):
     """A reduction that asks whether any row is active, in a loop whose other rows stay as they are."""
     by_rows: str | None = None
     """If each pass takes independent rows many trips on, what a row is given to, in words."""
+    collapsed: While | None = None
+    """An inner loop whose trips have become this one's. It is kept to be explained."""
 
     @property
     def makes_trips(self) -> bool:
@@ -438,6 +440,13 @@ class If(Statement):
     @property
     def blocks(self) -> Sequence[Block]:
         return self.arms
+
+
+def is_scalar(statement: Statement) -> bool:
+    """Whether it is a branch, a check, or work on single numbers."""
+    if isinstance(statement, Stage):
+        return not statement.extents and statement.reduction is None
+    return isinstance(statement, Assign | If | Guard)
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
