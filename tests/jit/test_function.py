@@ -181,6 +181,13 @@ def test_a_new_closure_of_the_same_code_compiles_nothing(monkeypatch):
     check(jitted, decorated, X)
 
 
+def test_classes_are_told():
+    def kinds(*values):
+        return [[isinstance(x, kind) for kind in (int, float, np.ndarray, list, np.random.Generator)] for x in values]
+
+    check(kinds, 1, True, 1.0, np.float64(1), np.float32(1), X, [1.0], np.random.default_rng(0))
+
+
 def test_a_deleted_global_is_an_error():
     function = define(SOURCE)
     jitted = check(function, X)

@@ -17,6 +17,7 @@ from cudaep._jit.control.iteration import Items, Iterator, for_each, items_of
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.attributes import get_attribute
 from cudaep._jit.library.operators import negation, operate
+from cudaep._jit.library.random_streams import Generator, RandomState
 from cudaep._jit.library.registry import call, implements
 from cudaep._jit.objects.arrays import Array, Buffer, Object
 from cudaep._jit.objects.containers import Dict, List
@@ -234,8 +235,9 @@ def _class_of(value: Any) -> type:
     if isinstance(value := definite(value), Tensor):
         return type(value.dtype.type().item()) if value.is_python else value.dtype.type
     classes = {Array: np.ndarray, List: list, Dict: dict, Range: range}
+    classes |= {Generator: np.random.Generator, RandomState: np.random.RandomState}
     found = next((theirs for ours, theirs in classes.items() if isinstance(value, ours)), None)
-    if found is None and isinstance(value, Opaque):
+    if found is None and isinstance(value, Opaque | Object):
         raise Refusal(f"jit cannot tell the class of {describe(value)}; pass a flag")
     return found or type(value)
 
