@@ -20,7 +20,7 @@ TABLES = {
         m[np.ix_([0, 2], [1, -k])], np.ix_(b, i), np.diag_indices(k), [a + c for a, c in np.ndindex(k, 2)]
         np.r_[s, v, 1], np.r_[:k, i], np.r_[0:s:3j], np.c_[v, i], np.mgrid[:k, 0:1:3j], np.ogrid[:k, 1:4], np.mgrid[:k]
         np.shape(m), np.ndim(k), np.size(t), np.size(m, 1), m.nbytes, np.iscomplexobj(z), np.isrealobj(v)
-        np.ones(1, np.result_type(i, s, np.float32)), np.finfo(v.dtype).eps, np.iinfo(i.dtype).max
+        np.ones(1, np.result_type(i, s, np.float32)), np.finfo(v.dtype).eps, np.iinfo(i.dtype).max, np.finfo(s).max
     """,
     "views": """
         t.transpose(1, 0, 2), np.transpose(t), t.swapaxes(0, -1), np.moveaxis(t, (0, 1), (-1, 0)), t.mT
@@ -34,7 +34,7 @@ TABLES = {
         y = v.copy(); np.atleast_2d(y)[0, 1] = 9; np.squeeze(y[None], 0)[0] = 4; np.split(y, [2])[1][:] *= 2; y
         y = m.copy(); views = y.diagonal(), np.diag(y), np.broadcast_to(y, (2, *y.shape)); y += 1; views
         y = np.ones((2, 2)); views = np.diag(y), np.flip(y), np.real(y), y.conj(), np.diff(y, 0); y[0] = 5; views
-        y = z.copy(); np.real(y)[0] = 1; np.imag(y)[1] = 2; np.ascontiguousarray(y)[2] = 3; y
+        y = z.copy(); np.real(y)[0] = 1; np.imag(y)[1] = 2; np.ascontiguousarray(y)[2] = 3; np.cdouble(y)[3] = 4; y
         y = v.copy(); copies = np.roll(y, 0), np.pad(y, 0), np.tile(y, 1), np.conj(y), y.clip(-9); y += 1; copies
     """,
     "copies": """
@@ -212,6 +212,7 @@ def test_refusals_say_what_to_write():
         np.matrix([[1, 2]]) * 2  # call it outside
         np.power.at(v, i, 2)  # use a loop
         sorted(v * np.nan)  # use np.sort
+        y = np.vstack([m.T, m.T]); y.ravel()[0] = 3; y  # take a .copy
         math.fsum(v)  # use sum
     """
     raises(table, sample(0), is_numpys=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -40,7 +41,7 @@ from cudaep._jit.tensors.tensor import (
     tensor,
     where,
 )
-from cudaep._jit.trace import Refusal
+from cudaep._jit.trace import Raised, Refusal
 
 
 def _is_c_ordered(like: Any, order: Any = "K") -> bool:
@@ -138,6 +139,17 @@ def result_type_(*given: Any) -> DType:
     return result_type(
         *(as_operand(x) if isinstance(x, Array | Tensor | Number) else cast(0, _or(x, FLOAT64)) for x in given)
     )
+
+
+def _limits(kind: Callable[[Any], Any], given: Any, /) -> Any:
+    try:
+        return kind(result_type_(given))
+    except ValueError as error:
+        raise Raised.like(error) from None
+
+
+for _kind in (np.finfo, np.iinfo):
+    implements(_kind)(functools.partial(_limits, _kind))
 
 
 def _offsets(rows: Any, columns: Any) -> Tensor:

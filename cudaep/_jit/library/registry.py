@@ -15,7 +15,7 @@ import numpy as np
 
 from cudaep._jit.control.writes import store
 from cudaep._jit.objects.arrays import Array
-from cudaep._jit.objects.containers import leaves, mapped
+from cudaep._jit.objects.containers import Columns, List, leaves, mapped
 from cudaep._jit.objects.conversion import Opaque, as_constant, as_dtype, as_operand, as_tensor, as_value, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
@@ -124,7 +124,8 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
     if short in SCIPY_FUNCTIONS and name.startswith("scipy.special."):
         return _call(name, SCIPY_FUNCTIONS[short], arguments, keywords)
     if isinstance(function, type) and issubclass(function, np.number | np.bool_) and len(arguments) == 1:
-        return as_value(as_tensor(arguments[0], as_dtype(function)))
+        x = as_tensor(arguments[0], as_dtype(function))
+        return call(np.asarray, [arguments[0], function], {}) if x.ndim else x
     refusal = Refusal(f"jit does not know {name}; call it outside the function, or write it in what docs/jit.md lists")
     if _is_pure(function):
         try:
@@ -192,11 +193,15 @@ def _call(name: str, implementation: Implementation, arguments: Sequence[Any], k
     except TypeError as error:
         listed = ", ".join(str(x.replace(annotation=x.empty)) for x in signature.parameters.values())
         raise Refusal(f"{name}: {error}; jit takes ({listed})") from None
-    return as_value(implementation.function(*arguments, **keywords), _are_c_ordered(arguments))
+    return as_value(implementation.function(*arguments, **keywords), _are_c_ordered([*arguments, *keywords.values()]))
 
 
 def _are_c_ordered(arguments: Sequence[Any]) -> bool:
-    return all(x.is_c_ordered for x in leaves(tuple(arguments)) if isinstance(x, Array))
+    """Whether the arrays among some values, and in the lists there, are known to be in C's order."""
+    values = list(leaves(tuple(x.get() if isinstance(x, List) else x for x in arguments)))
+    # A list that grows does not remember the order of its arrays.
+    has_matrices = any(len(column.type.shape) > 1 for x in values if isinstance(x, Columns) for column in x)
+    return not has_matrices and all(x.is_c_ordered for x in values if isinstance(x, Array))
 
 
 def call_ufunc(function: np.ufunc, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
