@@ -47,6 +47,7 @@ OPTIMISED = {
     "a factor near one": (lambda x: (-x * (1 + 1e-10) + x, -x / (1 - STEP * STEP) + x), X),
     "rounding to float16": (lambda x: (x + x) - x, np.array([6e4, 0.1], np.float16)),
     "a range as an index": (lambda x, n: x[np.arange(n, 2)] + 1, X, -2),
+    "a length of one stretched to none": (lambda x: -np.broadcast_to(-x[:, None], (3, 0)), X),
     "a sum of transposed integers": (lambda a: a.T.sum(0) + a[:0].T.sum(1), A.astype(np.int64) + 2**60),
 }
 

@@ -1,14 +1,17 @@
-"""The rules for operators that sort, find or scatter elements."""
+"""The rules for operators that sort, find, repeat or scatter elements."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from cudaep._dtypes import BOOL, INT64
 from cudaep._jit.exporting.floats import nans_of
 from cudaep._jit.exporting.operation import Operation, replaces
+from cudaep._jit.exporting.optimiser import may_fold
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, cast, op, where
+from cudaep._jit.tensors.tensor import Tensor, cast, constant, op, where
 from cudaep._jit.trace import current
 
 
@@ -72,6 +75,17 @@ def _unique(operation: Operation, x: Tensor) -> tuple[Tensor, ...]:
     keys = op("Reshape", ranks, op("Shape", x), dtype=INT64, allowzero=1) + nans
     _, first, *others = operation.emit(keys)
     return op("Gather", x, first.value, axis=operation.attributes["axis"]), first, *others
+
+
+@replaces("Expand", "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8")
+def _expand(operation: Operation, x: Tensor, lengths: Tensor) -> Tensor | None:
+    """The optimiser drops one that takes a length from 1 to 0, unless it also adds an axis."""
+    if not operation.has_ranks or x.ndim < operation.outputs[0].ndim or {1, None}.isdisjoint(x.shape):
+        return None
+    if not may_fold(lengths.value) or (lengths.constant is not None and lengths.constant.all()):
+        return None
+    ones = constant(np.ones(x.ndim + 1 - (lengths.shape[0] or 0), INT64))
+    return op("Squeeze", *operation.emit(x, shapes.concatenate([ones, lengths], 0)), shapes.integers([0]))
 
 
 @replaces("NonZero", "i1 i2 u2 u4 u8 f2 f8")
