@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT32, FLOAT64
+from cudaep._jit.control.flow import branch
 from cudaep._jit.library.joining import padded
 from cudaep._jit.library.operands import as_axes, as_axis, as_real, as_vector, one_of, sliced
-from cudaep._jit.library.reductions import stepped, sum_
+from cudaep._jit.library.reductions import cumsum, stepped, sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.library.sorting import searchsorted
+from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor
 from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.checks import any_of
 from cudaep._jit.tensors.indexing import ALL, at, take
+from cudaep._jit.tensors.shapes import known
 from cudaep._jit.tensors.tensor import (
     Operand,
     Tensor,
@@ -28,6 +33,7 @@ from cudaep._jit.tensors.tensor import (
     is_nan,
     maximum,
     minimum,
+    op,
     python_number,
     require,
     result_type,
@@ -59,6 +65,19 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     for _ in range(order):
         x = _steps(x, k)
     return x
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Tensor:
+    x, turn = as_real(p), tensor(as_operand(period))
+    if (dtype := result_type(x, turn)).kind != "f":
+        raise Refusal("jit unwraps floats; write the period as a float")
+    k, half = as_axis(axis, x.ndim), cast(turn, dtype) / 2
+    steps = _steps(x, k)
+    wrapped = (steps + half) % turn - half
+    wrapped = where(equal(wrapped, -half) & (steps > 0), half, wrapped)
+    jumps = where(abs(steps) < (half if discont is None else as_operand(discont)), 0, wrapped - steps)
+    return shapes.concatenate([cast(sliced(x, k, 1), dtype), sliced(x, k, 1, None) + cumsum(jumps, k)], k)
 
 
 @implements(np.gradient)
@@ -131,9 +150,21 @@ def _convolution(is_correlation: bool, a: Any, v: Any, mode: Any) -> Tensor:
         # The products are padded, since 0 times an infinite tap would be NaN.
         terms = (padded(x * take(taps, k, 0), 0, k, m - 1 - k) for k in range(m))
         return cast(sliced(functools.reduce(operator.add, terms), 0, start, shapes.as_length(start + count)), dtype)
-    index = at(shapes.arange(0, count) + start, ALL, None) - shapes.arange(0, m)
-    inside = clamp(index, 0, n - 1)
-    return cast(sum_(take(x, inside, 0) * taps, 1, x.dtype, where=equal(index, inside)), dtype)
+
+    def by_conv() -> Buffer:
+        wide = sliced(padded(x, 0, m - 1, m - 1), 0, start, shapes.as_length(start + count + m - 1))
+        result = op(
+            "Conv", at(wide, None, None), at(taps, None, None, slice(None, None, -1)), shape=(1, 1, known(count))
+        )
+        return Buffer(shapes.squeeze(result, [0, 1]))
+
+    def by_sums() -> Buffer:
+        index = at(shapes.arange(0, count) + start, ALL, None) - shapes.arange(0, m)
+        inside = clamp(index, 0, n - 1)
+        return Buffer(sum_(take(x, inside, 0) * taps, 1, x.dtype, where=equal(index, inside)))
+
+    # Conv is ten times as fast, but it multiplies the padding too.
+    return as_tensor(branch(dtype.kind == "f" and ~any_of(~apply(np.isfinite, taps)), by_conv, by_sums), dtype)
 
 
 implements(np.convolve)(lambda a, v, mode="full": _convolution(False, a, v, mode))

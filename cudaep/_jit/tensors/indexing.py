@@ -77,7 +77,7 @@ def _items(item: Any, x: Tensor, axis: int) -> list[Any]:
         return [None]
     if isinstance(item, slice):
         start, stop, step = (n if n is None else _integer(n) for n in (item.start, item.stop, item.step))
-        if step is not None:
+        if step is not None and tensor(step).bounds[0] <= 0:
             require(~equal(step, 0), "ValueError: slice step cannot be zero")
         return [slice(start, stop, None if step is not None and known(step) == 1 else step)]
     if isinstance(item, bool) or (isinstance(item, Tensor) and item.dtype == BOOL and not item.ndim):
@@ -171,7 +171,7 @@ def _sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
         size = x.shape[axis]
         shape[axis] = len(range(size)[item]) if size is not None and _is_known(item) else None
         start, stop, step = item.start, item.stop, 1 if item.step is None else item.step
-        if isinstance(step, int) and step > 0:
+        if tensor(step).bounds[0] > 0:
             start, stop = 0 if start is None else start, INT64_RANGE[1] if stop is None else stop
         else:
             # Going backwards, Slice clamps a start before the front to 0, where Python takes nothing.
@@ -208,6 +208,13 @@ def _indices(item: slice, size: Length) -> tuple[Length, Length, Length]:
     return bound(item.start, where(is_backward, high, low)), bound(item.stop, where(is_backward, low, high)), step
 
 
+def _positions(item: slice, size: Length) -> Tensor:
+    """The positions that a slice names. As a slice themselves, they have the very length of what `get` reads there."""
+    if isinstance(size, int) and _is_known(item):
+        return shapes.arange(*item.indices(size))
+    return _sliced(shapes.arange(0, size), {} if _is_whole(item) else {0: item})
+
+
 def fit(update: Tensor, sizes: Sequence[Length]) -> Tensor:
     """An assignment's right side in the target's shape. It may have more axes, of length 1."""
     return shapes.broadcast_to(shapes.squeeze(update, range(update.ndim - len(sizes))), sizes)
@@ -230,7 +237,7 @@ def put(x: Tensor, key: Key, update: Tensor, reduction: str = "none") -> Tensor:
         elif k > last:
             sizes.append(shapes.length(x, indexed.index(k)))
         else:
-            items[k] = shapes.arange(*_indices(items[k], shapes.length(x, indexed.index(k))))
+            items[k] = _positions(items[k], shapes.length(x, indexed.index(k)))
             sizes.append(shapes.length(items[k], 0))
     may_differ = key.may_repeat and reduction == "none" and any(n != 1 for n in update.shape)
     update = shapes.squeeze(fit(update, sizes), [n for n, k in enumerate(layout) if k is not None and items[k] is None])
