@@ -70,6 +70,21 @@ def test_products_take_empty_operands_at_open_lengths():
             assert_same(run(*arguments), wanted_of(products, *arguments))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_convolutions(dtype):
+    def smoothed(x, taps):
+        return (
+            np.convolve(x, taps),
+            np.correlate(taps, x, "valid"),
+            np.convolve(x, np.arange(20, dtype=x.dtype), "same"),
+        )
+
+    calls = [(np.arange(n, dtype=dtype) % 7, np.arange(m, dtype=dtype) % 3) for n, m in [(50, 20), (5, 30), (1, 1)]]
+    run = export(smoothed, *calls[:2])[1]
+    for arguments in calls:
+        assert_same(run(*arguments), wanted_of(smoothed, *arguments))
+
+
 def test_threads_lose_no_update():
     def counts(indices):
         np.add.at(totals := np.zeros(2), indices, 1.0)
@@ -100,7 +115,9 @@ def nested(x, n):
 
 
 def test_every_depth_is_rewritten_for_any_length_and_number_of_trips():
-    run = export(nested, (X, 1), (X[:2], 1))[1]
+    model, run = export(nested, (X, 1), (X[:2], 1))
+    ours = cudaep.InferenceSession(model, "cpu", tier="eager")
+    assert_same(ours.run(None, {"x": X, "n": np.array(5)}), wanted_of(nested, X, 5))
     for arguments in [(X, 0), (X, 5), (np.arange(7.0), 2)]:
         assert_same(run(*arguments), wanted_of(nested, *arguments))
 

@@ -197,6 +197,12 @@ def test_integer_remainders_are_exact():
     hold("Mod", np.mod, operands)
 
 
+@pytest.mark.parametrize("code", ["u1", "i1", "u2", "u4"])
+def test_a_float_keeps_its_low_bits_as_a_narrow_integer(code):
+    operands = [[np.tile(np.array([-1.5, 300.7, 6e4, 0.9], x), 9)] for x in FLOATS]
+    hold("Cast", lambda x: x.astype(np.int64).astype(code), operands, to=ir.DataType.from_numpy(np.dtype(code)))
+
+
 def test_ranges_of_large_integers_are_exact():
     bounds = [(2**62 + 1, 2**62 + 4, 1), (0, 2**62 + 1, 2**61), (5, -3, -2), (5, 3, 2), (-2, 3, 1)]
     operands = [list(map(np.array, x)) for x in bounds] + [[np.array(-2), np.array(3), 1]]

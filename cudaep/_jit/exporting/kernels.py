@@ -14,7 +14,7 @@ from cudaep._jit.exporting.operation import RULES, Operation, types
 from cudaep._jit.tensors.tensor import INT64_RANGE, Tensor, cast
 
 _OPERATORS = {
-    "f4": "Acos Acosh Asin Asinh Atan Atanh Cosh Erf Sinh Tan",
+    "f4": "Acos Acosh Asin Asinh Atan Atanh Conv Cosh Erf Sinh Tan",
     "f4 f8": "Ceil Cos DFT Exp Floor Log Reciprocal Round Sigmoid Sin Sqrt Sum Tanh",
     "i4 i8 f4 f8": "CumSum Einsum MatMul Pow Range ReduceProd ReduceSum",
     "? i4 i8 f4 f8": "Trilu",

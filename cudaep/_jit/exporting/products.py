@@ -1,12 +1,15 @@
-"""The rules for products of matrices, which onnxruntime fuses wrongly with their neighbours, or fails on if empty."""
+"""The rules for sums of products, which onnxruntime fuses wrongly with their neighbours, fails on if empty, or lacks."""
 
 from __future__ import annotations
 
 from cudaep._dtypes import FLOAT64
+from cudaep._jit.control.flow import repeat
 from cudaep._jit.exporting.operation import Operation, replaces
 from cudaep._jit.exporting.optimiser import is_scaled_later, must_not_fuse
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Tensor, op
+from cudaep._jit.tensors.indexing import at, take
+from cudaep._jit.tensors.shapes import Length
+from cudaep._jit.tensors.tensor import Tensor, cast, op, tensor
 
 
 @replaces("MatMul", "i4 i8 f4 f8")
@@ -58,3 +61,16 @@ def _einsum(operation: Operation, *operands: Tensor) -> tuple[Tensor, ...] | Non
         return (shapes.full([lengths[x] for x in output], 0, operation.dtype),)
 
     return operation.unless_empty(list(lengths.values()), usual, zeros)
+
+
+@replaces("Conv", "f8")
+def _correlation(_: Operation, signal: Tensor, kernel: Tensor) -> Tensor:
+    """Of one channel along one axis, without attributes. All windows at once would take too much memory."""
+    x, taps = (op("Reshape", each, shapes.integers([-1]), shape=(None,)) for each in (signal, kernel))
+    count = tensor(shapes.length(x, 0)) - shapes.length(taps, 0) + 1
+
+    def step(k: Length, total: Tensor) -> tuple[Tensor]:
+        return (total + at(x, slice(k, count + k)) * take(taps, k, 0),)
+
+    zeros = op("Expand", cast(0, FLOAT64), shapes.vector([count]), shape=(None,))
+    return shapes.unsqueeze(repeat(shapes.length(taps, 0), step, zeros)[0], [0, 1])
