@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -55,7 +54,7 @@ class Generator:
         hidden = next((x for x in outputs if x in ("last_hidden_state", HIDDEN)), outputs[0])
         self._models, self._source = Models(decoder, layout, first, hidden), parts.source
         self._eos = setting(parts.source, "eos_token_id")
-        self._history, self._lock = History(), threading.Lock()
+        self._history = History()
         self._loops: list[Specialization] = []
         self._latest: InferenceSession | None = None
 
@@ -164,16 +163,9 @@ class Generator:
 
     def _loop(self, root: tuple[Any, ...]) -> tuple[Specialization, list[Any]]:
         """The model for a call, and the objects that it reads."""
-        with self._lock:
-            for loop in self._loops:
-                if (objects := loop.match(root)) is not None:
-                    break
-            else:
-                self._loops.append(loop := self._new_loop(root))
-                objects = loop.match(root)
-            assert objects is not None
-            self._latest = loop.session
-        return loop, objects
+        loop = next((x for x in self._loops if x.match(root)), None) or self._new_loop(root)
+        self._latest = loop.session
+        return loop, loop.match(root) or []
 
     def _new_loop(self, root: tuple[Any, ...]) -> Specialization:
         """A model that leaves the lengths of texts open from the start, even if the first is 1."""
@@ -186,7 +178,11 @@ class Generator:
         types = {x.name: x.type for x in inputs if x.type and x.type.shape is not None}
         shapes = {name: [n if isinstance(n, int) else 2 for n in x.shape or ()] for name, x in types.items()}
         expect_changes(loop.session, {name: np.zeros(shapes[name], x.dtype) for name, x in types.items()})
+        self._loops.append(loop)
         return loop
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loops": [], "_latest": None}
 
     def __repr__(self) -> str:
         return f"<cudaep.Generator of {self._source} on {self._device}>"

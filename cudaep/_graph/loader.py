@@ -9,7 +9,6 @@ import io
 import os
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
@@ -45,9 +44,6 @@ _LOOKALIKES = {
 _LEAST_LARGE_BYTES = 1 << 20
 _MOST_QUOTED = 300
 """The most characters shown of a parser's complaint, which may quote a line of weights."""
-
-_SERIALIZING = threading.RLock()
-"""Held while a caller's IR model is changed for the time that it takes to serialise it."""
 
 
 def load(model: ModelLike | Bundle) -> Model:
@@ -210,34 +206,30 @@ def serialized(model: onnx_ir.Model) -> tuple[onnx.ModelProto, dict[str, HostArr
     import onnx_ir
 
     arrays: dict[str, HostArray] = {}
-    with _SERIALIZING, contextlib.ExitStack() as undo:
+    names = [(tensor, tensor.name) for tensor in _ir_tensors(model)]
+    try:
+        model = model.clone() if any(_is_large_array(tensor) for tensor, _ in names) else model
+        for value in (x for graph in model.graphs() for x in graph.initializers.values()):
+            if value.const_value is not None and _is_large_array(value.const_value):
+                # A view, so that the caller's own array stays writable.
+                array = tensors.frozen(value.const_value.numpy().view(np.ndarray))
+                arrays[location := f"cudaep-array-{len(arrays)}"] = array
+                dtype, shape = value.const_value.dtype, onnx_ir.Shape(array.shape)
+                value.const_value = onnx_ir.ExternalTensor(location, None, None, dtype, shape=shape, name="")
+        return onnx_ir.serde.serialize_model(model), arrays
+    except Exception as error:  # Lazy tensors run the caller's code, which may raise anything.
+        raise ModelError(f"onnx_ir cannot serialise the model: {error}") from error
+    finally:
         # Serialising renames each initializer's tensor after its value.
-        for tensor in _ir_tensors(model):
-            undo.callback(_rename, tensor, tensor.name)
-        try:
-            for value in (x for graph in model.graphs() for x in graph.initializers.values()):
-                if (array := _large_array(tensor := value.const_value)) is not None:
-                    arrays[location := f"cudaep-array-{len(arrays)}"] = array
-                    undo.callback(setattr, value, "const_value", tensor)
-                    dtype, shape = onnx_ir.DataType.from_numpy(array.dtype), onnx_ir.Shape(array.shape)
-                    value.const_value = onnx_ir.ExternalTensor(location, None, None, dtype, shape=shape, name="")
-            return onnx_ir.serde.serialize_model(model), arrays
-        except Exception as error:  # Lazy tensors run the caller's code, which may raise anything.
-            raise ModelError(f"onnx_ir cannot serialise the model: {error}") from error
+        for tensor, name in names:
+            if tensor.name != name:
+                tensor.name = name
 
 
-def _rename(tensor: Any, name: str | None) -> None:
-    if tensor.name != name:
-        tensor.name = name
-
-
-def _large_array(tensor: Any) -> HostArray | None:
-    """A read-only view of an IR tensor's memory, if it is a large array of numbers."""
-    if type(tensor) is not sys.modules["onnx_ir"].Tensor or not isinstance(tensor.raw, np.ndarray):
-        return None
-    array = tensor.numpy()
-    is_usable = array.nbytes >= _LEAST_LARGE_BYTES and array.dtype in NUMBERS and array.shape == tensor.shape.numpy()
-    return tensors.frozen(array.view(np.ndarray)) if is_usable else None
+def _is_large_array(tensor: Any) -> bool:
+    if type(tensor) is not sys.modules["onnx_ir"].Tensor or not isinstance(array := tensor.raw, np.ndarray):
+        return False
+    return array.nbytes >= _LEAST_LARGE_BYTES and array.dtype in NUMBERS and array.shape == tensor.shape.numpy()
 
 
 def _ir_tensors(model: onnx_ir.Model) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 
 import numpy as np
 import onnx
@@ -25,9 +26,12 @@ def eager(monkeypatch):
     monkeypatch.setattr(module, "Specialization", lambda *x: new(*x[:-1], x[-1] | {"tier": "eager"}))
 
 
-@functools.cache
-def generator_on(device):
-    return cudaep.Generator(decoders.optimum(), device=device)
+@pytest.fixture(scope="module")
+def generator_on():
+    """One generator for each device, so that it is compiled once."""
+    made = functools.cache(lambda device: cudaep.Generator(decoders.optimum(), device=device))
+    yield made
+    made.cache_clear()
 
 
 def expected(model, prompts, count):
@@ -39,7 +43,7 @@ def padded(side):
     return {"input_ids": ids, "attention_mask": ids > 0}
 
 
-def test_one_program_serves_every_prompt_and_setting(device, monkeypatch):
+def test_one_program_serves_every_prompt_and_setting(generator_on, device, monkeypatch):
     generator, model = generator_on(device), decoders.optimum()
     assert_array_equal(generator.generate([[7]], 3), expected(model, [[7]], 3))
     monkeypatch.setattr(program_files.ProgramFiles, "program", None)
@@ -51,7 +55,7 @@ def test_one_program_serves_every_prompt_and_setting(device, monkeypatch):
     assert sampled[0] == sampled[2] != sampled[1]
 
 
-def test_the_cache_stays_on_the_device_and_grows_in_place(device):
+def test_the_cache_stays_on_the_device_and_grows_in_place(generator_on, device):
     generator, costs = generator_on(device), []
     for count in (2, 2, 20):
         generator.generate(PROMPTS[:1], count)
@@ -62,10 +66,12 @@ def test_the_cache_stays_on_the_device_and_grows_in_place(device):
     assert len(caches) == 2 and all("buffer, updated in place" in line for line in caches)
 
 
-def test_a_stream_runs_one_step_for_each_token():
-    generator = generator_on("cpu")
+def test_a_stream_runs_one_step_for_each_token(generator_on, device):
+    generator = generator_on(device)
     stream = generator.stream(PROMPTS[:1], 10**9)
-    assert [next(stream).tolist() for _ in range(4)] == generator.generate(PROMPTS[:1], 4).T.tolist()
+    found = [next(stream).tolist() for _ in range(30)]
+    assert generator.last_run.trips == 30 and generator.last_run.bytes_to_host < 30 * 64
+    assert found == generator.generate(PROMPTS[:1], 30).T.tolist()
     options = {"max_new_tokens": 6, "temperature": 1.5, "seed": 3}
     assert_array_equal(list(generator.stream([7], **options)), generator.generate([7], **options).T)
 
@@ -148,6 +154,12 @@ def test_settings_beside_the_model(file, tmp_path, eager):
     assert_array_equal(generator.generate([[7]], 4, eos=()), wanted)
 
 
+def test_a_generator_can_be_pickled(eager):
+    generator = cudaep.Generator(decoders.optimum(), device="cpu")
+    wanted = generator.generate([7], 3)
+    assert_array_equal(pickle.loads(pickle.dumps(generator)).generate([7], 3), wanted)
+
+
 def test_only_the_last_logits_are_computed_where_that_is_safe():
     plain, shown = decoders.optimum(), decoders.optimum()
     shown.graph.output.add(name="product")
@@ -184,11 +196,11 @@ def test_a_model_that_is_not_recognised():
         ("encoder_feeds", {}),
     ],
 )
-def test_a_bad_argument_is_named(name, value):
+def test_a_bad_argument_is_named(generator_on, name, value):
     with pytest.raises(cudaep.Error, match=name):
         generator_on("cpu").stream(**{"input_ids": [[1, 2]], name: value})
 
 
-def test_a_token_outside_the_vocabulary_names_the_node():
+def test_a_token_outside_the_vocabulary_names_the_node(generator_on):
     with pytest.raises(cudaep.Error, match=r"Gather.*99"):
         generator_on("cpu").generate([[99]])
