@@ -87,16 +87,20 @@ class Body:
             yield from ((x, access) for access in accesses_of(x) if access.buffer in self.written)
 
 
-def note_reservations(statement: s.Statement, reserved: dict[Buffer, Shape]) -> None:
-    """Keep up the shapes that buffers are known to be `reserved` for, so that they hold in and after a statement."""
+def note_reservations(statement: s.Statement, reserved: dict[Buffer, Shape], in_shapes: set[Variable]) -> None:
+    """Keep up the shapes that buffers are known to be `reserved` for, so that they hold in and after a statement.
+
+    `in_shapes` collects the variables of those shapes, so that writing any other costs no search.
+    """
     for x in s.every([statement]):
         if isinstance(x, s.Reserve | s.Copy) and reserved.get(x.buffer) != x.shape:
             reserved.pop(x.buffer, None)
-        if any(isinstance(written, Variable) for written in x.writes):
+        if not in_shapes.isdisjoint(x.writes):
             for buffer in [key for key, shape in reserved.items() if not x.writes.isdisjoint(e.variables_of(shape))]:
                 del reserved[buffer]
     if isinstance(statement, s.Reserve | s.Copy) and statement.buffer.size is None:
         reserved[statement.buffer] = statement.shape
+        in_shapes.update(e.variables_of(statement.shape))
 
 
 def accesses_of(statement: s.Statement) -> list[Access]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from cudaep._compiler.lower import memory
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import Machine
-from cudaep._compiler.lower.expressions import Buffer
+from cudaep._compiler.lower.expressions import Buffer, Variable
 from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.rows import dependence, plans, slices
 from cudaep._compiler.lower.rows.statement import Rows
@@ -22,7 +22,7 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
         return
     # Only then is it plain which buffers are updated in place.
     program = memory.coalesced(lowered.block)
-    liveness, local_bytes = Liveness(program), slices.LOCAL_BYTES
+    liveness, local_bytes, in_shapes = Liveness(program), slices.LOCAL_BYTES, set[Variable]()
 
     def by_rows(loop: s.While, reserved: dict[Buffer, Shape]) -> s.Block | None:
         body = dependence.Body(loop, liveness, reserved)
@@ -33,7 +33,7 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
         # The loops inside a row cannot run by rows themselves.
         reserved = dict(reserved)
         for x in () if plan.is_scalar else loop.body:
-            dependence.note_reservations(x, reserved)
+            dependence.note_reservations(x, reserved, in_shapes)
             inner = dependence.Body(x, liveness, reserved) if isinstance(x, s.While) else None
             if inner and plans.is_wider(inner, body, plan, machine) and by_rows(inner.loop, reserved):
                 return None
@@ -44,7 +44,7 @@ def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str]
         done: s.Block = []
         for statement in block:
             new = None
-            dependence.note_reservations(statement, reserved)
+            dependence.note_reservations(statement, reserved, in_shapes)
             if isinstance(statement, s.While):
                 new = by_rows(statement, reserved)
             for inner in statement.blocks if new is None else ():
