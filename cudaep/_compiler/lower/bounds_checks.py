@@ -22,7 +22,9 @@ from cudaep._primitives import Dim, Sym, dims
 from cudaep._primitives.dims import Atom
 
 _SMALL = 2**30
-"""What a number that enters a loop's limit is assumed to stay within, so that the loop's indices cannot wrap."""
+"""What a number that enters a loop's limit or its indices is assumed to stay within, so that they cannot wrap."""
+_WIDEST_FACTOR, _WIDEST_TERM = 2**31, 2**52
+"""A number that stays within these needs no such assumption."""
 
 
 def eliminate(program: s.Block, may_assume: Callable[[str], bool]) -> None:
@@ -100,7 +102,7 @@ class _Pass:
                 for index in dict.fromkeys(_wrapped_indices(statement)):
                     facts = self._assume_natural(index, statement.origins, facts, levels, done)
                 done.append(_simplified(statement, facts) if facts.trips else statement)
-                facts = self._after(statement, facts)
+                facts = self._after(done[-1], facts)
         block[:] = done
 
     def _after(self, statement: s.Statement, facts: Facts) -> Facts:
@@ -108,10 +110,14 @@ class _Pass:
             return facts.given(statement.check.condition)
         if isinstance(statement, s.Assign) and len(statement.targets) == 1:
             (target,), (value,) = statement.targets, statement.values
-            is_formula = target.dtype == INT64 and value.op == "index" and self._assignments[target] == 1
+            if target.dtype != INT64 or self._assignments[target] > 1:
+                return facts
+            (atom,) = target.as_dim().symbols
             # A long formula has a variable so that it is not spelled out.
-            if is_formula and not any(atom.args for atom in _atoms(value.data)):
-                return facts.with_value(*target.as_dim().symbols, value.data)
+            if value.op == "index" and not any(x.args for x in _atoms(value.data)):
+                return facts.with_value(atom, value.data)
+            if value.op == "remainder" and value.args[1].op == "index":
+                return facts.with_remainder(atom, value.args[1].data)
         return facts
 
     def _loop(self, loop: s.While, facts: Facts, levels: Sequence[_Level], done: s.Block) -> None:
@@ -130,15 +136,17 @@ class _Pass:
         checked = [facts.plain(x.check.condition) for x in s.every(loop.body) if isinstance(x, s.Guard)]
         if not (checked := [x for x in checked if loop.trip in e.variables_of([x])]):
             return facts
-        linear = [atom for monomial in dims.terms(limit) for atom in monomial]
-        linear += [x for condition in checked for x in sorted(dims.symbols(condition), key=lambda x: x.key)]
-        for atom in dict.fromkeys(linear):
+        compared = [x for condition in checked for part, _ in comparisons(condition) for x in sides(part)]
+        terms = [term for x in (limit, *compared) for term in dims.terms(x)]
+        for atom, most in (
+            (atom, _WIDEST_FACTOR if len(term) > 1 else _WIDEST_TERM) for term in terms for atom in term
+        ):
             low, high = facts.bounds(number := of_atom(atom))
             outside = [x for x in levels if x.assigned.isdisjoint(e.variables_of([number]))]
-            if outside and max(-low, high) > 2**52:
+            if outside and max(-low, high) > most:
                 is_small = dims.all_of(number > -_SMALL, number < _SMALL)
                 outside[0].ahead.append(_assumption(is_small, loop.path or ""))
-                facts = replace(facts, limits={**facts.limits, atom: (-_SMALL, _SMALL)})
+                facts = replace(facts, limits={**facts.limits, atom: (max(low, -_SMALL), _SMALL)})
         return facts
 
     def _guard(self, guard: s.Guard, facts: Facts, levels: Sequence[_Level], done: s.Block) -> Facts:
@@ -201,7 +209,7 @@ def _hoisted(slack: Dim, facts: Facts, levels: Sequence[_Level], path: str) -> F
 
 def _simplified(statement: s.Statement, facts: Facts) -> s.Statement:
     """A statement without the selects that the facts decide in its addresses."""
-    if next(_wrapped_indices(statement), None) is None:
+    if not s.is_scalar(statement) and next(_wrapped_indices(statement), None) is None:
         return statement
 
     def move(access: e.Access) -> e.Access:

@@ -112,6 +112,13 @@ class Facts:
         values = {x: moved(y) for x, y in self.values.items()} | new
         return Facts(trips, tuple(map(moved, self.slacks)), values, self.limits)
 
+    def with_remainder(self, atom: Atom, divisor: Dim) -> Facts:
+        """These facts, once a variable holds a remainder that has its divisor's sign."""
+        if not (self.is_exact(divisor := self.plain(divisor)) and self.proves(divisor - 1)):
+            return self
+        bounded = replace(self, limits={**self.limits, atom: (0, max(self.bounds(divisor)[1] - 1, 0))})
+        return bounded.with_slack(divisor - 1 - of_atom(atom))
+
     def in_loop(self, atom: Atom, limit: Dim | None) -> Facts:
         """The facts in the body of a loop with this trip number."""
         if limit is None or not self.is_exact(limit := self.plain(limit)):
@@ -160,9 +167,9 @@ class Facts:
             return dim
 
         def factor(atom: Atom) -> Dim:
-            if atom.op in ("less", "equal") and (answer := self.answer(of_atom(atom))) is not None:
-                return int(answer)
             args = tuple(map(self.simplified, atom.args))
-            return of_atom(atom) if args == atom.args else dims.BUILDERS[atom.op](*args)
+            new = of_atom(atom) if args == atom.args else dims.BUILDERS[atom.op](*args)
+            answer = self.answer(new) if atom.op in ("less", "equal") else None
+            return new if answer is None else int(answer)
 
         return dims.total(dims.product(map(factor, monomial)) * count for monomial, count in dim.terms.items())

@@ -23,7 +23,7 @@ from cudaep._jit.objects.conversion import (
     describe,
 )
 from cudaep._jit.objects.unions import definite
-from cudaep._jit.tensors import indexing
+from cudaep._jit.tensors import indexing, masks
 from cudaep._jit.tensors.tensor import Number, Tensor, cast, where
 from cudaep._jit.trace import Raised, Refusal
 
@@ -57,6 +57,8 @@ def get_item(container: Any, index: Any) -> Any:
         array, given = _joined(container if isinstance(container, Array) else Buffer(container), _given(index))
         key = indexing.parse(given, contents := array.read())
         result = indexing.get(contents, key)
+        if (mask := indexing.whole_mask(given, contents)) is not None:
+            masks.note(result, contents, mask)
         if key.is_basic and (result.ndim or any(x is Ellipsis for x in given)):
             return Indexed(array, key)
         return as_value(result, is_c_ordered=False)
@@ -87,14 +89,22 @@ def set_item(container: Any, index: Any, value: Any) -> None:
         raise Refusal(f"jit cannot assign to this subscript of {describe(container)}; use an array")
 
 
+def _for_all(value: Any, mask: Tensor) -> Any:
+    """An operand for the elements that a mask chooses, as one for all the elements. None if there is no such one."""
+    if isinstance(value, Tensor | Number):
+        return value
+    whole = masks.unmasked(value.read(), mask) if isinstance(value, Array) else None
+    return None if whole is None else Buffer(whole)
+
+
 def operate_on_item(function: Callable[..., Any], container: Any, index: Any, operand: Callable[[], Any]) -> None:
     """As `container[index] += operand()`."""
     item, value = get_item(container, index), operand()
-    if isinstance(container, Array) and isinstance(index, Array) and isinstance(value, Tensor | Number):
-        mask, old = index.read(), container.read()
-        if mask.dtype == BOOL and mask.ndim == old.ndim and function is not operator.pow:
+    if isinstance(container, Array) and isinstance(index, Array) and function is not operator.pow:
+        mask = indexing.whole_mask([index.read()], old := container.read())
+        if mask is not None and (whole := _for_all(value, mask)) is not None:
             # It costs less to work on all the elements than to find the chosen ones.
-            new = operators.operate_in_place(function, Buffer(old), value).read()
+            new = operators.operate_in_place(function, Buffer(old), whole).read()
             return store(container, where(mask, new, old))
     result = operators.operate_in_place(function, item, value)
     is_done = result is item and (isinstance(container, List | Dict) or isinstance(item, Indexed))

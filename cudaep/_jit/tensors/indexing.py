@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cudaep._dtypes import BOOL, INT64
-from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors import masks, shapes
 from cudaep._jit.tensors.shapes import Length, known
 from cudaep._jit.tensors.tensor import (
     INT64_RANGE,
@@ -245,6 +245,13 @@ def put(x: Tensor, key: Key, update: Tensor, reduction: str = "none") -> Tensor:
         return update if reduction == "none" else at(put(at(x, None), parse([0], at(x, None)), update, reduction), 0)
     outer = [(k, size) for k, size in zip(layout, sizes, strict=True) if k is None or (k <= last and k in indexed)]
     columns = []
+    if not all(known(size) for _, size in outer):
+        # With nothing to store, ScatterND would not see an integer that is out of range.
+        for k in (k for k in indexed if not isinstance(key.items[k], slice) and k not in arrays):
+            index, size = tensor(items[k]), tensor(shapes.length(x, indexed.index(k)))
+            require(
+                (index < size) & (index >= -size), f"IndexError: the index is out of bounds for axis {indexed.index(k)}"
+            )
     for k in (k for k in indexed if k <= last):
         column, own = cast(items[k], INT64), None if k in arrays else k
         column = shapes.unsqueeze(column, [n for n, (other, _) in enumerate(outer) if other != own] * bool(column.ndim))
@@ -270,8 +277,17 @@ def _last_of_each(x: Tensor, tuples: Tensor, update: Tensor) -> Tensor:
     return replace(take(rows, shapes.moved("GatherND", latest, tuples.value, shape=order.shape), 0), shape=update.shape)
 
 
+def whole_mask(given: Sequence[Any], x: Tensor) -> Tensor | None:
+    """The subscript, if it is one mask for all the axes of `x`."""
+    mask = given[0] if len(given) == 1 else None
+    return mask if isinstance(mask, Tensor) and mask.dtype == BOOL and 0 < mask.ndim == x.ndim else None
+
+
 def assigned(x: Tensor, given: Sequence[Any], update: Tensor) -> Tensor:
     """`x` after `x[given] = update`, which has its type."""
+    if (mask := whole_mask(given, x)) is not None and (whole := masks.unmasked(update, mask)) is not None:
+        parse(given, x)
+        return replace(where(mask, whole, x), shape=x.shape)
     mask = given[0] if len(given) == 1 else None
     if isinstance(mask, Tensor) and mask.dtype == BOOL and 0 < mask.ndim <= x.ndim - update.ndim:
         # All the chosen get the same, so there is no need to find them.

@@ -21,6 +21,9 @@ from cudaep._dtypes import BOOL, INT64
 from cudaep._primitives import Dim, dims
 
 
+_UNROLLED, _LONGEST_UNROLLED = 4, 32
+
+
 class LoopFunction(NamedTuple):
     """A loop's function. It takes the buffers, the scalars, the addresses of the `changed` ones, and the trip to end at.
 
@@ -51,6 +54,7 @@ def define(loop: s.While, lasting: set[s.Resource], dialect: Dialect, functions:
     body = [
         "int failed = 0;",
         *(f"{type_name(x.dtype)} {name} = {f'*{changed[x]}' if x in changed else 0};" for x, name in names.items()),
+        *([f"#pragma GCC unroll {_UNROLLED}"] if _is_unrolled(loop) else []),
         *braced("do", emitter.block(loop.body) + leave),
         f"while ({names[loop.trip]} < end);",
         *(f"*{name} = {names[x]};" for x, name in changed.items()),
@@ -127,3 +131,9 @@ def _fails(condition: Dim, writer: ExpressionWriter) -> str:
 def _is_speculated(branch: s.If) -> bool:
     # A result that is itself a condition is branched on anyway.
     return speculation.is_cheap(branch) and any(x.dtype != BOOL for x in branch.arms[0][-1].kills)
+
+
+def _is_unrolled(loop: s.While) -> bool:
+    """Whether its jumps are much of a loop's time. One that selects waits for its results instead."""
+    inside = list(s.every(loop.body))
+    return len(inside) <= _LONGEST_UNROLLED and not any(isinstance(x, s.If) and _is_speculated(x) for x in inside)

@@ -29,6 +29,7 @@
 #define OPAQUE(VALUE) ({ long long opaque = VALUE; __asm__ volatile("" : "+r"(opaque)); opaque; })
 /* A select that the compiler has no reason to make a branch of. */
 #define CHOSEN(CONDITION, A, B) ({ const long long a = OPAQUE(A), b = OPAQUE(B); const long long c = CONDITION ? a : b; OPAQUE(c); })
+#define IS_CONSTANT __builtin_constant_p
 #define RARELY(CONDITION) __builtin_expect(CONDITION, 0)
 
 INLINE unsigned float_bits(float x) { return (union { float f; unsigned u; }){.f = x}.u; }

@@ -3,10 +3,15 @@
 INLINE long long minimum(long long a, long long b) { return a < b ? a : b; }
 INLINE long long maximum(long long a, long long b) { return a > b ? a : b; }
 
+#ifndef IS_CONSTANT
+#define IS_CONSTANT(VALUE) false
+#endif
+
 /* A zero divisor has been reported, or its result is not used. */
 INLINE long long divide(long long a, long long b) { return b == 0 ? 0 : b == -1 ? (long long)(0ull - a) : a / b; }
 INLINE long long leftover(long long a, long long b) { return b == 0 || b == -1 ? 0 : a % b; }
 INLINE long long modulo(long long a, long long b) {
+  if (!IS_CONSTANT(b) && a >= 0 && a < b) return a; /* A periodic index is nearly always in range. */
   const long long rest = leftover(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
