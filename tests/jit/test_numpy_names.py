@@ -8,21 +8,12 @@ from cudaep._jit.library import registry
 from cudaep._jit.tensors.tensor import SCIPY_UFUNCS, UFUNCS
 
 PAGES = sorted((Path(__file__).parents[2] / "docs").glob("jit*.md"))
-NOT_LISTED = ("random_", "linear_", "einsum", "fourier", "householder", "norms")
-"""The modules of the library whose functions the manual does not list one by one."""
-
-
-def is_listed(implementation):
-    function = getattr(implementation.function, "func", implementation.function)
-    return not function.__module__.rpartition(".")[2].startswith(NOT_LISTED)
 
 
 def test_the_manual_names_every_function():
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(x.read_text() for x in PAGES)))))
-    functions = [
-        x for x, y in registry.FUNCTIONS.items() if is_listed(y) and re.match("numpy|c?math", registry.title(x))
-    ]
+    functions = [x for x in registry.FUNCTIONS if re.match("numpy|c?math", registry.title(x))]
     wanted = {x.__name__ for x in (*functions, *UFUNCS)} | {*SCIPY_UFUNCS, *registry.SCIPY_FUNCTIONS}
-    wanted |= {name for (owner, name), x in registry.METHODS.items() if owner == registry.NUMERIC and is_listed(x)}
+    wanted |= {name for _, name in registry.METHODS if name[0] != "_"}
     wanted |= {name for owner, name in registry.ATTRIBUTES if owner == registry.NUMERIC}
     assert wanted - named == set()
