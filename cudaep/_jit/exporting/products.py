@@ -1,4 +1,4 @@
-"""The rules for sums of products, which onnxruntime fuses wrongly with their neighbours, fails on if empty, or lacks."""
+"""The rules for sums of products, which onnxruntime lacks, fuses wrongly, or fails on if they are empty."""
 
 from __future__ import annotations
 
