@@ -51,9 +51,8 @@ def _arithmetic(operation: Operation, a: Tensor, b: Tensor) -> Tensor | None:
     if a.constant is not None and b.constant is not None and a.constant.size == b.constant.size == 1:
         return apply(_UFUNCS[operation.op_type], a, b)
     rank, operands = operation.outputs[0].ndim, [a, b]
-    risky = [
-        k for k in ((0, 1) if operation.op_type in ("Add", "Mul") else (1,)) if is_at_risk(operands[k], operands[1 - k])
-    ]
+    sides = (0, 1) if operation.op_type in ("Add", "Mul") else (1,)
+    risky = [k for k in sides if is_at_risk(operands[k], operands[1 - k])]
     if not risky or not operation.has_ranks:
         return None
     for k in risky:
@@ -64,9 +63,8 @@ def _arithmetic(operation: Operation, a: Tensor, b: Tensor) -> Tensor | None:
 @replaces("ReduceMax ReduceMin", "f4 f8")
 def _extreme(operation: Operation, x: Tensor, *axes: Tensor) -> Tensor:
     (found,) = operation.emit()
-    return where(
-        op("ReduceMax", nans_of(x), *axes, dtype=INT32, shape=found.shape, **operation.attributes) > 0, math.nan, found
-    )
+    has_nan = op("ReduceMax", nans_of(x), *axes, dtype=INT32, shape=found.shape, **operation.attributes) > 0
+    return where(has_nan, math.nan, found)
 
 
 @replaces("ArgMax ArgMin", "f4 f8")
