@@ -148,9 +148,9 @@ def slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim = 1) -> Ten
         end = length if is_endless and assume(length <= end) else end
         # Without the clamps, x[i:i+1] keeps a constant length, and x[1:] has the very length of x[:-1].
         is_window = not is_endless and isinstance(end - start, int)
-        if is_window or (current().is_fixed_in_loop(length) and all(_is_near_an_end(n, length) for n in (start, end))):
-            if assume(dims.all_of(start >= 0, start <= end, end <= length)):
-                return narrow(x, axis, start, dims.ceil_divide(end - start, step), step)
+        is_border = current().is_fixed_in_loop(length) and all(_is_near_an_end(n, length) for n in (start, end))
+        if (is_window or is_border) and assume(dims.all_of(start >= 0, start <= end, end <= length)):
+            return narrow(x, axis, start, dims.ceil_divide(end - start, step), step)
     back = step < 0
     start = dims.minimum(dims.maximum(start, 0), length - back)
     end = dims.minimum(dims.maximum(end, 0 - back), length - back)
@@ -164,9 +164,8 @@ _WIDEST_BORDER = 8
 
 def _is_near_an_end(bound: Dim, length: Dim) -> bool:
     """Whether a bound is computed, or leaves out only a border. Any other constant may be meant to be clamped."""
-    return all(abs(n) <= _WIDEST_BORDER for n in (bound, bound - length) if isinstance(n, int)) or (
-        isinstance(length, int) and isinstance(bound, int)
-    )
+    distances = [abs(n) for n in (bound, length - bound) if isinstance(n, int)]
+    return len(distances) != 1 or distances[0] <= _WIDEST_BORDER
 
 
 def _from_front(bound: Dim, length: Dim) -> Dim:

@@ -37,8 +37,9 @@ v12: float32
 v0 = b0[0]
 v1, v2 = 0, True
 v3, v4 = 0.0, 0.0
+assume min((-1073741824 < v0), (v0 < 1073741824))  # walk
+assume max(1 - ((5 - v0) < 0), ((v0 - 1) < 0))  # walk
 while bitwise_and(v2, less(v1, v0)):  # walk
-  check 1 - (4 < v1) else 'index {} is out of range: expected one in [-5, 4]'  # walk/body/position
   v5 = b1[v1]
   check min(1 - (v5 < -4), 1 - (3 < v5)) else 'index {} is out of range: expected one in [-4, 3]'  # walk/body/fetch
   v6 = b2[2*select((v5 < 0), v5 + 4, v5)]

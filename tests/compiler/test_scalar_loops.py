@@ -113,6 +113,27 @@ def test_a_scalar_loop_stops_and_resumes_at_any_trip(function):
     assert trips == [check(function, *arguments).session(*arguments).last_run.trips] * 2
 
 
+def test_short_inner_loops_are_in_the_function_and_count_their_trips():
+    def windows(x):
+        total = 0.0
+        for i in range(len(x)):
+            for k in range(3):
+                total += x[i + k] if x[i] > 0 else 1
+        return total
+
+    x = np.append(np.ones(48), [0, 0])
+    jitted = check(windows, x, tier="compiled")
+    assert jitted.session(x).last_run.trips == 50 * 4
+    assert "--*budget" in jitted.session(x).explain(source=True)
+    for most in (101, 102, 199):
+        with pytest.raises(cudaep.Error, match="max_trips"):
+            jitted.session(x).run(None, {"x": x}, max_trips=most)
+        assert jitted.session(x).last_run.trips == most
+    with pytest.raises(cudaep.Error, match=r"trip 48 of .*trip 2 of .*index 50 is out of range"):
+        jitted(np.ones(50))
+    assert jitted.session(x).last_run.trips == 48 * 4 + 4
+
+
 def test_a_scalar_loop_is_a_function_in_every_unit_that_calls_it(monkeypatch):
     monkeypatch.setattr(units, "_UNIT_LENGTH", 100)
     program = translate(*request(relax, *SERIAL[relax]))
@@ -219,6 +240,18 @@ def test_a_collapsed_nest_waits_between_sweeps_and_counts_all_its_trips():
     session = check(smooth, *arguments, device="sim", tier="compiled").session(*arguments)
     assert session.last_run.trips == 3 * (1 + 30 * (1 + 30))
     assert session.explain().count("with a thread for each row") == 2
+
+
+def test_rows_that_each_follow_their_own_indices_get_no_vector_lanes():
+    def sort_rows(a):
+        a = a.copy()
+        for row in range(len(a)):
+            for i in range(1, a.shape[1]):
+                for j in range(int(a[row, i] * i), 0, -1):
+                    a[row, j], a[row, j - 1] = a[row, j - 1], a[row, j]
+        return a
+
+    assert "on a lane" not in planned(sort_rows, RANDOM((200, 50))).listing
 
 
 def test_trips_that_turn_out_to_meet_run_in_order():

@@ -121,7 +121,7 @@ class _Emitter:
         self._order = {scalar: k for k, scalar in enumerate(self._variables)}
         self._all_variables = self._liveness.mask(self._variables)
         self._points = self._scratch_size = 0
-        self._checks: list[s.Check] = []
+        self._checks: dict[s.Check, int] = {}
         self._reports: dict[int, s.WatchReport] = {}
         self._around: list[s.While] = []
         self._loops: list[str] = []
@@ -164,7 +164,7 @@ class _Emitter:
             preludes[0],
             sources,
             layout,
-            self._checks,
+            list(self._checks),
             entries,
             self._calls,
             self._loops,
@@ -356,8 +356,8 @@ class _Emitter:
         raise AssertionError(statement)
 
     def _fault(self, check: s.Check) -> Lines:
-        self._checks.append(check)
-        return self._stop(Stop.FAULT, len(self._checks) - 1, list(map(self._writer().dim, check.reported)))
+        number = self._checks.setdefault(check, len(self._checks))
+        return self._stop(Stop.FAULT, number, list(map(self._writer().dim, check.reported)))
 
     def _call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
         if isinstance(self._dialect, CudaDialect):
@@ -415,32 +415,38 @@ class _Emitter:
             start = self._pause("cycles < 0", Stop.CYCLES_USED, live)
         else:
             start = self._pause("budget == 0 || cycles < 0", Stop.BUDGET_USED, live)
-        if self._is_function(loop):
-            body = self._many_passes(loop)
-        else:
-            body = [*["budget--;"] * loop.makes_trips, *self._block(loop.body)]
+        body = self._passes(loop)
         lines = braced("for (;;)", [*test, *start, *body])
         lines += self._mark() if len(self._around) == 1 else []
         self._around.pop()
         return lines
 
-    def _is_function(self, loop: s.While) -> bool:
+    def _passes(self, loop: s.While) -> Lines:
+        """One pass of a loop, or many if it has a function of its own."""
         is_timed = any(x in self._timing for x in s.every(loop.body))
-        return not isinstance(self._dialect, CudaDialect) and not is_timed and scalar_loops.suits(loop)
+        may_call = not (isinstance(self._dialect, CudaDialect) or is_timed or loop.by_rows)
+        if (nested := scalar_loops.nested_trips(loop.body) if may_call else None) == 0:
+            return self._many_passes(loop, 0)
+        one = [*["budget--;"] * loop.makes_trips, *self._block(loop.body)]
+        if nested is None or not loop.makes_trips:
+            return one
+        # The budget's last few trips may end within a pass.
+        return [f"if (budget > {nested})", *self._many_passes(loop, nested), *braced("else", one)]
 
-    def _many_passes(self, loop: s.While) -> Lines:
-        """As many passes of a scalar loop as the launch has left. They are charged for afterwards."""
+    def _many_passes(self, loop: s.While, nested: int) -> Lines:
+        """As many passes of a scalar loop as the launch has left, if each has at most so many `nested` trips."""
         lasting = set(self._liveness.members(self._liveness.before(loop)))
         made = scalar_loops.define(loop, lasting, self._dialect, self._stretch.functions)
         self._function.has_scalar_loops = True
         trip, used = self._variables[loop.trip], made.parameters
-        shift = sum(int(self._price(self._stretch, x)) for x in s.every(loop.body)).bit_length()
-        most = [f"(cycles >> {shift}) + 1", *["budget"] * loop.makes_trips]
+        shift = (sum(int(self._price(self._stretch, x)) for x in s.every(loop.body)) * (1 + nested)).bit_length()
+        most = [f"(cycles >> {shift}) + 1", *[f"budget / {1 + nested}" if nested else "budget"] * loop.makes_trips]
         most += [] if loop.limit is None else [f"{self._writer().dim(loop.limit)} - first"]
         arguments = [
             *map(self._pointer, used.buffers),
             *(self._variables[x] for x in used.scalars),
             *(f"&{self._variables[x]}" for x in made.changed),
+            "&budget",
             "first + " + functools.reduce("minimum({}, {})".format, most),
         ]
         call = f"{made.name}({', '.join(arguments)});"

@@ -112,7 +112,7 @@ class _Pass:
             (target,), (value,) = statement.targets, statement.values
             if target.dtype != INT64 or self._assignments[target] > 1:
                 return facts
-            (atom,) = target.as_dim().symbols
+            atom = target.as_atom()
             # A long formula has a variable so that it is not spelled out.
             if value.op == "index" and not any(x.args for x in _atoms(value.data)):
                 return facts.with_value(atom, value.data)
@@ -126,7 +126,7 @@ class _Pass:
         if self._is_scalar and loop.limit is not None and loop.trips is not None and self._may_assume(loop.path or ""):
             inner = [*levels, _Level(loop, frozenset(s.assigned(loop.body)), done)]
             facts = self._assume_small(facts.plain(loop.limit), facts, inner)
-        self.block(loop.body, facts.in_loop(*loop.trip.as_dim().symbols, loop.limit), inner)
+        self.block(loop.body, facts.in_loop(loop.trip.as_atom(), loop.limit), inner)
         self._is_scalar = was_scalar
         done.append(loop)
 

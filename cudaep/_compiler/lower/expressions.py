@@ -41,6 +41,9 @@ class Variable:
             self.symbol = dims.symbol(*extremes(self.dtype), source=self)
         return self.symbol
 
+    def as_atom(self) -> dims.Atom:
+        return next(iter(self.as_dim().symbols))
+
 
 def variables_of(given: Iterable[Dim]) -> list[Variable]:
     """The variables that some dimensions are made of."""

@@ -30,9 +30,8 @@ def of_atom(atom: Atom) -> Sym:
 
 def comparisons(condition: Dim, holds: bool = True) -> Iterator[tuple[Dim, bool]]:
     """The conditions that all have their answers just if `condition` has the answer `holds`."""
-    if isinstance(condition, Sym) and condition.atom is None:
-        if isinstance(opposite := dims.negate(condition), Sym) and opposite.atom is not None:
-            condition, holds = opposite, not holds
+    if isinstance(opposite := dims.negate(condition), Sym) and opposite.atom is not None:
+        condition, holds = opposite, not holds
     atom = condition.atom if isinstance(condition, Sym) else None
     if atom and atom.op == ("minimum" if holds else "maximum") and all(map(_is_condition, atom.args)):
         for part in atom.args:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cudaep._dtypes import BOOL, INT64
+from cudaep._dtypes import INT64
 from cudaep._jit.control.iteration import item_of
 from cudaep._jit.control.writes import store, write
 from cudaep._jit.library import lists, operators

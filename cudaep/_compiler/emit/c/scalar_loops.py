@@ -20,14 +20,16 @@ from cudaep._compiler.lower.facts import comparisons, sides
 from cudaep._dtypes import BOOL, INT64
 from cudaep._primitives import Dim, dims
 
-
 _UNROLLED, _LONGEST_UNROLLED = 4, 32
+_MOST_NESTED_TRIPS = 256
+"""Loops inside the function make at most so many trips in one of its own."""
 
 
 class LoopFunction(NamedTuple):
-    """A loop's function. It takes the buffers, the scalars, the addresses of the `changed` ones, and the trip to end at.
+    """A loop's function, which gives 0, or else the number of the guard that has failed, counted from 1.
 
-    It gives 0, or the number of the guard that has failed, counted from 1.
+    It takes the buffers, the scalars, the addresses of the `changed` variables and of the budget, and the trip to end
+    at. The budget is for the trips of the loops inside.
     """
 
     name: str
@@ -36,27 +38,41 @@ class LoopFunction(NamedTuple):
     guards: list[s.Guard]
 
 
-def suits(loop: s.While) -> bool:
-    """Whether a loop has only scalar work. With no reservation in it, its buffers are all live, and so lie apart."""
-    return loop.by_rows is None and all(map(s.is_scalar, s.every(loop.body)))
+def nested_trips(block: s.Block) -> int | None:
+    """The most trips of the loops in a block, if those are few and it has only scalar work.
+
+    With no reservation in it, its buffers are all live, and so lie apart.
+    """
+    count = 0
+    for x in block:
+        inside = [nested_trips(inner) for inner in x.blocks]
+        if None in inside:
+            return None
+        most = max(filter(None, inside), default=0)
+        if isinstance(x, s.While) and x.makes_trips and isinstance(x.limit, int):
+            count += max(x.limit, 0) * (1 + most)
+        elif s.is_scalar(x):
+            count += most
+        else:
+            return None
+    return count if count <= _MOST_NESTED_TRIPS else None
 
 
 def define(loop: s.While, lasting: set[s.Resource], dialect: Dialect, functions: Functions) -> LoopFunction:
-    """The function of a loop that `suits`. The variables that are not `lasting` are its own."""
+    """The function of a loop whose body has `nested_trips`. The variables that are not `lasting` are its own."""
     guards = [x for x in s.every(loop.body) if isinstance(x, s.Guard)]
     lasting = lasting.union(loop.reads, *(variables_of(x.check.reported) for x in guards))
     assigned, used = list(dict.fromkeys(s.assigned(loop.body))), Parameters(dialect)
     changed = {x: f"c{k}" for k, x in enumerate(x for x in assigned if x in lasting)}
     names = {x: f"r{k}" for k, x in enumerate(assigned)}
-
-    emitter = _Emitter(names, used, guards)
     leave = [] if loop.going is None else [f"if (!{names[loop.going]}) break;"]
     body = [
         "int failed = 0;",
         *(f"{type_name(x.dtype)} {name} = {f'*{changed[x]}' if x in changed else 0};" for x, name in names.items()),
         *([f"#pragma GCC unroll {_UNROLLED}"] if _is_unrolled(loop) else []),
-        *braced("do", emitter.block(loop.body) + leave),
+        *braced("do", _Emitter(names, used, guards).block(loop.body) + leave),
         f"while ({names[loop.trip]} < end);",
+        *(["done:"] if guards else []),
         *(f"*{name} = {names[x]};" for x, name in changed.items()),
         "return failed;",
     ]
@@ -64,6 +80,7 @@ def define(loop: s.While, lasting: set[s.Resource], dialect: Dialect, functions:
         *used.pointers,
         *(f"{type_name(x.dtype)} {name}" for x, name in used.scalars.items()),
         *(f"{type_name(x.dtype)} *{name}" for x, name in changed.items()),
+        "long long *budget",
         "long long end",
     ]
     name = functions.define(lambda name: braced(f"INLINE int {name}({', '.join(parameters)})", body), "loop")
@@ -96,9 +113,18 @@ class _Emitter:
             case s.Stage():
                 return braced("", Nest(statement, writer).point())
             case s.Guard(check):
-                fault = [f"failed = {self._guards.index(statement) + 1};", "break;"]
+                fault = [f"failed = {self._guards.index(statement) + 1};", "goto done;"]
                 fault = braced(f"if (OPAQUE({' & '.join(taken)}))", fault) if taken else fault
                 return braced(f"if ({_fails(check.condition, writer)})", fault)
+            case s.While():
+                holds = writer.value(statement.condition)
+                body = [
+                    *braced("", [*writer.lines, f"if (!{holds}) break;"]),
+                    "--*budget;",
+                    *self.block(statement.body),
+                ]
+                unrolled = [f"#pragma GCC unroll {2 * _UNROLLED}"] if _is_unrolled(statement) else []
+                return [*unrolled, *braced(f"while ({self._names[statement.trip]} < {statement.limit})", body)]
         assert isinstance(statement, s.If)
         self._tests += 1
         test, condition = f"test{self._tests}", writer.value(statement.condition)
@@ -106,16 +132,17 @@ class _Emitter:
         if not (taken or _is_speculated(statement)):
             then, otherwise = map(self.block, statement.arms)
             return [*lines, *braced(f"if ({test})", then), *braced("else", otherwise)]
-        results, writer = [], self._writer()
+        results, writer = list[dict[Variable, str]](), self._writer()
         for (*work, last), side in zip(statement.arms, (test, f"!{test}"), strict=True):
             assert isinstance(last, s.Assign)
             lines += self.block(work, [*taken, side])
-            results.append(list(map(writer.value, last.values)))
-        chosen = [
-            f"{self._names[x]} = {f'CHOSEN({test}, {a}, {b})' if x.dtype == INT64 else f'{test} ? {a} : {b}'};"
-            for x, a, b in zip(last.targets, *results, strict=True)
-        ]
+            results.append(dict(zip(last.targets, map(writer.value, last.values), strict=True)))
+        chosen = [f"{self._names[x]} = {_select(x, test, a, results[1][x])};" for x, a in results[0].items()]
         return lines + braced("", writer.lines + chosen)
+
+
+def _select(target: Variable, test: str, a: str, b: str) -> str:
+    return f"CHOSEN({test}, {a}, {b})" if target.dtype == INT64 else f"{test} ? {a} : {b}"
 
 
 def _fails(condition: Dim, writer: ExpressionWriter) -> str:
@@ -136,4 +163,5 @@ def _is_speculated(branch: s.If) -> bool:
 def _is_unrolled(loop: s.While) -> bool:
     """Whether its jumps are much of a loop's time. One that selects waits for its results instead."""
     inside = list(s.every(loop.body))
-    return len(inside) <= _LONGEST_UNROLLED and not any(isinstance(x, s.If) and _is_speculated(x) for x in inside)
+    is_plain = not any(isinstance(x, s.While) or (isinstance(x, s.If) and _is_speculated(x)) for x in inside)
+    return is_plain and len(inside) <= _LONGEST_UNROLLED

@@ -59,7 +59,7 @@ def _nested(block: s.Block, inner: tuple[Trip, ...]) -> Iterator[tuple[s.Stateme
 
 
 def _trip(loop: s.While) -> Trip:
-    return Trip(*loop.trip.as_dim().symbols, None if loop.limit is None else loop.limit - 1)
+    return Trip(loop.trip.as_atom(), None if loop.limit is None else loop.limit - 1)
 
 
 def _size(step: Dim) -> Dim | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
-from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude
+from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude, variables_of, walk
 from cudaep._compiler.lower.rows import scalarising, tiling
 from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of, is_map
 from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, is_product, points_of, total
@@ -70,10 +70,14 @@ def _lanes_apart(block: s.Block, position: Variable, around: Body | None = None)
 
     Some loads are hoisted out of a loop that is `around` the block.
     """
-    (row,) = position.as_dim().symbols
+    row, own = position.as_atom(), _varying(block, position) - {position}
 
     def apart(x: s.Statement) -> list[Access]:
-        return [access for access in accesses_of(x) if dims.coefficient(access.offset, row) not in (0, 1)]
+        return [
+            access
+            for access in accesses_of(x)
+            if dims.coefficient(access.offset, row) not in (0, 1) or not own.isdisjoint(variables_of([access.offset]))
+        ]
 
     def hoisted(x: s.Statement) -> Dim:
         if around is None or (isinstance(x, s.Stage) and not scalarising.is_unrolled(x)):
@@ -82,6 +86,21 @@ def _lanes_apart(block: s.Block, position: Variable, around: Body | None = None)
 
     saved = min(_typical(block, hoisted), scalarising.MOST_HOISTED)
     return _CYCLES_PER_STRIDED_ACCESS * (_typical(block, lambda x: points_of(x) * len(apart(x))) - saved)
+
+
+def _varying(block: s.Block, position: Variable) -> set[s.Resource]:
+    """The variables and the buffers whose contents differ from row to row, roughly."""
+    varying: set[s.Resource] = {position}
+    known = 0
+    while len(varying) > known:
+        known = len(varying)
+        for x in (x for x in s.every(block) if not varying.isdisjoint(x.reads)):
+            if isinstance(x, s.Assign):
+                pairs = zip(x.targets, x.values, strict=True)
+                varying |= {target for target, value in pairs if not varying.isdisjoint(s.read_by(walk([value])))}
+            else:
+                varying |= set(s.assigned([x])) if isinstance(x, s.While) else x.writes
+    return varying
 
 
 def _bytes(counts: Mapping[Buffer, Dim]) -> int:

@@ -36,7 +36,8 @@ class Plan(NamedTuple):
         points, work = points_of(statement), costs.operations(statement)
         if self.worker == "lane":
             return points * work * -(-self.tile // LANES)
-        if self.worker == "thread" or not isinstance(statement, s.Parallel):
+        is_inline = not isinstance(statement, s.Parallel) or (self.worker == "core" and s.is_scalar(statement))
+        if self.worker == "thread" or is_inline:
             return points * work * (1 if self.worker == "core" else _CYCLES_PER_OPERATION)
         if self.worker == "block":
             return GPU.block_barrier + (points // self.threads + 1) * work * _CYCLES_PER_OPERATION
