@@ -25,6 +25,7 @@ from cudaep._jit.tensors.tensor import (
     complex_of,
     equal,
     is_nan,
+    one_for_zero,
     op,
     require,
     where,
@@ -70,7 +71,7 @@ def _complex_quotient(a: Tensor, b: Tensor) -> Tensor:
     is_flat = abs(b.real) >= abs(b.imag)
     major, minor = where(is_flat, b.real, b.imag), where(is_flat, b.imag, b.real)
     first, second = where(is_flat, a.real, a.imag), where(is_flat, a.imag, a.real)
-    ratio = minor / where(equal(major, 0), 1, major)
+    ratio = minor / one_for_zero(major)
     scale = major + minor * ratio
     imag = where(is_flat, second - first * ratio, first * ratio - second)
     return complex_of((first + second * ratio) / scale, imag / scale)
@@ -144,7 +145,7 @@ UFUNCS.update(
 @ufunc(np.sign)
 def sign(x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
-        size = where(equal(x, 0), 1, abs(x))
+        size = one_for_zero(abs(x))
         return by_parts(lambda part: part / size, x)
     return where(equal(x, 0), 0, op("Sign", x))  # NumPy's sign of -0 is +0.
 
@@ -223,7 +224,7 @@ def power(a: Tensor, b: Tensor) -> Tensor:
         return apply(np.sqrt, a) if n == 0.5 else 1 / _by_squaring(a, -int(n.real))
     if kind == "c":
         at_zero = where(equal(b, 0), 1, where(b.real > 0, cast(0, a.dtype), complex(math.nan, math.nan)))
-        result = apply(np.exp, b * apply(np.log, where(equal(a, 0), 1, a)))
+        result = apply(np.exp, b * apply(np.log, one_for_zero(a)))
         return where(equal(a, 0) | equal(b, 0), at_zero, result)
     if kind == "i" and (n is None or n < 0):
         lowest = op("ReduceMin", b, shape=(), keepdims=0) if b.ndim else b

@@ -19,7 +19,7 @@ from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import ALL, at, take
 from cudaep._jit.tensors.matrices import conjugate, product, swapped, total
 from cudaep._jit.tensors.shapes import Length, as_length
-from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, op, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, one_for_zero, op, tensor, where
 
 _MOST_UNROLLED = 6
 """The most rows of a matrix that gets straight-line code."""
@@ -71,11 +71,6 @@ def _size(x: Tensor) -> Tensor:
     return abs(x.real) + abs(x.imag) if x.dtype.kind == "c" else abs(x)
 
 
-def _divisor(pivot: Tensor) -> Tensor:
-    """A pivot of 0 has only zeros below it, which are to stay so."""
-    return where(equal(pivot, 0), 1, pivot)
-
-
 def _slices(x: Tensor, axis: int) -> list[Tensor]:
     return [take(x, k, x.ndim + axis) for k in range(x.shape[axis] or 0)]
 
@@ -105,7 +100,7 @@ def _eliminate_small(rows: Entries) -> Tensor:
                 mask = _like(is_larger, top[j])
                 top[j], row[j] = where(mask, row[j], top[j]), where(mask, top[j], row[j])
         for row in rows[k + 1 :]:
-            factor = row[k] / _divisor(top[k])
+            factor = row[k] / one_for_zero(top[k])  # A pivot of 0 has only zeros below it.
             row[k + 1 :] = [x - _like(factor, x) * y for x, y in zip(row[k + 1 :], top[k + 1 :], strict=True)]
     return is_odd
 
@@ -202,7 +197,7 @@ def _eliminate_large(a: Tensor) -> tuple[Tensor, Tensor]:
         pivot, best = _like(_chosen(column, best, -1), column), _like(best, column)
         swaps += total(cast(is_free & (positions < best), INT64), [-1])
         is_free &= ~equal(positions, best)
-        return _with_row(columns, k, column / _divisor(pivot)), _with_row(upper, k, row), is_free, swaps
+        return _with_row(columns, k, column / one_for_zero(pivot)), _with_row(upper, k, row), is_free, swaps
 
     def taken(rows: slice, columns: Tensor, upper: Tensor, *_: Tensor) -> Tensor:
         return product(swapped(at(columns, ..., rows, ALL)), at(upper, ..., rows, ALL))

@@ -13,7 +13,7 @@ from cudaep._jit.objects.conversion import as_constant, as_tensor
 from cudaep._jit.tensors import indexing, matrices, shapes
 from cudaep._jit.tensors.indexing import ALL, at
 from cudaep._jit.tensors.matrices import conjugate, product, squared_magnitude, total
-from cudaep._jit.tensors.tensor import Tensor, by_parts, cast, equal, minimum, op, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, apply, by_parts, cast, equal, minimum, one_for_zero, op, tensor, where
 from cudaep._jit.trace import Raised, Refusal
 
 _QRResult: Any = type(np.linalg.qr(np.empty((0, 0))))
@@ -30,13 +30,13 @@ def _reflection(column: Tensor, k: Any, positions: Tensor) -> tuple[Tensor, Tens
     column = where(positions < k, 0, column)
     # Scaled, its squares neither overflow nor vanish.
     most = op("ReduceMax", abs(column), shapes.integers([-1]), shape=(*column.shape[:-1], 1))
-    column = by_parts(lambda part: part / where(most > 0, most, 1), column)
+    column = by_parts(lambda part: part / one_for_zero(most), column)
     head, tail = shapes.unsqueeze(at(column, ..., k), [-1]), where(positions > k, column, 0)
     is_clear = equal(shapes.unsqueeze(total(abs(tail), [-1]), [-1]), 0) & equal(head, head.real)
     length = op("Sqrt", shapes.unsqueeze(total(squared_magnitude(column), [-1]), [-1]))
-    target = where(1 / head.real < 0, length, -length)  # The reciprocal tells -0.0 from 0.0.
+    target = where(apply(np.signbit, head.real), length, -length)
     vector = where(equal(positions, k), 1, tail / where(is_clear, 1, head - target))
-    return vector, where(is_clear, 0, (target - head) / target)
+    return vector, where(is_clear, 0, (target - head) / one_for_zero(target))
 
 
 @implements(np.linalg.qr)

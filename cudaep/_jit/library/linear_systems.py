@@ -73,27 +73,28 @@ def cholesky(a: Any, /, *, upper: Any = False) -> Tensor:
     return cast(elimination.cholesky(cast(x, working)), result)
 
 
+def _sign_and_factors(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A determinant's sign, and along a last axis the numbers whose product is its size."""
+    diagonal, is_odd = elimination.pivots(x)
+    signs = apply(np.sign, diagonal) if x.dtype.kind == "c" else where(diagonal < 0, -1.0, ~equal(diagonal, 0))
+    sign = prod(signs, -1)
+    return where(equal(sign, 0), 0, where(is_odd, -sign, sign)), abs(diagonal)
+
+
 @implements(np.linalg.det)
 def det(a: Any) -> Tensor:
+    """By logarithms, as in NumPy, since a running product could overflow where the whole does not."""
     working, result = types_for(x := _square(a))
-    if working.kind == "c":  # A running product could overflow where the whole does not.
-        sign, logarithm = slogdet(cast(x, working))
-        return cast(sign * op("Exp", logarithm), result)
-    diagonal, is_odd = elimination.pivots(cast(x, working))
-    return cast(_signed(prod(diagonal, -1), is_odd), result)
-
-
-def _signed(x: Tensor, is_odd: Tensor) -> Tensor:
-    return where(equal(x, 0), 0, where(is_odd, -x, x))
+    sign, factors = _sign_and_factors(cast(x, working))
+    factors = where(shapes.unsqueeze(equal(sign, 0), [-1]), 1, factors)
+    return cast(sign * op("Exp", total(op("Log", factors), [-1])), result)
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
     working, result = types_for(x := _square(a))
-    diagonal, is_odd = elimination.pivots(cast(x, working))
-    signs = apply(np.sign, diagonal) if working.kind == "c" else where(diagonal < 0, -1.0, ~equal(diagonal, 0))
-    logarithm = total(op("Log", abs(diagonal)), [-1])
-    return _SlogdetResult(cast(_signed(prod(signs, -1), is_odd), result), cast(logarithm, part_type(result)))
+    sign, factors = _sign_and_factors(cast(x, working))
+    return _SlogdetResult(cast(sign, result), cast(total(op("Log", factors), [-1]), part_type(result)))
 
 
 @implements(np.linalg.matrix_power, folds=False)
@@ -108,11 +109,11 @@ def matrix_power(a: Any, n: Any) -> Any:
         x = branch(n < 0, lambda: Buffer(inv(x)), lambda: Buffer(x)).read()
     else:
         require(n >= 0, "a negative power of a matrix of integers has another type; convert it with astype(float)")
-    power, square, rest = Buffer(unit), Buffer(x), Buffer(cast(abs(n), INT64))
+    power, square, rest = Buffer(where(equal(n & 1, 1), x, unit)), Buffer(x), Buffer(cast(abs(n), INT64) // 2)
 
     def step(_: Any) -> Tensor:
-        power.set(where(equal(rest.read() & 1, 1), matrices.product(power.read(), square.read()), power.read()))
         square.set(matrices.product(square.read(), square.read()))
+        power.set(where(equal(rest.read() & 1, 1), matrices.product(power.read(), square.read()), power.read()))
         rest.set(rest.read() // 2)
         return rest.read() > 0
 

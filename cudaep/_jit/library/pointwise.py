@@ -32,6 +32,7 @@ from cudaep._jit.tensors.tensor import (
     cast,
     equal,
     is_nan,
+    one_for_zero,
     python_number,
     result_type,
     tensor,
@@ -114,7 +115,7 @@ implements(np.fix)(lambda x: apply(np.trunc, as_tensor(x)))
 @implements(np.sinc)
 def sinc(x: Any) -> Tensor:
     turned = math.pi * as_tensor(x)
-    safe = where(equal(turned, 0), 1, turned)
+    safe = one_for_zero(turned)
     return where(equal(turned, 0), 1, apply(np.sin, safe) / safe)
 
 

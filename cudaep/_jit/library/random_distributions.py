@@ -18,7 +18,7 @@ from cudaep._jit.objects.conversion import as_constant, as_dtype, as_lengths, as
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, apply, cast, equal, op, python_number, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, apply, cast, equal, one_for_zero, op, python_number, tensor, where
 from cudaep._jit.trace import Raised
 
 Sizes = Sequence[Length]
@@ -193,7 +193,7 @@ def rayleigh(stream: Stream, sizes: Sizes, scale: Any = 1.0) -> Tensor:
 
 @distribution("weibull")
 def weibull(stream: Stream, sizes: Sizes, a: Tensor) -> Tensor:
-    return where(equal(a, 0), 0, exponentials(stream, sizes) ** (1 / not_negative(a, "a")))
+    return where(equal(a, 0), 0, exponentials(stream, sizes) ** (1 / one_for_zero(not_negative(a, "a"))))
 
 
 @distribution("pareto")
@@ -209,7 +209,7 @@ def standard_cauchy(stream: Stream, sizes: Sizes) -> Tensor:
 @distribution("geometric")
 def geometric(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
     require_all((p > 0) & (p <= 1), "ValueError: p <= 0, p > 1 or p is NaN")
-    failures = exponentials(stream, sizes) / -log1p(-p)
+    failures = where(p < 1, exponentials(stream, sizes), 0) / -log1p(-where(p < 1, p, 0.5))
     return where(failures < 2.0**63, cast(failures, INT64) + 1, 2**63 - 1)
 
 

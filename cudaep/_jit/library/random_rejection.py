@@ -1,10 +1,12 @@
 """Draws from the distributions that need a loop: gamma, Poisson, binomial, and those that are made of them.
 
 A loop goes on until every element has a number. It has a stream of its own, so that the draws after it need not wait.
+A proposal that is out of range or not wanted is judged by harmless numbers, or `check_finite` would stop there.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +36,19 @@ from cudaep._jit.objects.conversion import as_tensor
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import any_of, require_all
 from cudaep._jit.tensors.matrices import total
-from cudaep._jit.tensors.tensor import Tensor, cast, constant, equal, maximum, minimum, op, tensor, where
+from cudaep._jit.tensors.tensor import (
+    Tensor,
+    cast,
+    clamp,
+    constant,
+    equal,
+    maximum,
+    minimum,
+    one_for_zero,
+    op,
+    tensor,
+    where,
+)
 from cudaep._jit.trace import Raised
 
 _LEAST_REJECTED_MEAN = 10
@@ -77,14 +91,15 @@ def _gamma_parts(stream: Stream, sizes: Sizes, shape: Tensor) -> tuple[Tensor, T
         x = normals(own, sizes)
         t = c * x
         # This is 1 - v + log(v) for v = (1 + t) ** 3, without the cancellation that a large d would magnify.
-        excess = 3 * (log1p(t) - t) - t * t * (3 + t)
+        excess = 3 * (log1p(where(t > -1, t, 0)) - t) - t * t * (3 + t)
         return (1 + t) ** 3, (t > -1) & (log(own.inner_uniform(sizes)) < 0.5 * x * x + d * excess)
 
     is_finite = shape < math.inf
     x = d * where(is_finite, _first_accepted(stream, sizes, is_finite, propose), 1)
     if is_small.constant is not None and not is_small.constant.any():
         return x, cast(0, FLOAT64)
-    return x, where(is_small, log(stream.inner_uniform(sizes)) / abs(shape), 0)
+    y = where(is_small, log(stream.inner_uniform(sizes)) / one_for_zero(shape), 0)
+    return x, where(equal(shape, 0), -math.inf, y)
 
 
 def gammas(stream: Stream, sizes: Sizes, shape: Tensor) -> Tensor:
@@ -106,7 +121,9 @@ def gamma(stream: Stream, sizes: Sizes, shape: Tensor, scale: Any = 1.0) -> Tens
 @distribution("beta")
 def beta(stream: Stream, sizes: Sizes, a: Tensor, b: Tensor) -> Tensor:
     (x, y), (u, v) = _gamma_parts(stream, sizes, positive(a, "a")), _gamma_parts(stream, sizes, positive(b, "b"))
-    return x / (x + u * exp(v - y))
+    most = maximum(y, v)
+    x, u = x * exp(y - most), u * exp(v - most)
+    return x / (x + u)
 
 
 @distribution("chisquare")
@@ -138,7 +155,7 @@ def dirichlet(stream: Stream, alpha: Any, size: Any = None) -> Tensor:
 def _stirling_error(k: Tensor) -> Tensor:
     """`log(k!)` less `(k + 1/2) log(k + 1) - (k + 1) + log(2 pi) / 2`."""
     count, r = len(_STIRLING_ERRORS), 1 / (k + 1)
-    listed = indexing.take(constant(_STIRLING_ERRORS), minimum(maximum(cast(k, INT64), 0), count - 1), 0)
+    listed = indexing.take(constant(_STIRLING_ERRORS), clamp(cast(k, INT64), 0, count - 1), 0)
     return where(k < count, listed, (1 / 12 - (1 / 360 - (1 / 1260 - r * r / 1680) * r * r) * r * r) * r)
 
 
@@ -169,15 +186,30 @@ def poissons(stream: Stream, sizes: Sizes, mean: Tensor) -> Tensor:
     is_large = mean >= _LEAST_REJECTED_MEAN
 
     def propose(own: Stream) -> tuple[Tensor, Tensor]:
-        b = 0.931 + 2.53 * sqrt(mean)
+        large = maximum(mean, _LEAST_REJECTED_MEAN)
+        b = 0.931 + 2.53 * sqrt(large)
         a, u, v = -0.059 + 0.02483 * b, own.inner_uniform(sizes) - 0.5, own.inner_uniform(sizes)
         edge = 0.5 - abs(u)
-        k = op("Floor", (2 * a / edge + b) * u + mean + 0.43)
+        k = op("Floor", (2 * a / edge + b) * u + large + 0.43)
         height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
-        return k, (k >= 0) & (log(height) <= _log_poisson(k, mean))
+        return k, (k >= 0) & (log(height) <= _log_poisson(maximum(k, 0), large))
 
     small = _inverted(stream, sizes, where(is_large, 1, exp(-mean)), lambda k: where(is_large, 0, mean) / k)
     return cast(where(is_large, _first_accepted(stream, sizes, is_large, propose), small), INT64)
+
+
+def _binomial_proposal(sizes: Sizes, n: Tensor, p: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
+    def log_weight(k: Tensor) -> Tensor:
+        return _log_poisson(k, n * p) + _log_poisson(n - k, n * (1 - p))
+
+    deviation = sqrt(n * p * (1 - p))
+    b = 1.15 + 2.53 * deviation
+    a, u, v = -0.0873 + 0.0248 * b + 0.01 * p, stream.inner_uniform(sizes) - 0.5, stream.inner_uniform(sizes)
+    edge = 0.5 - abs(u)
+    k = op("Floor", (2 * a / edge + b) * u + n * p + 0.5)
+    height = v * (2.83 + 5.1 / b) * deviation / (a / (edge * edge) + b)
+    inside = clamp(k, 0, n)
+    return k, equal(k, inside) & (log(height) <= log_weight(inside) - log_weight(op("Floor", (n + 1) * p)))
 
 
 def binomials(stream: Stream, sizes: Sizes, trials: Tensor, chance: Tensor) -> Tensor:
@@ -185,18 +217,9 @@ def binomials(stream: Stream, sizes: Sizes, trials: Tensor, chance: Tensor) -> T
     n, p = cast(trials, FLOAT64), minimum(chance, 1 - chance)
     is_large = n * p >= _LEAST_REJECTED_MEAN
 
-    def log_weight(k: Tensor) -> Tensor:
-        return _log_poisson(k, n * p) + _log_poisson(n - k, n * (1 - p))
-
-    def propose(own: Stream) -> tuple[Tensor, Tensor]:
-        deviation = sqrt(n * p * (1 - p))
-        b = 1.15 + 2.53 * deviation
-        a, u, v = -0.0873 + 0.0248 * b + 0.01 * p, own.inner_uniform(sizes) - 0.5, own.inner_uniform(sizes)
-        edge = 0.5 - abs(u)
-        k = op("Floor", (2 * a / edge + b) * u + n * p + 0.5)
-        height = v * (2.83 + 5.1 / b) * deviation / (a / (edge * edge) + b)
-        return k, (k >= 0) & (k <= n) & (log(height) <= log_weight(k) - log_weight(op("Floor", (n + 1) * p)))
-
+    propose = functools.partial(
+        _binomial_proposal, sizes, where(is_large, n, 2 * _LEAST_REJECTED_MEAN), where(is_large, p, 0.5)
+    )
     none, odds = exp(n * log1p(-p)), where(is_large, 0, p / (1 - p))
     small = minimum(_inverted(stream, sizes, where(is_large, 1, none), lambda k: maximum(n + 1 - k, 0) * odds / k), n)
     count = cast(where(is_large, _first_accepted(stream, sizes, is_large, propose), small), INT64)
@@ -248,7 +271,7 @@ def multinomial(stream: Stream, n: Any, pvals: Any, size: Any = None) -> Tensor:
 
     def step(k: Any, counts: Tensor, left: Tensor, share: Tensor) -> tuple[Tensor, ...]:
         chance = indexing.at(chances, ..., k)
-        drawn = binomials(own, sizes, left, where(chance < share, chance / share, 1))
+        drawn = binomials(own, sizes, left, where(chance < share, chance / one_for_zero(share), 1))
         return indexing.assigned(counts, [..., k], drawn), left - drawn, share - chance
 
     first = shapes.full([*sizes, count], 0, INT64), shapes.broadcast_to(trials, sizes)

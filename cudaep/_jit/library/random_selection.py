@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.matrices import total
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, op, require, tensor
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, one_for_zero, op, require, tensor, where
 from cudaep._jit.trace import Raised, Refusal, current
 
 _MOST_COMPARED = 32
@@ -76,7 +77,10 @@ def choice(
         most = count if p is None else total(cast(p > 0, INT64), [0])
         require(tensor(taken) <= most, "ValueError: the sample is larger than the population, and replace is False")
         # Those that win a race of exponential waiting times are as if drawn one after another.
-        keys = stream.uniform([count]) if p is None else log(p) - log(exponentials(stream, [count]))
+        if p is None:
+            keys = stream.uniform([count])
+        else:
+            keys = where(p > 0, log(one_for_zero(p)), -math.inf) - log(exponentials(stream, [count]))
         chosen = shapes.reshape(_largest(keys, taken), sizes)
     if not items.ndim:
         return as_drawn(chosen, size)

@@ -7,13 +7,13 @@ from typing import Any
 from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.library import elimination
+from cudaep._jit.library.operands import one_of
 from cudaep._jit.library.random_distributions import as_parameter, normals, sizes_for, sqrt
 from cudaep._jit.library.random_streams import Stream, draws
-from cudaep._jit.objects.conversion import as_constant
 from cudaep._jit.tensors import indexing, matrices, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
-from cudaep._jit.tensors.tensor import Tensor, op, where
+from cudaep._jit.tensors.tensor import Tensor, one_for_zero, op, where
 from cudaep._jit.trace import Raised
 
 _NOISE = 2.0**-48
@@ -25,10 +25,10 @@ def _root(cov: Tensor) -> Tensor:
     variances = matrices.diagonal(cov)
 
     def step(k: Any, rest: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
-        shares = where(variances > 0, matrices.diagonal(rest) / variances, 0)
+        shares = where(variances > 0, matrices.diagonal(rest) / one_for_zero(variances), 0)
         best = op("ArgMax", shares, dtype=INT64, shape=(), keepdims=0)
-        row = take(rest, best, 0)
-        row = where(take(shares, best, 0) > _NOISE, row / sqrt(take(row, best, 0)), 0)
+        row, is_left = take(rest, best, 0), take(shares, best, 0) > _NOISE
+        row = where(is_left, row / sqrt(where(is_left, take(row, best, 0), 1)), 0)
         return rest - shapes.unsqueeze(row, [1]) * row, indexing.assigned(root, [k], row)
 
     return repeat(shapes.length(cov, 0), step, cov, shapes.full(shapes.lengths(cov), 0, FLOAT64))[1]
@@ -45,13 +45,9 @@ def multivariate_normal(
     *,
     method: Any = "svd",
 ) -> Tensor:
-    centre, matrix, method = as_parameter(mean), as_parameter(cov), as_constant(method, "the method")
-    if method not in ("svd", "eigh", "cholesky") or as_constant(check_valid, "check_valid") not in (
-        "warn",
-        "raise",
-        "ignore",
-    ):
-        raise Raised("ValueError: the method or check_valid is not one of NumPy's")
+    centre, matrix = as_parameter(mean), as_parameter(cov)
+    method = one_of(method, "the method", "svd", "eigh", "cholesky")
+    one_of(check_valid, "check_valid", "warn", "raise", "ignore")
     problem = f"ValueError: expected a vector and a square matrix of its length, found {centre} and {matrix}"
     if (centre.ndim, matrix.ndim) != (1, 2):
         raise Raised(problem)

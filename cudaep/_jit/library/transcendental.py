@@ -23,6 +23,7 @@ from cudaep._jit.tensors.tensor import (
     equal,
     maximum,
     minimum,
+    one_for_zero,
     op,
     where,
 )
@@ -110,7 +111,7 @@ def _complex_log(z: Tensor) -> Tensor:
 
 def _complex_sqrt(z: Tensor) -> Tensor:
     major = _sqrt(abs(z.real) / 2 + abs(z) / 2)
-    minor = abs(z.imag) / where(equal(major, 0), 1, 2 * major)
+    minor = abs(z.imag) / one_for_zero(2 * major)
     return complex_of(where(z.real < 0, minor, major), copysign(where(z.real < 0, major, minor), z.imag))
 
 

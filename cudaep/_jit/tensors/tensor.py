@@ -309,6 +309,11 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Tensor:
     return minimum(maximum(x, low), high)
 
 
+def one_for_zero(x: Tensor) -> Tensor:
+    """For a quotient or a logarithm that is not used where `x` is 0, and must not stop `check_finite` there."""
+    return where(equal(x, 0), 1, x)
+
+
 def minimum(a: Operand, b: Operand) -> Tensor:
     return apply(np.minimum, a, b)
 
