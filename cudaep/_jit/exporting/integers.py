@@ -6,9 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
+from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64, UINT64
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.exporting.operation import Operation, replaces
 from cudaep._jit.tensors import shapes
@@ -61,7 +59,7 @@ def _power(operation: Operation, base: Tensor, exponent: Tensor) -> Tensor | Non
         return None
     if exponent.constant is not None and not exponent.ndim and (number := int(exponent.constant)) > 0:
         return functools.reduce(lambda x, digit: x * x * base if digit == "1" else x * x, f"{number:b}"[1:], base)
-    exponent = cast(exponent, np.dtype(np.uint64))
+    exponent = cast(exponent, UINT64)
     highest = op("ReduceMax", cast(exponent, FLOAT64), shape=(), keepdims=0)
     digits = cast(op("Log", maximum(highest, 1)) / math.log(2) + 1.5, INT64)
 

@@ -38,7 +38,8 @@ class Operation:
     @property
     def dtype(self) -> DType:
         """The type that chooses its kernel."""
-        return self.inputs[self.op_type == "Where"].dtype  # type: ignore[no-any-return]
+        chosen: Tensor = self.inputs[self.op_type == "Where"]
+        return chosen.dtype
 
     def emit(self, *inputs: Tensor | ir.Value | None, **attributes: Any) -> tuple[Tensor, ...]:
         """The outputs of the same operator, with other first inputs and some other attributes."""

@@ -73,8 +73,14 @@ def unique(
 
 @implements(np.isin)
 def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False) -> Tensor:
-    x, table = as_tensor(element), in_order(*along(test_elements, None))[0]
-    return ((searchsorted(table, x, "right") > searchsorted(table, x)) & ~is_nan(x)) ^ truth(invert)
+    x, table = as_tensor(element), shapes.flatten(as_tensor(test_elements))
+    may_match = ~is_nan(x)
+    if {x.dtype.kind, table.dtype.kind} == {"i", "u"} and result_type(x, table).kind == "f":
+        # No type holds both, but what they can share has the same bits in int64.
+        x, table = cast(x, INT64), cast(table, INT64)
+        may_match = x >= 0
+    table = in_order(table, 0)[0]
+    return ((searchsorted(table, x, "right") > searchsorted(table, x)) & may_match) ^ truth(invert)
 
 
 def _tallied(count: Length, bins: Tensor, weights: Tensor) -> Tensor:
@@ -86,10 +92,8 @@ def _weights(weights: Any, x: Tensor) -> Tensor:
     """One for each element, flattened."""
     if weights is None:
         return cast(1, INT64)
-    w, problem = as_tensor(weights), "ValueError: the weights differ in shape from the array"
-    shapes.require_equal(w.ndim, x.ndim, problem)
-    for pair in zip(shapes.lengths(w), shapes.lengths(x), strict=True):
-        shapes.require_equal(*pair, problem)
+    w = as_tensor(weights)
+    shapes.require_shape(w, shapes.lengths(x), "ValueError: the weights differ in shape from the array")
     return shapes.flatten(w)
 
 
@@ -133,7 +137,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     found = searchsorted(edges, x, "right") - equal(x, take(edges, -1, 0))
     if range is not None and not as_tensor(bins).ndim:
         low, high = map(as_operand, unpacked(range, 2))
-        found = where((x >= low) & (x <= high), found, 0)
+        found = where(((x >= low) & (x <= high)) | equal(low, high), found, 0)
     counts = sliced(_tallied(shapes.as_length(shapes.length(edges, 0) + 1), found, _weights(weights, given)), 0, 1, -1)
     if as_constant(density, "density"):
         counts = counts / cast(sliced(edges, 0, 1, None) - sliced(edges, 0, -1), FLOAT64) / sum_(counts)

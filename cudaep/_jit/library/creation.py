@@ -154,8 +154,7 @@ for _kind in (np.finfo, np.iinfo):
 
 def _offsets(rows: Any, columns: Any) -> Tensor:
     """How far each element of a matrix is above the diagonal."""
-    height, width = as_index(rows), as_index(rows if columns is None else columns)
-    require((tensor(height) >= 0) & (width >= 0), "ValueError: negative dimensions are not allowed")
+    height, width = shapes.checked([as_index(rows), as_index(rows if columns is None else columns)])
     return shapes.arange(0, width) - shapes.unsqueeze(shapes.arange(0, height), [1])
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64
+from cudaep._jit.library.joining import padded
 from cudaep._jit.library.operands import as_axis, sliced
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor
@@ -32,16 +33,15 @@ def _fitted(x: Tensor, axis: int, n: int) -> Tensor:
     """With an axis cut, or padded with zeros, to a length."""
     if x.shape[axis] == n:
         return x
-    sizes = list(shapes.lengths(x := sliced(x, axis, n)))
-    sizes[axis] = n - sizes[axis]
-    x = x if sizes[axis] == 0 else shapes.concatenate([x, shapes.full(sizes, 0, x.dtype)], axis)
+    x = sliced(x, axis, n)
+    x = padded(x, axis, 0, n - shapes.length(x, axis))
     return replace(x, shape=(*x.shape[:axis], n, *x.shape[axis + 1 :]))
 
 
-def _norm(value: Any) -> str | None:
+def _norm(value: Any) -> Any:
     if (norm := as_constant(value, "norm")) not in _OPPOSITE_NORMS:
         raise Raised(f"ValueError: expected the norm 'backward', 'ortho' or 'forward', found {norm!r}")
-    return norm  # type: ignore[no-any-return]
+    return norm
 
 
 def _transform(is_inverse: bool, is_real: bool, a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Tensor:
@@ -138,7 +138,7 @@ implements(np.fft.rfftfreq)(functools.partial(_frequencies, True))
 def _shifted(is_inverse: bool, x: Any, axes: Any = None) -> Tensor:
     result, axes = as_tensor(x), as_constant(axes, "axes")
     for given in range(result.ndim) if axes is None else np.ravel(axes).tolist():
-        axis = shapes.normalize_axis(given, result.ndim)
+        axis = as_axis(given, result.ndim)
         n = tensor(shapes.length(result, axis))
         cut = n // 2 if is_inverse else (n + 1) // 2
         result = shapes.concatenate([sliced(result, axis, cut, None), sliced(result, axis, cut)], axis)

@@ -20,8 +20,7 @@ from cudaep._jit.library.registry import Implementation, Method, attribute, call
 from cudaep._jit.objects.arrays import Array, Buffer, overlapping
 from cudaep._jit.objects.conversion import Opaque, Range, as_constant, as_index, as_lengths, as_operand, as_tensor
 from cudaep._jit.tensors import indexing, shapes
-from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, require, result_type, tensor
+from cudaep._jit.tensors.tensor import Tensor, cast, result_type
 from cudaep._jit.trace import Raised, Refusal
 
 
@@ -41,15 +40,9 @@ def meshgrid(*xi: Any, sparse: Any = False, indexing: Any = "xy") -> tuple[Tenso
     return tuple(grid[k] for k in order)
 
 
-def _sizes(shape: Any) -> list[Length]:
-    for size in (sizes := as_lengths(shape)):
-        require(tensor(size) >= 0, "ValueError: negative dimensions are not allowed")
-    return sizes
-
-
 @implements(np.indices, folds=False)
 def indices(dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
-    grid = _grid([arange(size, dtype=dtype) for size in _sizes(dimensions)], sparse)
+    grid = _grid([arange(size, dtype=dtype) for size in shapes.checked(as_lengths(dimensions))], sparse)
     return tuple(grid) if as_constant(sparse, "sparse") else shapes.stack(grid)
 
 
@@ -69,7 +62,7 @@ implements(np.diag_indices, folds=False)(lambda n, ndim=2: (Buffer(arange(n)),) 
 
 @implements(np.ndindex, folds=False)
 def ndindex(*shape: Any) -> Any:
-    sizes = _sizes(shape[0] if len(shape) == 1 else shape)
+    sizes = shapes.checked(as_lengths(shape[0] if len(shape) == 1 else shape))
     return call(itertools.product, [Range(0, size, 1) for size in sizes], {})
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.library.linear_systems import types_for
+from cudaep._jit.library.operands import one_of
 from cudaep._jit.library.registry import implements
-from cudaep._jit.objects.conversion import as_constant, as_tensor
+from cudaep._jit.objects.conversion import as_tensor
 from cudaep._jit.tensors import indexing, matrices, shapes
 from cudaep._jit.tensors.indexing import ALL, at
 from cudaep._jit.tensors.matrices import conjugate, product, squared_magnitude, total
 from cudaep._jit.tensors.tensor import Tensor, apply, by_parts, cast, equal, minimum, one_for_zero, op, tensor, where
-from cudaep._jit.trace import Raised, Refusal
+from cudaep._jit.trace import Raised
 
 _QRResult: Any = type(np.linalg.qr(np.empty((0, 0))))
 
@@ -41,9 +42,7 @@ def _reflection(column: Tensor, k: Any, positions: Tensor) -> tuple[Tensor, Tens
 
 @implements(np.linalg.qr)
 def qr(a: Any, mode: Any = "reduced") -> Any:
-    x, mode = as_tensor(a), as_constant(mode, "the mode")
-    if mode not in ("reduced", "complete", "r"):
-        raise Refusal(f"jit does not know the mode {mode!r} of qr; use 'reduced', 'complete' or 'r'")
+    x, mode = as_tensor(a), one_of(mode, "the mode", "reduced", "complete", "r")
     if x.ndim < 2:
         raise Raised(f"LinAlgError: expected matrices, found {x}")
     (working, result), (*batch, rows, columns) = types_for(x), shapes.lengths(x)

@@ -18,7 +18,7 @@ from cudaep._jit.library.registry import NUMERIC, implements, method
 from cudaep._jit.library.sorting import argsort, searchsorted
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.containers import Column, Columns, List, of_vector
-from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_tensor, joined
+from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_operand, as_tensor, joined
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
@@ -35,6 +35,7 @@ from cudaep._jit.tensors.tensor import (
     op,
     python_number,
     require,
+    result_type,
     tensor,
     where,
 )
@@ -72,7 +73,7 @@ def _typed(x: Tensor, dtype: Any) -> Tensor:
 
 @implements(np.stack)
 def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
-    axis = as_constant(axis, "the axis")
+    axis = as_constant(as_index(axis), "the axis")
     if isinstance(arrays, Array):
         require(tensor(items_of(arrays).length) > 0, _NOTHING)
     if _is_grown(arrays) or isinstance(arrays, Array):
@@ -89,10 +90,11 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Tensor:
             raise Refusal("jit cannot flatten the arrays of a list that grows; append them with .ravel()")
         whole = joined(column, axis or 0, is_new_axis=False)
         return _typed(shapes.flatten(whole) if axis is None else whole, dtype)
-    tensors = _tensors(arrays)
-    return _typed(
-        shapes.concatenate(tensors if axis is not None else list(map(shapes.flatten, tensors)), axis or 0), dtype
-    )
+    if not (operands := [as_operand(x) for x in unpacked(arrays)]):
+        raise Raised(_NOTHING)
+    # Python's numbers can be joined only without an axis, and then take the arrays' type.
+    tensors = [cast(x, result_type(*operands)) if dtype is None else _typed(as_tensor(x), dtype) for x in operands]
+    return shapes.concatenate(tensors if axis is not None else list(map(shapes.flatten, tensors)), axis or 0)
 
 
 def _stacked(rank: int, axis: int, is_by_columns: bool, tup: Any, *, dtype: Any = None) -> Tensor:
@@ -120,7 +122,7 @@ hstack = implements(np.hstack)(functools.partial(_stacked, 1, 1, False))
 implements(np.vstack)(functools.partial(_stacked, 2, 0, False))
 implements(np.dstack)(functools.partial(_stacked, 3, 2, False))
 column_stack = implements(np.column_stack)(functools.partial(_stacked, 2, 1, True))
-implements(np.append)(lambda arr, values, axis=None: concatenate((arr, values), axis))
+implements(np.append)(lambda arr, values, axis=None: concatenate((as_tensor(arr), as_tensor(values)), axis))
 
 
 def _positions_in(index: Tensor, count: Length, last: Length) -> Tensor:

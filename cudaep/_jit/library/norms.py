@@ -10,11 +10,10 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT64
 from cudaep._jit.control.flow import branch
-from cudaep._jit.library.operands import as_axes
+from cudaep._jit.library.operands import as_axes, kept
 from cudaep._jit.library.reductions import max_, min_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_constant, as_tensor, as_value
-from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.matrices import squared_magnitude, total
 from cudaep._jit.tensors.tensor import Tensor, cast, equal, op
 from cudaep._jit.trace import Raised, Refusal
@@ -73,24 +72,20 @@ def _order(value: Any) -> Any:
     return value if is_varying else as_constant(value, "the order of a norm")
 
 
-def _kept(result: Tensor, axes: Sequence[int], keepdims: Any) -> Tensor:
-    return shapes.unsqueeze(result, axes) if as_constant(keepdims, "keepdims") else result
-
-
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Tensor:
     (x, axes), order = _operands(x, axis), _order(ord)
     if len(axes) == 1 or (order is None and axis is None):
-        return _kept(_of_vectors(x, order, axes), axes, keepdims)
+        return kept(_of_vectors(x, order, axes), axes, keepdims)
     if len(axes) != 2:
         raise Raised("ValueError: a norm is over one axis or over two")
-    return _kept(_of_matrices(x, order, *axes), axes, keepdims)
+    return kept(_of_matrices(x, order, *axes), axes, keepdims)
 
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Tensor:
     x, axes = _operands(x, axis)
-    return _kept(_of_vectors(x, _order(ord), axes), axes, keepdims)
+    return kept(_of_vectors(x, _order(ord), axes), axes, keepdims)
 
 
 implements(np.linalg.matrix_norm)(lambda x, /, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))

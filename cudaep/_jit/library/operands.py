@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,11 @@ def one_of(value: Any, what: str, *choices: Any) -> Any:
 def sliced(x: Tensor, axis: int, *bounds: Length | None) -> Tensor:
     """As `x[start:stop:step]` on one axis."""
     return at(x, *[ALL] * axis, slice(*bounds))
+
+
+def kept(result: Tensor, axes: Sequence[int], keepdims: Any) -> Tensor:
+    """A reduction's result, with a length of 1 for each reduced axis if `keepdims` asks for that."""
+    return shapes.unsqueeze(result, axes) if as_constant(keepdims, "keepdims") else result
 
 
 def count_from(x: Operand) -> Length:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
-from cudaep._jit.library.random_streams import UINT64, Generator, RandomState, Stream, draws, shifted
+from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from cudaep._jit.library.random_streams import Generator, RandomState, Stream, draws
 from cudaep._jit.library.registry import into
+from cudaep._jit.library.transcendental import exp, log, log1p, sqrt
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_lengths, as_operand, as_tensor
 from cudaep._jit.tensors import shapes
@@ -25,22 +26,6 @@ Sizes = Sequence[Length]
 Sampler = Callable[..., Tensor]
 
 
-def log(x: Tensor) -> Tensor:
-    return op("Log", x)
-
-
-def exp(x: Tensor) -> Tensor:
-    return op("Exp", x)
-
-
-def log1p(x: Tensor) -> Tensor:
-    return apply(np.log1p, x)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    return op("Sqrt", x)
-
-
 def as_parameter(value: Any) -> Tensor:
     if (x := as_tensor(value)).dtype.kind == "c":
         raise Raised("TypeError: a distribution's parameters cannot be complex")
@@ -51,8 +36,7 @@ def sizes_for(size: Any, *parameters: Tensor) -> Sizes:
     """The shape of a draw: its `size`, to which the parameters must broadcast, or else theirs."""
     if size is None:
         return shapes.lengths(shapes.broadcast(*parameters)[0]) if parameters else ()
-    sizes = as_lengths(size)
-    shapes.full(sizes, 0, INT64)
+    sizes = shapes.checked(as_lengths(size))
     for x in parameters:
         if x.ndim:
             shapes.broadcast_to(x, sizes)
@@ -84,14 +68,14 @@ def distribution(name: str) -> Callable[[Sampler], Sampler]:
     return register
 
 
-def not_negative(x: Any, name: str) -> Tensor:
+def not_negative(x: Tensor, name: str) -> Tensor:
     require_all(~(x < 0), f"ValueError: {name} < 0")
-    return x  # type: ignore[no-any-return]
+    return x
 
 
-def positive(x: Any, name: str) -> Tensor:
+def positive(x: Tensor, name: str) -> Tensor:
     require_all(~(x <= 0), f"ValueError: {name} <= 0")
-    return x  # type: ignore[no-any-return]
+    return x
 
 
 def standard_draw(sampler: Sampler, size: Any, dtype: Any, out: Any, *parameters: Tensor) -> Any:
@@ -102,12 +86,9 @@ def standard_draw(sampler: Sampler, size: Any, dtype: Any, out: Any, *parameters
         return as_drawn(sampler(sizes_for(size, *parameters), dtype), size)
     if (old := as_tensor(out)).dtype != dtype:
         raise Raised(f"TypeError: expected `out` as {dtype}, found {old}")
-    sizes, problem = sizes_for(shapes.lengths(old), *parameters), "ValueError: size must match out.shape"
     if size is not None:
-        shapes.require_equal(len(wanted := as_lengths(size)), old.ndim, problem)
-        for a, b in zip(wanted, sizes, strict=True):
-            shapes.require_equal(a, b, problem)
-    return into(out, sampler(sizes, dtype))
+        shapes.require_shape(old, as_lengths(size), "ValueError: size must match out.shape")
+    return into(out, sampler(sizes_for(shapes.lengths(old), *parameters), dtype))
 
 
 def normals(stream: Stream, sizes: Sizes, dtype: DType = FLOAT64) -> Tensor:
@@ -215,9 +196,9 @@ def geometric(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
 
 def _high_word(a: Tensor, b: Tensor) -> Tensor:
     """The upper half of the 128-bit product of two uint64."""
-    (a_high, a_low), (b_high, b_low) = ((shifted(x, 32), x & 0xFFFFFFFF) for x in (a, b))
-    middle = a_high * b_low + shifted(a_low * b_low, 32)
-    return a_high * b_high + shifted(middle, 32) + shifted(a_low * b_high + (middle & 0xFFFFFFFF), 32)
+    (a_high, a_low), (b_high, b_low) = ((x >> 32, x & 0xFFFFFFFF) for x in (a, b))
+    middle = a_high * b_low + ((a_low * b_low) >> 32)
+    return a_high * b_high + (middle >> 32) + ((a_low * b_high + (middle & 0xFFFFFFFF)) >> 32)
 
 
 def up_to(stream: Stream, sizes: Sizes, last: Tensor, is_narrow: bool = False) -> Tensor:
@@ -227,7 +208,7 @@ def up_to(stream: Stream, sizes: Sizes, last: Tensor, is_narrow: bool = False) -
     """
     count, words = last + 1, stream.words(sizes)
     if is_narrow or (last.constant is not None and (last.constant < 2**32).all()):
-        return shifted(shifted(words, 32) * count + shifted((words & 0xFFFFFFFF) * count, 32), 32)
+        return ((words >> 32) * count + (((words & 0xFFFFFFFF) * count) >> 32)) >> 32
     lower = _high_word(stream.words(sizes), count)
     # A count of 2**64 has wrapped around to 0.
     return _high_word(words, count) + (words * count + lower < lower) + words * equal(count, 0)

@@ -20,17 +20,14 @@ from cudaep._jit.library.random_distributions import (
     as_drawn,
     as_parameter,
     distribution,
-    exp,
-    log,
-    log1p,
     normals,
     not_negative,
     positive,
     sizes_for,
-    sqrt,
     standard_draw,
 )
 from cudaep._jit.library.random_streams import Stream, draws
+from cudaep._jit.library.transcendental import exp, log, log1p, sqrt
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_tensor
 from cudaep._jit.tensors import indexing, shapes

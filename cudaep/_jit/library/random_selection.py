@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT64, INT64
+from cudaep._dtypes import FLOAT64, INT64, UINT64
 from cudaep._jit.control.writes import store
 from cudaep._jit.library.operands import as_axis
-from cudaep._jit.library.random_distributions import Sizes, as_drawn, as_parameter, exponentials, log, sizes_for, up_to
-from cudaep._jit.library.random_streams import UINT64, Stream, draws
+from cudaep._jit.library.random_distributions import Sizes, as_drawn, as_parameter, exponentials, sizes_for, up_to
+from cudaep._jit.library.random_streams import Stream, draws
+from cudaep._jit.library.reductions import cumsum
 from cudaep._jit.library.registry import into
-from cudaep._jit.library.sorting import searchsorted
+from cudaep._jit.library.sorting import argsort, in_order, searchsorted, take_along_axis
+from cudaep._jit.library.transcendental import log
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_tensor, describe
 from cudaep._jit.objects.unions import definite
@@ -22,28 +24,20 @@ from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.matrices import total
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, one_for_zero, op, require, tensor, where
-from cudaep._jit.trace import Raised, Refusal, current
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, maximum, one_for_zero, require, tensor, where
+from cudaep._jit.trace import Raised, Refusal
 
 _MOST_COMPARED = 32
 """With up to so many weights, it costs less to compare a number with each of their sums than to bisect."""
 
 
-def _largest(keys: Tensor, count: Length, axis: int = 0) -> Tensor:
-    """The positions of the largest keys along an axis, in their order."""
-    if shapes.known(count) == 0:  # ONNX's checker refuses such a TopK.
-        return shapes.full([*shapes.lengths(keys)[:axis], 0, *shapes.lengths(keys)[axis + 1 :]], 0, INT64)
-    node = current().builder.node("TopK", [keys.value, shapes.vector([count])], 2, axis=axis)
-    return Tensor(INT64, (*keys.shape[:axis], shapes.known(count), *keys.shape[axis + 1 :]), (node.outputs[1],))
-
-
 def _order(stream: Stream, count: Length) -> Tensor:
-    return _largest(stream.uniform([count]), count)
+    return argsort(stream.uniform([count]))
 
 
 def _weighted(stream: Stream, sizes: Sizes, p: Tensor) -> Tensor:
     """Positions in `p`, each with its probability."""
-    sums, count = op("CumSum", p, current().builder.integers(0)), shapes.length(p, 0)
+    sums, count = cumsum(p), shapes.length(p, 0)
     target = stream.uniform(sizes) * take(sums, -1, 0)
     if not sizes or (isinstance(count, int) and count <= _MOST_COMPARED):
         return total(cast(sums <= shapes.unsqueeze(target, [-1]), INT64), [-1])
@@ -80,8 +74,8 @@ def choice(
         if p is None:
             keys = stream.uniform([count])
         else:
-            keys = where(p > 0, log(one_for_zero(p)), -math.inf) - log(exponentials(stream, [count]))
-        chosen = shapes.reshape(_largest(keys, taken), sizes)
+            keys = log(exponentials(stream, [count])) - where(p > 0, log(one_for_zero(p)), -math.inf)
+        chosen = shapes.reshape(in_order(keys, 0, taken)[1], sizes)
     if not items.ndim:
         return as_drawn(chosen, size)
     return take(items, chosen, axis) if size is None else Buffer(take(items, chosen, axis))
@@ -109,7 +103,5 @@ def permuted(stream: Stream, x: Any, *, axis: Any = None, out: Any = None) -> An
     if axis is None:
         result = shapes.reshape(permutation(stream, shapes.flatten(items)), shapes.lengths(items))
     else:
-        axis = shapes.normalize_axis(axis, items.ndim)
-        order = _largest(stream.uniform(shapes.lengths(items)), shapes.length(items, axis), axis)
-        result = shapes.moved("GatherElements", items, order.value, shape=items.shape, axis=axis)
+        result = take_along_axis(items, argsort(stream.uniform(shapes.lengths(items)), axis), axis)
     return result if out is None else into(out, result)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT64, INT32, INT64, DType
+from cudaep._dtypes import FLOAT64, INT32, INT64, UINT64, DType
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.writes import write
 from cudaep._jit.library.registry import implements, method
@@ -25,23 +25,18 @@ from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, op
+from cudaep._jit.tensors.tensor import Tensor, cast
 from cudaep._jit.trace import Raised, current
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-UINT64 = np.dtype(np.uint64)
 _STEP = 0x9E3779B97F4A7C15
 
 
-def shifted(words: Tensor, bits: int) -> Tensor:
-    return op("BitShift", words, cast(bits, UINT64), direction="RIGHT")
-
-
 def _hashed(x: Tensor) -> Tensor:
-    x = (x ^ shifted(x, 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ shifted(x, 27)) * 0x94D049BB133111EB
-    return x ^ shifted(x, 31)
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
 
 
 def _fraction(x: Tensor, bits: int, dtype: DType) -> Tensor:
@@ -49,7 +44,7 @@ def _fraction(x: Tensor, bits: int, dtype: DType) -> Tensor:
     if bits < 32 or not x.ndim:
         return cast(cast(x, INT32 if bits < 32 else INT64), dtype) * 2.0**-bits
     # Before AVX-512, x86 converts vectors of int32 alone.
-    return _fraction(shifted(x, 31), bits - 31, dtype) + cast(cast(x & (2**31 - 1), INT32), dtype) * 2.0**-bits
+    return _fraction(x >> 31, bits - 31, dtype) + cast(cast(x & (2**31 - 1), INT32), dtype) * 2.0**-bits
 
 
 class Stream(Object):
@@ -66,11 +61,11 @@ class Stream(Object):
     def uniform(self, sizes: Sequence[Length], dtype: DType = FLOAT64) -> Tensor:
         """Numbers from 0 up to, but without, 1."""
         bits = np.finfo(dtype).nmant + 1
-        return _fraction(shifted(self.words(sizes), 64 - bits), bits, dtype)
+        return _fraction(self.words(sizes) >> (64 - bits), bits, dtype)
 
     def inner_uniform(self, sizes: Sequence[Length]) -> Tensor:
         """Numbers between 0 and 1 that are neither, so that they and their complements have logarithms."""
-        return _fraction(shifted(self.words(sizes), 11) | 1, 53, FLOAT64)
+        return _fraction((self.words(sizes) >> 11) | 1, 53, FLOAT64)
 
 
 class Generator(Stream):
@@ -103,7 +98,8 @@ def first_state(seed: Tensor, earlier: Tensor | int = 0) -> Tensor:
 def _hidden(source: type, name: str) -> Stream:
     """The one stream of a function for a source that the function does not name."""
     outside, found = current().outside, source()
-    return outside.read(outside.root, source, lambda _: found, name)  # type: ignore[no-any-return]
+    stream: Stream = outside.read(outside.root, source, lambda _: found, name)
+    return stream
 
 
 def _state_for(seed: Any) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 from cudaep._dtypes import BOOL, INT32
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.writes import store
-from cudaep._jit.library.operands import along, as_axes, as_target, count_from
+from cudaep._jit.library.operands import along, as_axes, as_target, count_from, kept
 from cudaep._jit.library.registry import call_ufunc, implements, method
 from cudaep._jit.library.subscripts import _given
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_operand, as_tensor
@@ -50,7 +50,7 @@ def axes_of(x: Tensor, axis: Any) -> list[int]:
     return [] if not x.ndim and as_constant(axis, "the axis") in (0, -1) else sorted(as_axes(axis, x.ndim))
 
 
-def reduce(op_type: str, x: Tensor, axes: list[int], keepdims: Any = False) -> Tensor:
+def _by_operator(op_type: str, x: Tensor, axes: list[int], keepdims: Any = False) -> Tensor:
     """The result of one of ONNX's reductions."""
     if not axes:
         return x
@@ -108,7 +108,7 @@ def reduced(
         first, rows = take(rows, 0, 0), at(rows, slice(1, None))
     first = shapes.broadcast_to(first, shapes.lengths(rows)[1:])
     result = stepped(shapes.length(rows, 0), lambda k, total: apply(function, total, take(rows, k, 0)), first)
-    return shapes.unsqueeze(result, axes) if as_constant(keepdims, "keepdims") else result
+    return kept(result, axes, keepdims)
 
 
 def mask_for(chosen: Any, x: Tensor) -> Tensor:
@@ -121,11 +121,11 @@ def mask_for(chosen: Any, x: Tensor) -> Tensor:
 def _at_once(function: np.ufunc, x: Tensor, axes: list[int], keepdims: Any) -> Tensor | None:
     """A ufunc's reduction, if ONNX has an operator for it."""
     if x.dtype == BOOL and function in (np.logical_or, np.bitwise_or, np.add, np.maximum):
-        return reduce("ReduceMax", cast(x, INT32), axes, keepdims) > 0
+        return _by_operator("ReduceMax", cast(x, INT32), axes, keepdims) > 0
     if x.dtype == BOOL and function in (np.logical_and, np.bitwise_and, np.multiply, np.minimum):
-        return reduce("ReduceMin", cast(x, INT32), axes, keepdims) > 0
+        return _by_operator("ReduceMin", cast(x, INT32), axes, keepdims) > 0
     if function is np.add or (function in _REDUCTIONS and x.dtype.kind != "c"):
-        return by_parts(lambda part: reduce(_REDUCTIONS[function], part, axes, keepdims), x)
+        return by_parts(lambda part: _by_operator(_REDUCTIONS[function], part, axes, keepdims), x)
     return None
 
 

@@ -126,7 +126,7 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
     if isinstance(function, type) and issubclass(function, np.number | np.bool_) and len(arguments) == 1:
         x = as_tensor(arguments[0], as_dtype(function))
         return call(np.asarray, [arguments[0], function], {}) if x.ndim else x
-    refusal = Refusal(f"jit does not know {name}; call it outside the function, or write it in what docs/jit.md lists")
+    refusal = Refusal(f"jit does not know {name}; call it outside the function, or see docs/jit-functions.md")
     if _is_pure(function):
         try:
             as_constant((*arguments, *keywords.values()), "")
@@ -184,8 +184,8 @@ def _call(name: str, implementation: Implementation, arguments: Sequence[Any], k
     signature = _signature(implementation.function)
     if "out" in keywords and "out" not in signature.parameters:
         rest = {key: x for key, x in keywords.items() if key != "out"}
-        result = _call(name, implementation, arguments, rest)
-        return result if keywords["out"] is None else into(keywords["out"], as_tensor(result), may_broadcast=False)
+        result, out = _call(name, implementation, arguments, rest), keywords["out"]
+        return result if out is None else _into_whole(out, as_tensor(result), "dtype" in signature.parameters)
     if implementation.original and (folded := _folded(implementation.original, arguments, keywords, MOST_FOLDED)):
         return folded[0]
     try:
@@ -193,7 +193,21 @@ def _call(name: str, implementation: Implementation, arguments: Sequence[Any], k
     except TypeError as error:
         listed = ", ".join(str(x.replace(annotation=x.empty)) for x in signature.parameters.values())
         raise Refusal(f"{name}: {error}; jit takes ({listed})") from None
-    return as_value(implementation.function(*arguments, **keywords), _are_c_ordered([*arguments, *keywords.values()]))
+    try:
+        result = implementation.function(*arguments, **keywords)
+    except (TypeError, ValueError) as error:
+        # Options such as `axes` are Python's own objects by now, and may be of any class.
+        raise Refusal(f"{name} cannot take these arguments ({error}); check their types and shapes") from error
+    return as_value(result, _are_c_ordered([*arguments, *keywords.values()]))
+
+
+def _into_whole(out: Any, result: Tensor, chooses_type: bool) -> Array:
+    """As `into`, for a function that is no ufunc. It does not broadcast its result."""
+    old = as_tensor(out)
+    if chooses_type and not np.can_cast(old.dtype, result.dtype):
+        raise Refusal(f"NumPy may compute in the {old.dtype} of `out`; convert the operands, or assign to out[...]")
+    shapes.require_shape(result, shapes.lengths(old), f"ValueError: cannot write {result} to {old}")
+    return into(out, result)
 
 
 def _are_c_ordered(arguments: Sequence[Any]) -> bool:
@@ -222,15 +236,13 @@ def call_ufunc(function: np.ufunc, arguments: Sequence[Any], keywords: dict[str,
     return into(out, results[0], chosen)
 
 
-def into(out: Any, result: Tensor, chosen: Any = True, may_broadcast: bool = True) -> Array:
+def into(out: Any, result: Tensor, chosen: Any = True) -> Array:
     """An array, after a ufunc has written its result to the `chosen` elements."""
     if not isinstance(out := definite(out), Array):
         raise Raised(f"TypeError: expected an array to write to, found {describe(out)}")
     old = out.read()
     if not np.can_cast(result.dtype, old.dtype, "same_kind"):
         raise Raised(f"UFuncTypeError: cannot cast the result from {result.dtype} to {old.dtype} in place")
-    if not may_broadcast:
-        shapes.require_equal(shapes.size(result), shapes.size(old), f"ValueError: cannot write {result} to {old}")
     result = cast(result, old.dtype)
     store(out, shapes.broadcast_to(result if chosen is True else where(chosen, result, old), shapes.lengths(old)))
     return out

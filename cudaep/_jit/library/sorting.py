@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.iteration import Items, Iterator, item_of, unpacked
 from cudaep._jit.library import lists
-from cudaep._jit.library.operands import along, as_axis, as_vector, one_of, sliced
+from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, kept, one_of, sliced
 from cudaep._jit.library.reductions import any_
 from cudaep._jit.library.registry import call, implements, method
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.containers import Columns, List, leaves, mapped, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_tensor
 from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, is_nan, op, require, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, is_nan, op, require, tensor, where
 from cudaep._jit.trace import Raised, current
 
 
@@ -29,13 +31,15 @@ def _as_numbers(x: Tensor) -> Tensor:
     return cast(x, INT32) if x.dtype == BOOL else x
 
 
-def in_order(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The elements in rising order, and where they were. Equal ones keep their order, and NaN comes last."""
-    if x.shape[axis] == 0:  # TopK takes no count of 0.
-        return x, cast(x, INT64)
-    inputs = [_as_numbers(x).value, shapes.vector([shapes.length(x, axis)])]
-    values, positions = current().builder.node("TopK", inputs, 2, axis=axis, largest=0).outputs
-    return cast(Tensor(_as_numbers(x).dtype, x.shape, (values,)), x.dtype), Tensor(INT64, x.shape, (positions,))
+def in_order(x: Tensor, axis: int, count: Length | None = None) -> tuple[Tensor, Tensor]:
+    """The elements in rising order, or the first `count`, and where they were. It is stable, and NaN comes last."""
+    count = shapes.length(x, axis) if count is None else count
+    if shapes.known(count) == 0:  # TopK takes no count of 0.
+        return (nothing := sliced(x, axis, 0)), cast(nothing, INT64)
+    numbers, shape = _as_numbers(x), (*x.shape[:axis], shapes.known(count), *x.shape[axis + 1 :])
+    node = current().builder.node("TopK", [numbers.value, shapes.vector([count])], 2, axis=axis, largest=0)
+    values, positions = node.outputs
+    return cast(Tensor(numbers.dtype, shape, (values,)), x.dtype), Tensor(INT64, shape, (positions,))
 
 
 @implements(np.sort)
@@ -48,8 +52,14 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     return in_order(*along(a, axis))[1]
 
 
-implements(np.partition, folds=False)(lambda a, kth, axis=-1: sort(a, axis))
-implements(np.argpartition, method="argpartition", folds=False)(lambda a, kth, axis=-1: argsort(a, axis))
+def _partition(ordered: Callable[[Any, Any], Tensor], a: Any, kth: Any, axis: Any = -1) -> Tensor:
+    count, places = tensor(shapes.length(*along(a, axis))), as_indices(kth)
+    require_all(((places >= -count) & (places < count)) | equal(count, 0), "ValueError: kth is out of bounds")
+    return ordered(a, axis)
+
+
+implements(np.partition, folds=False)(functools.partial(_partition, sort))
+implements(np.argpartition, method="argpartition", folds=False)(functools.partial(_partition, argsort))
 
 
 @implements(np.lexsort)
@@ -58,7 +68,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Tensor:
         raise Raised("TypeError: expected some arrays as the keys")
     order = argsort(columns[0], axis)
     for key in columns[1:]:
-        shapes.require_equal(shapes.size(key), shapes.size(order), "ValueError: the keys must have one shape")
+        shapes.require_shape(key, shapes.lengths(order), "ValueError: the keys must have one shape")
         order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
     return order
 
@@ -93,8 +103,7 @@ def arg_extreme(op_type: str, a: Any, axis: Any = None, *, keepdims: Any = False
     x, k = along(a, axis)
     require(tensor(shapes.length(x, k)) > 0, "ValueError: an empty array has no minimum and no maximum")
     found = op(op_type, _as_numbers(x), dtype=INT64, shape=x.shape[:k] + x.shape[k + 1 :], axis=k, keepdims=0)
-    kept = range(as_tensor(a).ndim) if axis is None else [k]
-    return shapes.unsqueeze(found, kept) if as_constant(keepdims, "keepdims") else found
+    return kept(found, range(as_tensor(a).ndim) if axis is None else [k], keepdims)
 
 
 argmax = implements(np.argmax, method="argmax")(functools.partial(arg_extreme, "ArgMax"))

@@ -10,12 +10,12 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT32, FLOAT64, INT64
 from cudaep._jit.library import reductions
-from cudaep._jit.library.operands import count_from, one_of
+from cudaep._jit.library.operands import count_from, kept, one_of
 from cudaep._jit.library.reductions import all_, any_, axes_of, count_of, mask_for, sum_, with_axes_last
-from cudaep._jit.library.registry import call, implements
+from cudaep._jit.library.registry import implements
 from cudaep._jit.library.sorting import arg_extreme, in_order, take_along_axis
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_operand, as_tensor
-from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import ALL, at
 from cudaep._jit.tensors.tensor import (
@@ -63,8 +63,7 @@ def var(
     x = as_tensor(a)
     if (wanted := type_from(np.var, x, dtype=as_dtype(dtype))).kind != "f":
         raise Refusal("jit computes a variance in floats; leave out the dtype")
-    gap = x - mean(x, axis, dtype, keepdims=True, where=where)
-    square = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
+    square = matrices.squared_magnitude(x - mean(x, axis, dtype, keepdims=True, where=where))
     freedom = maximum(tensor(_count(x, axis, keepdims, where)) - as_operand(ddof), 0)
     return cast(_divided(sum_(square, axis, dtype, keepdims=keepdims, where=where), freedom), wanted)
 
@@ -108,7 +107,7 @@ def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any 
 
     x = shapes.concatenate([variables(each) for each in (m, y) if each is not None], 0)
     x -= mean(x, 1, keepdims=True)
-    products = as_tensor(call(np.matmul, [x, shapes.transpose(apply(np.conjugate, x), [1, 0])], {}))
+    products = matrices.product(x, matrices.swapped(matrices.conjugate(x)))
     lost = as_index(not as_constant(bias, "bias") if ddof is None else ddof)
     result = _divided(products, count_from(shapes.length(x, 1) - lost))
     is_single = as_constant(shapes.length(x, 0), "the number of variables") == 1
@@ -119,7 +118,7 @@ def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any 
 def corrcoef(x: Any, y: Any = None, rowvar: Any = True) -> Tensor:
     if not (c := cov(x, y, rowvar)).ndim:
         return c / c
-    spread = apply(np.sqrt, at(c, *[shapes.arange(0, shapes.length(c, 0))] * 2).real)
+    spread = apply(np.sqrt, matrices.diagonal(c).real)
     return by_parts(lambda part: clamp(part / at(spread, ALL, None) / spread, -1, 1), c)
 
 
@@ -144,7 +143,7 @@ def _median(skips_nan: bool, a: Any, axis: Any = None, *, keepdims: Any = False)
     low, high = (cast(take_along_axis(rows, k), np.result_type(dtype, FLOAT32)) for k in (last // 2, (last + 1) // 2))
     is_one = equal(last % 2, 0)
     result = shapes.squeeze(cast(where(is_one, low, (low + where(is_one, 0, high)) / 2), dtype), [-1])
-    return shapes.unsqueeze(result, axes) if as_constant(keepdims, "keepdims") else result
+    return kept(result, axes, keepdims)
 
 
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
@@ -162,17 +161,20 @@ def _quantile(
     require_all((share >= 0) & (share <= 1), "ValueError: a quantile must be in [0, 1], and a percentile in [0, 100]")
     position = minimum(cast(last, share.dtype) * shapes.flatten(share), last)
 
-    def element(rounding: np.ufunc) -> Tensor:
-        return cast(take_along_axis(rows, cast(apply(rounding, position), INT64)), dtype)
+    def element(whole: Tensor) -> Tensor:
+        return cast(take_along_axis(rows, minimum(cast(whole, INT64), last)), dtype)
 
     if method in _ROUNDINGS:
-        result = element(_ROUNDINGS[method])
+        result = element(apply(_ROUNDINGS[method], position))
+    elif method == "linear" and given.dtype.kind in "iu" and "quantile" in original.__name__:
+        result = element(position)
     else:
-        low, high = element(np.floor), element(np.ceil)
-        weight = cast(0.5 if method == "midpoint" else position - apply(np.floor, position), dtype)
+        below = apply(np.floor, position)
+        low, high = element(below), element(below + 1)
+        weight = cast(0.5 * (position > below) if method == "midpoint" else position - below, dtype)
         result = where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
     result = shapes.reshape(shapes.move_axis(result, -1, 0), [*shapes.lengths(share), *shapes.lengths(rows)[:-1]])
-    return shapes.unsqueeze(result, [k + share.ndim for k in axes]) if as_constant(keepdims, "keepdims") else result
+    return kept(result, [k + share.ndim for k in axes], keepdims)
 
 
 implements(np.median)(functools.partial(_median, False))

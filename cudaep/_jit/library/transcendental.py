@@ -28,29 +28,29 @@ from cudaep._jit.tensors.tensor import (
     where,
 )
 
-_exp, _log, _sqrt = of("Exp"), of("Log"), of("Sqrt")
+exp, log, sqrt = of("Exp"), of("Log"), of("Sqrt")
 _sin, _cos, _sinh, _cosh = of("Sin"), of("Cos"), of("Sinh"), of("Cosh")
 
 
 def _expm1(x: Tensor) -> Tensor:
     """Kahan's formula, in which the logarithm cancels the rounding of the exponential."""
-    rounded = _exp(x)
+    rounded = exp(x)
     is_near = (abs(x) < 1) & ~equal(rounded, 1)
     near = where(is_near, rounded, 2)
-    return where(is_near, (near - 1) * (where(is_near, x, 0) / _log(near)), where(equal(rounded, 1), x, rounded - 1))
+    return where(is_near, (near - 1) * (where(is_near, x, 0) / log(near)), where(equal(rounded, 1), x, rounded - 1))
 
 
-def _log1p(x: Tensor) -> Tensor:
+def log1p(x: Tensor) -> Tensor:
     rounded = 1 + x
     is_near = (x < 1) & ~equal(rounded, 1)
-    return where(equal(rounded, 1), x, _log(rounded) * (where(is_near, x, 1) / where(is_near, rounded - 1, 1)))
+    return where(equal(rounded, 1), x, log(rounded) * (where(is_near, x, 1) / where(is_near, rounded - 1, 1)))
 
 
 def _logarithm(base: int, x: Tensor) -> Tensor:
     """It is exact for the powers of the base, so that `int(np.log2(n))` is right."""
     most = int(-np.finfo(x.dtype).minexp / math.log2(base))
-    whole = clamp(op("Round", _log(x) * (1 / math.log(base))), -most, most)
-    return whole + _log(x / base**whole) * (1 / math.log(base))
+    whole = clamp(op("Round", log(x) * (1 / math.log(base))), -most, most)
+    return whole + log(x / base**whole) * (1 / math.log(base))
 
 
 def _cbrt(x: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     # A power of two keeps the squares in range, and rounds nothing.
     large, most = 2.0 ** (np.finfo(a.dtype).maxexp * 25 // 64), maximum(abs(a), abs(b))
     scale = where(most > large, large**-2, where(most < 1 / large, large**2, cast(1, a.dtype)))
-    return where(is_infinite(a) | is_infinite(b), math.inf, _sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale)
+    return where(is_infinite(a) | is_infinite(b), math.inf, sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale)
 
 
 def _arctan2(y: Tensor, x: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def _arctan2(y: Tensor, x: Tensor) -> Tensor:
 def _log_of_sum(unit: float, a: Tensor, b: Tensor) -> Tensor:
     """`unit` is the natural logarithm of the base."""
     gap = where(equal(a, b), 0, a) - where(equal(a, b), 0, b)
-    return maximum(a, b) + _log1p(_exp(abs(gap) * -unit)) / unit
+    return maximum(a, b) + log1p(exp(abs(gap) * -unit)) / unit
 
 
 def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def _times(size: Tensor, factor: Tensor) -> Tensor:
 
 
 def _complex_exp(z: Tensor) -> Tensor:
-    return complex_of(_exp(z.real) * _cos(z.imag), _times(_exp(z.real), _sin(z.imag)))
+    return complex_of(exp(z.real) * _cos(z.imag), _times(exp(z.real), _sin(z.imag)))
 
 
 def _complex_expm1(z: Tensor) -> Tensor:
@@ -105,12 +105,12 @@ def _complex_log(z: Tensor) -> Tensor:
     low, high = minimum(abs(z.real), abs(z.imag)), maximum(abs(z.real), abs(z.imag))
     is_near = (high > 0.5) & (high < 2)
     low, high = where(is_near, low, 0), where(is_near, high, 1)
-    size = where(is_near, _log1p((high - 1) * (high + 1) + low * low) / 2, _log(abs(z)))
+    size = where(is_near, log1p((high - 1) * (high + 1) + low * low) / 2, log(abs(z)))
     return complex_of(size, _arctan2(z.imag, z.real))
 
 
 def _complex_sqrt(z: Tensor) -> Tensor:
-    major = _sqrt(abs(z.real) / 2 + abs(z) / 2)
+    major = sqrt(abs(z.real) / 2 + abs(z) / 2)
     minor = abs(z.imag) / one_for_zero(2 * major)
     return complex_of(where(z.real < 0, minor, major), copysign(where(z.real < 0, major, minor), z.imag))
 
@@ -125,7 +125,7 @@ def _complex_cosh(z: Tensor) -> Tensor:
 
 def _complex_tanh(z: Tensor) -> Tensor:
     # Divided through by the square of cosh, which would overflow.
-    decay, flat = _exp(-2 * abs(z.real)), op("Tanh", z.real)
+    decay, flat = exp(-2 * abs(z.real)), op("Tanh", z.real)
     inverse_square = 4 * decay / (1 + decay) ** 2
     scale = flat**2 + _cos(z.imag) ** 2 * inverse_square
     return complex_of(flat / scale, _sin(z.imag) * _cos(z.imag) * inverse_square / scale)
@@ -145,9 +145,9 @@ def _scaled(z: Tensor, factor: float) -> Tensor:
 
 
 _RULES: dict[np.ufunc, tuple[Rule, Rule | None]] = {
-    np.sqrt: (_sqrt, _complex_sqrt),
-    np.exp: (_exp, _complex_exp),
-    np.log: (_log, _complex_log),
+    np.sqrt: (sqrt, _complex_sqrt),
+    np.exp: (exp, _complex_exp),
+    np.log: (log, _complex_log),
     np.sin: (_sin, _turned(_complex_sinh)),
     np.cos: (_cos, lambda z: _complex_cosh(complex_of(-z.imag, z.real))),
     np.tan: (of("Tan"), _turned(_complex_tanh)),
@@ -156,7 +156,7 @@ _RULES: dict[np.ufunc, tuple[Rule, Rule | None]] = {
     np.tanh: (of("Tanh"), _complex_tanh),
     np.exp2: (lambda x: 2**x, lambda z: _complex_exp(_scaled(z, math.log(2)))),
     np.expm1: (_expm1, _complex_expm1),
-    np.log1p: (_log1p, lambda z: complex_of(_log(abs(z + 1)), _arctan2(z.imag, z.real + 1))),
+    np.log1p: (log1p, lambda z: complex_of(log(abs(z + 1)), _arctan2(z.imag, z.real + 1))),
     np.log2: (functools.partial(_logarithm, 2), lambda z: _scaled(_complex_log(z), 1 / math.log(2))),
     np.log10: (functools.partial(_logarithm, 10), lambda z: _scaled(_complex_log(z), 1 / math.log(10))),
     np.logaddexp: (functools.partial(_log_of_sum, 1), None),

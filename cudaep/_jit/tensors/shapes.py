@@ -77,6 +77,12 @@ def require_equal(a: Length, b: Length, problem: str) -> None:
         require(equal(a, b), problem)
 
 
+def require_shape(x: Tensor, sizes: Sequence[Length], problem: str) -> None:
+    require(x.ndim == len(sizes), problem)
+    for own, wanted in zip(lengths(x), sizes, strict=True):
+        require_equal(own, wanted, problem)
+
+
 def common_length(a: Length, b: Length) -> Length:
     """What two lengths broadcast to, if they can."""
     for first, second in ((a, b), (b, a)):
@@ -208,11 +214,16 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     return [first, *(moved("Expand", x, vector(lengths(first)), shape=shape) for x in tensors[1:])]
 
 
-def full(sizes: Sequence[Length], fill: Operand, dtype: DType) -> Tensor:
+def checked(sizes: Sequence[Length]) -> Sequence[Length]:
+    """Some lengths, checked not to be negative."""
     for size in sizes:
         if tensor(size).bounds[0] < 0:
             require(tensor(size) >= 0, "ValueError: negative dimensions are not allowed")
-    return broadcast_to(cast(fill, dtype), sizes)
+    return sizes
+
+
+def full(sizes: Sequence[Length], fill: Operand, dtype: DType) -> Tensor:
+    return broadcast_to(cast(fill, dtype), checked(sizes))
 
 
 def arange(start: Length, stop: Length, step: Length = 1) -> Tensor:

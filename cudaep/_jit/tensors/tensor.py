@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from cudaep._building import Shape
-from cudaep._dtypes import BOOL, FLOAT64, INT64, DType, HostArray
+from cudaep._dtypes import BOOL, FLOAT64, INT64, UINT64, DType, HostArray
 from cudaep._jit.trace import Place, Raised, Refusal, current
 
 COMPLEX128 = np.dtype(np.complex128)
@@ -156,7 +156,8 @@ def tensor(operand: Operand) -> Tensor:
 def python_number(x: Tensor, bounds: tuple[int, int] = INT64_RANGE) -> Operand:
     """A scalar as Python's number of its kind."""
     if x.constant is not None:
-        return x.constant.item()  # type: ignore[no-any-return]
+        number: Number = x.constant.item()
+        return number
     dtype = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}.get(x.dtype.kind, INT64)
     if x.dtype == np.uint64:
         require(x <= INT64_RANGE[1], "the integer does not fit 64 bits with a sign; keep it a numpy.uint64")
@@ -272,7 +273,7 @@ def results_of(ufunc: np.ufunc, *operands: Operand, dtype: DType | None = None) 
     except (TypeError, ValueError) as error:
         raise Raised.like(error) from None
     if (rule := UFUNCS.get(ufunc) or SCIPY_UFUNCS.get(_name_in_scipy(ufunc))) is None:
-        raise Refusal(f"jit does not know the ufunc {ufunc.__name__}; write it in those that docs/jit.md lists")
+        raise Refusal(f"jit does not know the ufunc {ufunc.__name__}; write it in those of docs/jit-functions.md")
     return tuple(rule(*tensors)) if ufunc.nout > 1 else (rule(*tensors),)
 
 
@@ -291,9 +292,9 @@ def _compare_integers(ufunc: np.ufunc, operands: tuple[Operand, ...]) -> Tensor:
     if not any(isinstance(x, Tensor) and x.dtype == np.uint64 for x in operands):
         return apply(ufunc, *(cast(tensor(x), INT64) for x in operands))
     signed = next(x for x in operands if not isinstance(x, Tensor) or x.is_python)
-    if not isinstance(signed, Tensor) and signed >= 0:  # type: ignore[operator]
-        return apply(ufunc, *(cast(x, np.dtype(np.uint64)) for x in operands))
-    as_bits = [cast(cast(x, INT64) if x is signed else x, np.dtype(np.uint64)) for x in operands]
+    if isinstance(signed, int) and signed >= 0:
+        return apply(ufunc, *(cast(x, UINT64) for x in operands))
+    as_bits = [cast(cast(x, INT64) if x is signed else x, UINT64) for x in operands]
     return where(tensor(signed) < 0, bool(ufunc(*(-(x is signed) for x in operands))), apply(ufunc, *as_bits))
 
 
