@@ -6,7 +6,7 @@ from numpy import linalg
 
 import cudaep
 from cudaep._errors import RunError, UnsupportedError
-from tests.jit.support import check, check_exported
+from tests.jit.support import assert_same, check, check_exported
 
 LENGTHS = [dict(zip("bijk", x, strict=True)) for x in [(2, 3, 4, 5), (3, 7, 2, 4), (1, 2, 6, 1)]]
 """The first call's lengths are constants of its model. The second call opens them, and its model serves the third."""
@@ -191,6 +191,14 @@ def test_determinants_and_factors_of_special_matrices(n):
     check(lambda a: (linalg.det(a), linalg.slogdet(a), linalg.qr(a[:4]), linalg.qr(a[5])), special)
 
 
+def test_finite_results_pass_check_finite():
+    def function(a, large, n):
+        return linalg.qr(a), linalg.qr(0 * a), linalg.det(a), linalg.det(1j * a), linalg.matrix_power(large, n)
+
+    arguments = np.diag([0.0, 1, 2]), np.eye(2) * 1e100, 3
+    assert_same(cudaep.jit(function, "cpu", "eager").check_finite(*arguments), function(*arguments))
+
+
 def singular(n):
     return np.stack([np.eye(n), np.ones((n, n))])
 
@@ -240,3 +248,8 @@ def test_the_compiled_tier(device):
 def test_the_model_runs_on_onnxruntime():
     arguments = array((3, 3)), array((2, 8, 8))
     check_exported(check(every_method, *arguments), *arguments)
+
+
+def test_a_determinant_does_not_overflow_midway_on_onnxruntime():
+    huge = np.diag([1e200, 1e200, 1e-200])
+    check_exported(check(lambda a: linalg.det(a), huge), huge)

@@ -43,6 +43,7 @@ TABLES = {
         rows = [v * n for n in range(k)]; np.vstack(rows), np.hstack(rows), np.column_stack(rows), np.dstack(rows)
         rows = [s * n for n in range(k)]; np.vstack(rows), np.hstack(rows), np.column_stack(rows), np.stack(rows)
         rows = [m * n for n in range(k)]; np.vstack(rows), np.hstack(rows), np.dstack(rows), np.stack(rows, 1)
+        np.concatenate([v.astype(np.float32), s], None), np.append(i.astype(np.int8), k), np.stack([v], np.int8(1))
         np.append(v, k), np.append(m, m[:1], 0), np.delete(v, k), np.delete(m, [0, -1], 1), np.delete(v, b)
         np.delete(m, slice(k)), np.insert(v, k, 9), np.insert(i, [3, -1, 0, 3], [5, 6, 7, 8]), np.insert(v, -1, [s, 2])
         np.insert(m, k, m[:, 0], 1), np.insert(m, [k], m[:, :2], 1), np.insert(v, i, s)
@@ -87,6 +88,7 @@ TABLES = {
         np.average(m, 1, m[0] ** 2), np.cov(v, w), np.cov(v, bias=True), np.corrcoef(v, w)
         np.median(v), np.median(i), np.median(t, (0, 2), keepdims=True), np.percentile(m, [5, 50, 100], 1)
         np.quantile(v, s), np.quantile(m, [[s], [0]], keepdims=True), np.quantile(i, s, method="nearest")
+        np.quantile(np.r_[v, np.inf], 1), np.quantile(np.r_[v[:2], np.inf], 0.5), np.quantile(i + 2**60, [0, 1])
         np.quantile(v, s, method="midpoint"), np.quantile(v, [s], method="lower")
         y = np.where(m > 0, m, np.nan); np.nansum(y), np.nanmean(y, 0), np.nanmax(y, 0), np.nanmin(y), np.nanprod(y)
         y = np.where(m > 0, m, np.nan); np.nanstd(y, 1, ddof=1), np.nanargmax(y), np.nanargmin(y), np.nancumsum(y)
@@ -102,9 +104,10 @@ TABLES = {
         (m > 0).nonzero(), np.flatnonzero(m > 0), np.argwhere(t > 1), np.unravel_index(t.argmax(), t.shape)
         np.ravel_multi_index((i, k), (4, 5)), np.unique(i, True, True, True), np.unique(m > 0, axis=1)
         np.unique(m.round() + 0, return_inverse=True), np.isin(i, [1, k]), np.isin(m, m[0], invert=True)
+        np.isin(i + 2**53, [np.uint64(2**53 + 1)]), np.isin((i - 1).astype(np.uint64), [-1, 1])
         np.bincount(i), np.bincount(i, v, 3 * k), np.bincount(i[:0]), np.digitize(v, [-1, 0, s])
         np.histogram(m), np.histogram(v, k, (-1, 1), True), np.histogram(i, [0, 1, 3], weights=w)
-        np.histogram(i * 0, 3), np.histogram(v[:0], 2), np.digitize(i, [3, 1], True)
+        np.histogram(i * 0, 3), np.histogram(v[:0], 2), np.digitize(i, [3, 1], True), np.histogram(v, 2, (0, 0))
     """,
     "calculus": """
         np.diff(v), np.diff(m, 2, 0), np.diff(b), np.diff(i, prepend=s, append=[1, 2]), np.diff(m, prepend=0)
@@ -192,10 +195,16 @@ def test_numpys_errors_are_errors():
         np.broadcast_to(1.0, 3)[0] = 2; m  # read-only
         np.copyto(i, v)  # same_kind
         np.sum(v, out=w)  # cannot write
+        np.sum(m, 0, out=m[:1].copy())  # cannot write
+        np.partition(v, 3 * k)  # kth
+        np.stack([v], 1.5)  # expected an integer
+        np.fft.fftn(m, 3)  # cannot take these arguments
+        np.tensordot(m, m, None)  # cannot take these arguments
         i ** -k  # negative integer powers
         math.gamma(-k)  # domain
         math.log(k - 2)  # domain
         math.exp(k * 999)  # range
+        cmath.sin(k * 999j)  # range
         math.pow(k - 2, -1)  # domain
     """
     raises(table, sample(0), is_numpys=True)
@@ -213,6 +222,7 @@ def test_refusals_say_what_to_write():
         np.power.at(v, i, 2)  # use a loop
         sorted(v * np.nan)  # use np.sort
         y = np.vstack([m.T, m.T]); y.ravel()[0] = 3; y  # take a .copy
+        np.cumprod(i + 9999, out=v)  # convert the operands
         math.fsum(v)  # use sum
     """
     raises(table, sample(0), is_numpys=False)

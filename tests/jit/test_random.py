@@ -72,6 +72,19 @@ def test_a_draw_has_numpys_distribution(name):
         assert_same_distribution(found, wanted)
 
 
+def test_no_rejected_proposal_and_no_unused_case_stops_check_finite():
+    def draws(rng, zero, n):
+        return (
+            (rng.gamma([zero, 1], 1, (n, 2)), rng.beta(1e-3, 1e-3, n), rng.dirichlet([zero, 0.5], n)),
+            (rng.poisson([zero, 1, 10], (n, 3)), rng.binomial([zero, 3, 20], 0.5, (n, 3))),
+            (rng.multinomial(30, [0.5, 0.5, zero, 0]), rng.geometric(1 - zero), rng.weibull(zero)),
+            (rng.choice(3, 2, False, [0.5, zero, 0.5]), rng.multivariate_normal(MEAN, np.diag([1, zero, 2]))),
+        )
+
+    jitted = eager(draws)
+    assert_same(jitted.check_finite(generator(), 0, 2000), jitted(generator(), 0, 2000))
+
+
 def test_the_moments_of_normal_numbers():
     x = eager(lambda rng: rng.standard_normal(500_000))(generator())
     for power, mean, variance in [(1, 0, 1), (2, 1, 2), (3, 0, 15), (4, 3, 96), (6, 15, 10170)]:
@@ -229,6 +242,14 @@ def test_what_numpy_raises_is_an_error(function):
         function(generator(), 2)
     with pytest.raises(RunError, match="ValueError"):
         eager(function)(generator(), 2)
+
+
+def test_cupys_generator_is_refused(device):
+    if not device.startswith("cuda"):
+        pytest.skip("CuPy makes a generator only on a GPU")
+    rng = pytest.importorskip("cupy").random.default_rng(0)
+    with pytest.raises(cudaep.Error, match=r"use one of np\.random\.default_rng"):
+        eager(lambda rng: rng.standard_normal(2))(rng)
 
 
 def walk(seed, n):

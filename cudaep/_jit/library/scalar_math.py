@@ -80,7 +80,7 @@ def _complex(value: Any) -> Tensor:
 
 def _in_range(function: np.ufunc, *numbers: Tensor) -> Operand:
     result = apply(function, *numbers)
-    if function in _GROWING:
+    if function in _GROWING or (result.dtype.kind == "c" and function in (np.sin, np.cos)):
         were_finite = functools.reduce(operator.and_, (apply(np.isfinite, x) for x in numbers))
         require(~(is_infinite(result) & were_finite), _RANGE)
     return python_number(result)
