@@ -9,14 +9,18 @@ import cudaep
 from tests.session.support import accumulator, parse, python
 
 SUBPACKAGES = ["backend", "interop", "ort"]
+LAZY = {"Generator", "JittedFunction", "jit"}
 FEEDS = {"n": 2, "x": [0, 0, 0]}
 
 EXPORTS = {
     "cudaep": {
         "Error": None,
+        "Generator": "(model, encoder=None, device='auto')",
         "InferenceSession": "(model, device='auto', tier='auto', *, launch='auto', stream=None, fallback=True, "
         "memory_limit=None)",
+        "JittedFunction": "(function, device, tier)",
         "asnumpy": "(value)",
+        "jit": "(function=None, device='auto', tier='auto')",
         "kernel": "(domain, op_type, *, outputs=(None,))",
     },
     "cudaep.backend": {
@@ -75,7 +79,7 @@ def test_what_a_module_exports(name):
     found = {x: getattr(module, x) for x in module.__all__}
     assert {x: None if value is cudaep.Error else parameters(value) for x, value in found.items()} == EXPORTS[name]
     defined = [x for x, value in vars(module).items() if inspect.getmodule(value) is module]
-    assert set(public(vars(module) if hasattr(module, "__path__") else defined)) - {*SUBPACKAGES} == set(found)
+    assert set(public(vars(module) if hasattr(module, "__path__") else defined)) - {*SUBPACKAGES} == set(found) - LAZY
 
 
 def test_an_error():
@@ -112,6 +116,29 @@ def test_what_a_session_returns(session):
     assert members(profile.rows[0]) == ["calls", "kind", "loop", "nodes", "seconds"]
     assert isinstance(session.explain(), str)
     assert members(session.explain(), str) == []
+
+
+def test_a_jitted_function():
+    jitted, limits = cudaep.jit(lambda x: x, "cpu"), "timeout=None, max_trips=None, progress=False"
+    plain = [f"{x}(self, /, *arguments, **keywords)" for x in ("check_finite", "explain", "onnx", "profile", "session")]
+    options = {
+        "map": f"over, {limits}",
+        "plot": "watch=None, every=1, ax=None",
+        "run": limits,
+        "steps": "every=1, watch=None",
+    }
+    assert members(jitted) == sorted(
+        [*plain, *(f"{x}(self, /, *arguments, {y}, **keywords)" for x, y in options.items())]
+    )
+    assert members(jitted.steps(1)) == ["close(self)", "result"]
+
+
+def test_a_generator():
+    options = (
+        "(self, input_ids, max_new_tokens=32, *, eos=None, attention_mask=None, encoder_feeds=None, temperature=None, "
+        "top_k=None, top_p=None, seed=None)"
+    )
+    assert members(cudaep.Generator) == ["device", f"generate{options}", "last_run", f"stream{options}"]
 
 
 def test_what_the_backend_prepares():

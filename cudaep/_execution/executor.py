@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cudaep._compiler import Spec
@@ -59,9 +60,10 @@ class Executor:
         """The loops' records from the latest run of the graph itself, with no watches or checks added."""
         self.lock = RunLock(device, memory_limit)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The device can give the memory back to the driver only after all that holds it has gone.
-        if hasattr(self, "lock"):
+        # At exit there is no need, and CuPy may be gone first.
+        if hasattr(self, "lock") and not is_finalizing():
             del self.programs, self.partitions, self._eager, self._instances
             self.device.trim()
 

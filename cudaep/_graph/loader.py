@@ -198,7 +198,8 @@ def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
                     f"expected one external data file '{location}' but found it in {folders[location]} and in "
                     f"{folder}; load the tensors first with onnx_ir.external_data.load_to_model"
                 )
-    return proto, ExternalData(None, folders, arrays)
+    # The caller may go on to change the model's arrays.
+    return proto, ExternalData(None, folders, {location: tensors.frozen(x.copy()) for location, x in arrays.items()})
 
 
 def serialized(model: onnx_ir.Model) -> tuple[onnx.ModelProto, dict[str, HostArray]]:

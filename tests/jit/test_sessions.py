@@ -227,11 +227,11 @@ def test_a_run_of_a_subclass_is_not_skipped():
     assert "a `run` of its own" in refusal(lambda x: step.run(None, {"x": x}), X)
 
 
-def test_a_large_array_of_an_ir_model_is_not_copied():
+def test_a_large_array_of_an_ir_model_may_change_afterwards():
     weights = np.ones((512, 512), np.float32)
     given = ir.from_proto(model("(float[512] x) => (y) { y = MatMul(w, x) }", w=weights))
     given.graph.initializers["w"].const_value = tensor = ir.Tensor(weights, name="own")
     step = cudaep.InferenceSession(given, "cpu", "eager")
-    assert np.shares_memory(*model_of(step).graph.constants.values(), weights) and weights.flags.writeable
+    weights *= 2
     assert given.graph.initializers["w"].const_value is tensor and tensor.name == "own"
     assert_same(step.run(None, {"x": weights[0]}), [512 * weights[0]])
