@@ -17,7 +17,7 @@ from cudaep._jit.python import syntax
 from cudaep._jit.python.guards import item
 from cudaep._jit.python.outside import History, Outside
 from cudaep._jit.results import Results
-from cudaep._jit.trace import Place, Raised, Refusal, Trace
+from cudaep._jit.trace import Place, Raised, Refusal, Trace, Unsettled
 
 
 class Converted(NamedTuple):
@@ -30,11 +30,11 @@ def convert(root: tuple[Any, ...], history: History) -> Converted:
     """Trace a function, which `root` holds with a value for each of its parameters."""
     added: list[str] = []
     while not isinstance(result := _attempt(root, history, added), Converted):
-        refusal, outside = result
-        remedies = (x.difference(history.fixed, added) for x in _remedies(refusal, outside))
+        refusal, trace = result
+        remedies = (x.difference(history.fixed, added) for x in _remedies(refusal, trace))
         if not (needed := next(filter(None, remedies), None)):
             kind = RunError if isinstance(refusal, Raised) else UnsupportedError
-            raise kind(refusal.place.message(refusal.problem))
+            raise kind(_message(refusal, trace))
         added += sorted(needed)
     # Each constant costs a compilation for each of its values, and some were only guesses.
     for name in added if len(added) > 1 else ():
@@ -44,10 +44,19 @@ def convert(root: tuple[Any, ...], history: History) -> Converted:
     return result
 
 
-def _attempt(root: tuple[Any, ...], history: History, also_fixed: list[str]) -> Converted | tuple[Refusal, Outside]:
+def _message(refusal: Refusal, trace: Trace) -> str:
+    message = refusal.place.message(refusal.problem)
+    if refusal.problem.startswith("UnboundLocalError") and trace.avoided:
+        # The arm that has the error may be the one that was to assign the variable.
+        return f"{message}. An earlier branch fails: {trace.avoided[-1].place.message(trace.avoided[-1].problem)}"
+    return message
+
+
+def _attempt(root: tuple[Any, ...], history: History, also_fixed: list[str]) -> Converted | tuple[Refusal, Trace]:
     code = root[0].__code__
     trace = Trace(Place(code.co_filename, code.co_firstlineno, f"def {code.co_name}"))
     trace.outside = outside = Outside(root, dataclasses.replace(history, fixed=history.fixed.union(also_fixed)))
+    trace.unrolled = outside.history.fixed
     try:
         with trace.active():
             function = outside.read(outside.root, 0, item(0), code.co_name)
@@ -57,18 +66,24 @@ def _attempt(root: tuple[Any, ...], history: History, also_fixed: list[str]) -> 
     except RecursionError:
         raise UnsupportedError(trace.place.message("the calls or the statements nest too deeply for jit")) from None
     except Refusal as refusal:
-        return refusal, outside
+        return refusal, trace
+    except (TypeError, ValueError, ArithmeticError, ImportError) as error:
+        # Python's own objects have refused some constants, as `items[::0]` does.
+        raise UnsupportedError(trace.place.message(f"{type(error).__name__}: {error}")) from error
 
 
-def _remedies(refusal: Refusal, outside: Outside) -> Iterable[set[str]]:
-    """The inputs whose values, or for arrays whose shapes, might avoid a refusal if they were constants."""
-    inputs = {x.value: x for x in outside.inputs.values() if not x.is_drawn}
+def _remedies(refusal: Refusal, trace: Trace) -> Iterable[set[str]]:
+    """What might avoid a refusal if it were constant: inputs' values, arrays' shapes, or the indices of loops."""
+    inputs = {x.value: x for x in trace.outside.inputs.values() if not x.is_drawn}
     yield {x.name for value, x in inputs.items() if value.shape is not None and value.shape.is_dynamic()}
     for cause in refusal.causes:
         sources = _sources(cause)
         if all(x in inputs and x.shape == () and not x.dtype.is_floating_point() for x in sources):  # type: ignore[union-attr]
             yield {inputs[x].name for x in sources}
+    yield set(trace.outside.packed.values())
     yield {x.name for value, x in inputs.items() if value.shape == () and value.dtype == ir.DataType.BOOL}
+    if isinstance(refusal, Unsettled) or refusal.causes:
+        yield trace.unrollable
 
 
 def _sources(value: ir.Value) -> set[ir.Value]:

@@ -147,7 +147,7 @@ class JittedFunction(Generic[_P, _R]):
         swept = {k: sweeps.instances_of(name, root[k]) for k, name in enumerate(self._names, 1) if name in names}
         first = tuple(sweeps.first(swept[k]) if k in swept else x for k, x in enumerate(root))
         options = {"timeout": timeout, "max_trips": max_trips, "progress": progress}
-        return sweeps.sweep(self._find(first)[0], first, swept, options)
+        return sweeps.sweep(self._find, first, swept, options)
 
     def steps(
         self, /, *arguments: Any, every: int = 1, watch: str | Iterable[str] | None = None, **keywords: Any

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from cudaep._building import new_value
 from cudaep._devices import asnumpy
 from cudaep._jit.objects.arrays import Array, Buffer
-from cudaep._jit.objects.containers import Column, Columns, Dict, List
+from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Record, Row
 from cudaep._jit.objects.conversion import CONSTANTS, describe
 from cudaep._jit.objects.unions import UNUSED, Union, bound, tag_of
 from cudaep._jit.python.outside import Outside
@@ -43,6 +43,14 @@ def _from_pairs(pairs: Any) -> Any:
     return pairs.view(f"c{pairs.dtype.itemsize * 2}").reshape(pairs.shape[:-1])
 
 
+def _instance(kind: Any, attributes: dict[str, Any]) -> Any:
+    """An object with some attributes. Its `__init__` has run already, in the model."""
+    made = kind.__new__(kind)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
 def _for_each_instance(decode: Decode) -> Decode:
     """For a part of the result that is no array, and so cannot be stacked."""
 
@@ -66,6 +74,10 @@ class Results:
         changed = ((x, origin) for x, origin in outside.arrays.items() if x.get() is not x.initial)
         self.changed = {origin.read: self._array(x, f"{origin.name}.changed") for x, origin in changed}
         """The new contents of each array that was changed, by the position of its read."""
+        for items in outside.packed:
+            # The caller would not see a change to an item, nor the model one to an array that an item overlaps.
+            if any(x.type.shape for x in items.contents()) and self.changed:
+                raise Refusal("jit cannot change an array that may be in a long list of arrays; change a copy")
         if not self.outputs:
             self._tensor(tensor(True), "done")  # A model needs an output.
 
@@ -108,7 +120,8 @@ class Results:
         if isinstance(value, Array):
             array = self._array(value, name)
             if isinstance(value, Buffer) and (origin := self._outside.arrays.get(value)):
-                return lambda outcome: array(outcome) if outcome.objects is None else outcome.objects[origin.read]
+                read = origin.read  # The origin would keep this call's array alive.
+                return lambda outcome: array(outcome) if outcome.objects is None else outcome.objects[read]
             return array
         if isinstance(value, Union):
             other = self._encode(None if value.other is UNUSED else value.other, name)
@@ -116,9 +129,14 @@ class Results:
             return _for_each_instance(lambda outcome: constants[k] if (k := tag(outcome)) else other(outcome))
         if isinstance(value, CONSTANTS):
             return lambda _: value
+        if isinstance(value, Record):
+            attributes = self._encode(Dict(value.contents()), name)
+            kind = value.python_class
+            return lambda outcome: _instance(kind, attributes(outcome))
         contents = value.contents() if isinstance(value, List | Dict) else value
         if isinstance(contents, Columns):
-            return _for_each_instance(self._columns(contents.tree, name))
+            items = self._columns(contents.tree, name)
+            return _for_each_instance((lambda x: tuple(items(x))) if isinstance(value, LongTuple) else items)
         if not isinstance(contents, tuple | dict):
             raise Refusal(
                 f"jit cannot return {describe(value)}; return numbers, arrays, or tuples, lists and dicts of them"
@@ -135,7 +153,7 @@ class Results:
         if not isinstance(tree, Column):
             parts, make = (
                 [self._columns(x, f"{name}.{k}") for k, x in enumerate(tree)],
-                getattr(type(tree), "_make", tuple),
+                tree.in_python if isinstance(tree, Row) else getattr(type(tree), "_make", tuple),
             )
             return lambda outcome: list(map(make, zip(*(part(outcome) for part in parts), strict=True)))
         kind = tree.type

@@ -143,7 +143,8 @@ class Specialization:
         rest = self.variables.renamed(text[found.end() :]) if problem is None else f": {problem}"
         if inner := found["name"].partition("/")[2]:
             rest = f": in the called model's node '{inner}'{rest}"
-        return type(error)(place.message(f"{text[: found.start()]}{trips[2:]}{rest}".removeprefix(": ")))
+        where = f"{text[: found.start()]}{trips[2:]}".removesuffix(": ")
+        return type(error)(place.message(f"{where}{rest}".removeprefix(": ")))
 
     def onnx(self) -> onnx.ModelProto:
         """The model, with constants for what the function captures."""

@@ -133,6 +133,18 @@ class Trace:
         self.shown: list[Shown] = []
         self.loops: list[Place] = []
         """The loops whose bodies the interpreter is in."""
+        self.listings: list[int] = []
+        """An entry for each time that items went into columns: 1, or the constant trips of the loops around that."""
+        self.unrollable: set[str] = set()
+        """The short loops in which that happened. Unrolled, they would leave their lists' items as they are."""
+        self.unrolled: set[str] = set()
+        """Those that an earlier trace has found to need it."""
+        self.accumulated: set[Any] = set()
+        """The numbers that an `if` makes arrays of, and from which an assignment computes its variable's next value."""
+        self.avoided: list[Raised] = []
+        """The errors of the arms that have become checks."""
+        self.listed: Any = None
+        """An object that overlaps each list and dict that is an item in columns."""
         self.outside: Any = None
         """The `Outside`, through which the function reads all that it does not make."""
         self.move_to(place)

@@ -73,8 +73,9 @@ class Writer:
             "{I} = {i} % 7", "{I} += 1", "i, j = j, i", "{F} = {f}", "{F} += {f}", "{V} = {v} + 1", "{V} = {v}.copy()",
             "{V} += {v}", "{V} *= 0.5", "{V}[{k}] = {f}", "{V}[{k}] -= {f}", "{V}[1:] = {V}[:-1]", "{V}[{i}:{i}] = {f}",
             "{V}[{V} > {f}] = {f}", "{V}[{V} < {f}] += 1", "{V}[[{k}, {k}]] = {f}, {f}", "{M}[{k}] = {v}",
-            "{M}[:, {k}] += {v}", "{M}[{k}][{k}] = {f}", "{M}[1:-1, ::2] = {f}", "{M} = {M}.T + 1", "bump({v}, {f})",
+            "{M}[:, {k}] += {v}", "{M}[{k}][{k}] = {f}", "{M}[1:-1, ::2] = {f}", "bump({v}, {f})",
             "{M}.reshape(-1)[{k}] = {f}", "kept.append({f})", "rows.append({v} + 0)", "count()",
+            "{M} = {M}.T + 1" if self.has_aliases else "{M} = {M}.T.copy()",
             *(aliasing if self.has_aliases else ()),
         )  # fmt: skip
 

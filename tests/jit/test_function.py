@@ -1,10 +1,12 @@
 """A jitted function's calls: what compiles again, what is never stale, and what happens to the arguments."""
 
 import functools
+import gc
 import importlib
 import pickle
 import sys
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -337,3 +339,20 @@ def test_an_edited_file_is_not_taken_for_the_loaded_code(tmp_path, monkeypatch):
 def test_bad_calls(call, message):
     with pytest.raises(cudaep.Error, match=message):
         call()
+
+
+def test_no_object_of_the_first_call_is_kept_alive():
+    class Owner:
+        weights = None
+
+    def changed(x, owner, rng):
+        x[0] = rng.random()
+        return x * owner.weights, x, owner.weights
+
+    jitted, x, owner = cudaep.jit(changed, "cpu", "eager"), np.ones(3), Owner()
+    owner.weights = np.ones(3)
+    jitted(x, owner, np.random.default_rng(0))
+    references = list(map(weakref.ref, (x, owner, owner.weights)))
+    del x, owner
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3

@@ -23,7 +23,7 @@ return {n}  # a set; use a tuple
 
 return np.polyfit(x, x, 1)  # jit does not know numpy.polyfit; call it outside
 
-return x.sum(where=x > 0)  # unexpected keyword argument 'where'; jit takes (a, axis=None
+return np.unique(x, equal_nan=False)  # unexpected keyword argument 'equal_nan'; jit takes (ar,
 
 return x.strides  # does not know the attribute `strides` of an array float64[3]
 
@@ -61,14 +61,56 @@ return best  # `x` and `best` may share elements, which line
 
 rows = []
 for _ in range(n):
-    rows.append([1, 2])  # use an array for a list of lists
+    rows.append("label")  # and no strings
+
+rows, row = [], [1, 2]
+for k in range(n):
+    row[0] = k  # append a .copy()
+    rows.append(row)
+
+rows = [[1, 2]]
+for k in range(n):
+    rows.append([k, k])
+rows[-1][0] = 5  # an item of a list that grows
+
+items = [1]
+later = (k for k in items)
+items.append(2)
+return list(later)  # the list changes its length
+
+return next(v for v in x if v > n)  # StopIteration
+
+return {1: 2.0}[n]  # KeyError
+
+return [1, 2].index(n)  # the item is not there
+
+return [1, 2][::0]  # slice step cannot be zero
+
+return complex(n) < 1  # have no order
+
+return dict(a=1, **{"a": 2})  # given twice
+
+x.imag[0] = 1  # read-only
+
+name = "a" if x[0] > 0 else "b"
+return name + "c"  # test it with ==
+
+return (np.sin if x[0] > 0 else np.cos)(x)  # use each on its own path
+
+if n > 0:
+    y = np.sume(x)
+return y  # has no attribute 'sume'
+
+total = 0
+for k in range(n):
+    if x[k] > 5:
+        total += x
+return total  # no trip has made it an array
 
 pairs = zip(x, x)
 for _ in range(n):
     for a, b in pairs:  # make it again
         pass
-
-squares = (k * k for k in range(n))  # write a list comprehension
 
 return x is x + 1  # use ==
 

@@ -1,5 +1,7 @@
 """Looking inside a jitted function, and sweeping it."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -128,3 +130,17 @@ def test_instances_draw_their_own_numbers():
 def test_bad_sweeps(arguments, over, message):
     with pytest.raises(cudaep.Error, match=message):
         cudaep.jit(heat, "cpu", "eager").map(*arguments, over=over)
+
+
+def test_map_over_objects_whose_integers_differ():
+    def total(settings):
+        return sum(range(settings.count))
+
+    instances = [types.SimpleNamespace(count=k) for k in (2, 2, 5, 4)]
+    assert cudaep.jit(total, "cpu", "eager").map(instances, over="settings").tolist() == [1, 1, 10, 6]
+
+
+def test_map_does_not_take_the_first_string_for_all():
+    jitted = cudaep.jit(lambda x, sign: x if sign == "+" else -x, "cpu", "eager")
+    with pytest.raises(cudaep.Error, match="instance 1 needs another model"):
+        jitted.map([1.0, 2.0], np.array(["+", "-"]), over=["x", "sign"])

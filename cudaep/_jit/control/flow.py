@@ -35,6 +35,8 @@ def branch(
         return then() if condition else otherwise()
     trace, result = current(), Variable("", UNUSED)
     since, paths = trace.tick(), list[Path]()
+    # A trip count stays an input, though a constant one might let the loop be unrolled.
+    causes = (condition.value,) * (loop is None)
     for arm, other, is_avoided in ((then, otherwise, ~condition), (otherwise, then, condition)):
         paths.append(Path(Region(trace.builder.region), trace.state.copy()))
         try:
@@ -42,12 +44,12 @@ def branch(
                 result.set(arm())
         except Raised as error:
             require(is_avoided, error.problem, error.place)
+            trace.avoided.append(error)
             return other()
         except Refusal as refusal:
-            # A trip count stays an input, though a constant one might let the loop be unrolled.
-            refusal.causes += [condition.value] * (loop is None)
+            refusal.causes += causes
             raise
-    merge = Merge((paths[1], paths[0]), since, trace.builder.region, loop)
+    merge = Merge((paths[1], paths[0]), since, trace.builder.region, loop, causes=causes)
     trace.builder.branch(
         condition.value, [x.region for x in paths], [(x.second, x.first, x.merged) for x in merge.phis]
     )
@@ -105,7 +107,7 @@ class _Loop:
                 return False
             finally:
                 trace.loops.pop()
-            merge = Merge((entry, end), since, entry.region, self._place, is_strict=done < _MOST_PEELED)
+            merge = Merge((entry, end), since, entry.region, self._place, is_head=True, is_strict=done < _MOST_PEELED)
             if merge.form == (head.form if head else []):
                 break
             head = merge

@@ -18,8 +18,8 @@ from cudaep._building.naming import WISH
 from cudaep._dtypes import INT64, DType
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Array, Buffer, Indexed, Object, Unknown
-from cudaep._jit.objects.containers import Column, Columns, Dict, List
-from cudaep._jit.objects.conversion import CONSTANTS, Range, as_operand, describe
+from cudaep._jit.objects.containers import Column, Columns, Dict, List, Record
+from cudaep._jit.objects.conversion import CONSTANTS, Opaque, Range, as_operand, describe
 from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative, tag_of
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import Key
@@ -79,10 +79,21 @@ class Merge:
     """
 
     def __init__(
-        self, paths: tuple[Path, Path], since: int, outer: Region, loop: Place | None = None, is_strict: bool = False
+        self,
+        paths: tuple[Path, Path],
+        since: int,
+        outer: Region,
+        loop: Place | None = None,
+        is_head: bool = False,
+        is_strict: bool = False,
+        causes: tuple[ir.Value, ...] = (),
     ) -> None:
-        """With `is_strict`, a number is not converted on the first path if the first trip could tell."""
+        """`is_head` is for the start of a trip, and `causes` is the condition of an If.
+
+        With `is_strict`, a number is not converted on the first path if the first trip could tell.
+        """
         self._paths, self._since, self._outer, self._loop, self._is_strict = paths, since, outer, loop, is_strict
+        self._is_head, self._causes = is_head, causes
         self._objects: dict[tuple[int, int], Object] = {}
         self._stand_for: tuple[dict[Object, list[tuple[Object, bool]]], ...] = ({}, {})
         """On each path, the merged objects that an object is (True) or overlaps (False)."""
@@ -98,6 +109,8 @@ class Merge:
                 self.form.append(cell)
                 self.changed.append(cell)
                 self._name = getattr(cell, "name", "")
+                if self._name and isinstance(cell, Variable) and not is_head:
+                    a, b = self._starts(a, b)
                 self.state.contents[cell] = self._contents(cell, a, b) if isinstance(cell, Object) else self._join(a, b)
         self._merge_aliases()
 
@@ -107,6 +120,19 @@ class Merge:
     def _decided(self, result: Any, *form: Any) -> Any:
         self.form.append(form)
         return result
+
+    def _unknown(self, problem: str) -> Any:
+        return self._decided(Unknown(problem, causes=self._causes), Unknown)
+
+    def _starts(self, *values: Any) -> list[Any]:
+        """A variable's two values. A constant is kept apart if the other is an array, as it may be added to one."""
+        others = [x.other if isinstance(x, Union) else x for x in values]
+        for side in range(2):
+            number, other = values[side], others[1 - side]
+            if isinstance(number, Number) and isinstance(other, Array) and not self._is_0d(1 - side, other):
+                first = FirstTrip(self._difference(*others), self._loop, number=number, causes=self._causes)
+                return [values[0], first] if side else [first, values[1]]
+        return list(values)
 
     def _join(self, a: Any, b: Any) -> Any:
         if a is b or _is_same_constant(a, b):
@@ -120,7 +146,7 @@ class Merge:
         try:
             return self._alike(a, b)
         except _Mismatch:
-            return self._decided(Unknown(self._difference(a, b)), Unknown)
+            return self._unknown(self._difference(a, b))
 
     def _difference(self, a: Any, b: Any) -> str:
         found = []
@@ -131,6 +157,8 @@ class Merge:
         paths = ("before", "after a trip of") if self._loop else ("on one path through", "on another through")
         what = f"`{self._name}`" if self._name else "the result"
         where = f"{found[0]} {paths[0]} line {current().place.line} and {found[1]} {paths[1]} it"
+        if any(isinstance(x, Opaque) or callable(x) for x in (a, b)):
+            return f"{what} is {where}; use each on its own path"
         return f"{what} is {where}; give it one type and rank, as with astype or np.zeros"
 
     def _is_from_before(self, value: Any) -> bool:
@@ -188,7 +216,7 @@ class Merge:
         except _Mismatch:
             if self._loop is None or len(there) < 2:
                 raise
-        first = FirstTrip(self._difference(a, b), self._loop)
+        first = FirstTrip(self._difference(a, b), self._loop, self._is_head)
         if isinstance(later := self._join(UNUSED, b), Unknown):
             return later
         return Union(self._join(tag_of(first), 0), frozenset([first]), later)
@@ -295,12 +323,10 @@ class Merge:
         there = [x for x in (a, b) if x is not UNUSED]
         if isinstance(owner, Buffer) or any(isinstance(x, Unknown) for x in there):
             return self._tensors(a, b)
-        if isinstance(owner, Dict):
+        if isinstance(owner, Dict | Record):
             if list(there[0]) != list(there[-1]):
-                problem = (
-                    f"the keys of the dict `{owner.name}` depend on line {current().place.line}; add them all before it"
-                )
-                return self._decided(Unknown(problem), Unknown)
+                what = f"the {'keys of the dict' if isinstance(owner, Dict) else 'attributes of'} `{owner.name}`"
+                return self._unknown(f"{what} depend on line {current().place.line}; add them all before it")
             values = (x if x is UNUSED else tuple(x.values()) for x in (a, b))
             return dict(zip(there[0], self._items(*values), strict=True))
         if not isinstance(owner, List):
@@ -310,7 +336,7 @@ class Merge:
         try:
             return self._columns(owner, *(() if x is UNUSED else x for x in (a, b)))
         except Unsettled as refusal:
-            return self._decided(Unknown(refusal.problem), Unknown)
+            return self._unknown(refusal.problem)
 
     def _columns(self, owner: List, *lists: Any) -> Columns:
         types, sides = [], []
@@ -321,7 +347,8 @@ class Merge:
         for side, items in enumerate(lists):
             with self._on(side):
                 sides.append(containers.in_columns(items, wanted).tree)
-            for array in containers.arrays_in(items):
+                arrays = containers.arrays_in(items)
+            for array in arrays:
                 self._stand_for[side].setdefault(array.buffer, []).append((owner, False))
 
         def merged(a: Column, b: Column) -> Column:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from cudaep._jit.library import records
+from cudaep._jit.library.movement import Derived
 from cudaep._jit.library.registry import ATTRIBUTES, METHODS, NUMERIC, Method, attribute, method
 from cudaep._jit.objects.arrays import Array, Object, Part
-from cudaep._jit.objects.containers import Dict
+from cudaep._jit.objects.containers import Dict, Record
 from cudaep._jit.objects.conversion import Opaque, as_operand, as_tensor, as_value, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
@@ -17,6 +19,8 @@ from cudaep._jit.trace import Raised, Refusal, current
 def get_attribute(value: Any, name: str) -> Any:
     if isinstance(value := definite(value), Opaque):
         return value.attribute(name)
+    if isinstance(value, Record):
+        return records.get_attribute(value, name)
     owner = NUMERIC if isinstance(value, Array | Tensor | Number) else type(value)
     if (owner, name) in ATTRIBUTES:
         return as_value(ATTRIBUTES[owner, name](value))
@@ -26,6 +30,8 @@ def get_attribute(value: Any, name: str) -> Any:
         return getattr(value, name)
     if hasattr(value, "_fields") and (NamedTuple, name) in METHODS:
         return Method(name, METHODS[NamedTuple, name], value)
+    if hasattr(value, "_fields") and (own := current().outside.of_class(value, type(value), name)):
+        return own[0]
     if isinstance(value, Array | Tensor | Object | tuple):
         raise Refusal(f"jit does not know the attribute `{name}` of {describe(value)}; docs/jit.md lists what it does")
     try:
@@ -52,6 +58,8 @@ def real(value: Any) -> Any:
 @attribute(NUMERIC, "imag")
 def imag(value: Any) -> Any:
     if (x := tensor(as_operand(value))).dtype.kind != "c":
+        if isinstance(value, Array):
+            return Derived(value, zeros_like)
         return python_number(zeros_like(x)) if x.is_python else zeros_like(x)
     return Part(value, is_real=False) if isinstance(value, Array) else x.imag
 

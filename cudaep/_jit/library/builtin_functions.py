@@ -1,30 +1,29 @@
-"""Python's built-in functions, and those of `itertools` that loops use."""
+"""Python's built-in functions, and those of `functools` and `copy`."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import FLOAT64, INT64
+from cudaep._dtypes import FLOAT32, FLOAT64, INT64
 from cudaep._jit.control.flow import branch, select
-from cudaep._jit.control.iteration import Items, Iterator, for_each, items_of
+from cudaep._jit.control.iteration import Items, Iterable, Iterator, for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.attributes import get_attribute
 from cudaep._jit.library.operators import negation, operate
 from cudaep._jit.library.random_streams import Generator, RandomState
 from cudaep._jit.library.registry import call, implements
+from cudaep._jit.library.subscripts import get_item
 from cudaep._jit.objects.arrays import Array, Buffer, Object
-from cudaep._jit.objects.containers import Dict, List
+from cudaep._jit.objects.containers import Columns, Dict, List, LongTuple, Record, rebuilt
 from cudaep._jit.objects.conversion import Opaque, Range, as_constant, as_index, as_operand, describe, truth
-from cudaep._jit.objects.unions import definite
-from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.shapes import Length
+from cudaep._jit.objects.unions import Union, definite
 from cudaep._jit.tensors.tensor import (
     COMPLEX128,
     Number,
@@ -37,11 +36,14 @@ from cudaep._jit.tensors.tensor import (
     python_number,
     require,
     tensor,
+    where,
 )
-from cudaep._jit.trace import Raised, Refusal
+from cudaep._jit.trace import Raised, Refusal, current
 
 _NO_DEFAULT: Any = object()
 _MOST_UNROLLED = 8
+_MOST_EXACT_DIGITS = 20
+"""Up to this one, a power of ten is the sum of two float32."""
 
 
 @implements(range, folds=False)
@@ -52,66 +54,11 @@ def range_(first: Any, stop: Any = None, step: Any = 1, /) -> Range:
 
 @implements(len, folds=False)
 def len_(value: Any, /) -> Any:
-    if isinstance(value, Opaque) and not isinstance(value, Range):
+    if isinstance(value, Iterator):
+        raise Raised("TypeError: an iterator has no len()")
+    if isinstance(value, Opaque) and not isinstance(value, Range | Iterable):
         return value.attribute("__len__").call([], {})
     return items_of(value).length
-
-
-def _least(*counts: Length) -> Length:
-    return functools.reduce(lambda a, b: select(tensor(b) < a, b, a), counts)  # type: ignore[arg-type,return-value]
-
-
-@implements(zip, folds=False)
-def zip_(*iterables: Any, strict: Any = False) -> Iterator:
-    each = [items_of(x) for x in iterables]
-    counts, bounds = [x.count for x in each if x.count is not None], [x.most for x in each if x.most is not None]
-    for other in each[1:] if as_constant(strict, "strict") else ():
-        shapes.require_equal(each[0].length, other.length, "ValueError: zip() arguments differ in length")
-    count = _least(*counts) if counts else None if each else 0
-    checks = tuple(check for x in each for check in x.checks)
-    return Iterator(Items(count, lambda k: tuple(x.item(k) for x in each), min(bounds, default=None), checks))
-
-
-@implements(itertools.count, folds=False)
-def count(start: Any = 0, step: Any = 1) -> Iterator:
-    def item(index: Length) -> Any:
-        offset = index if type(step) is int and step == 1 else operate(operator.mul, index, as_index(step))
-        return offset if type(start) is int and start == 0 else operate(operator.add, as_index(start), offset)
-
-    return Iterator(Items(None, item))
-
-
-@implements(enumerate, folds=False)
-def enumerate_(iterable: Any, start: Any = 0) -> Iterator:
-    return zip_(count(start), iterable)
-
-
-@implements(reversed, folds=False)
-def reversed_(sequence: Any, /) -> Iterator:
-    items = items_of(sequence)
-    positions = Range(operate(operator.sub, items.length, 1), -1, -1)
-    return Iterator(Items(items.count, lambda k: items.item(positions.item(k)), items.most, items.checks))
-
-
-@implements(map, folds=False)
-def map_(function: Any, *iterables: Any) -> Iterator:
-    items = zip_(*iterables).take()
-    return Iterator(Items(items.count, lambda k: call(function, items.item(k), {}), items.most, items.checks))
-
-
-@implements(itertools.product, folds=False)
-def product(*iterables: Any, repeat: Any = 1) -> Iterator:
-    each = [items_of(x) for x in iterables] * as_constant(repeat, "repeat")
-    sizes = [x.length for x in each]
-
-    def item(index: Length) -> tuple[Any, ...]:
-        found = []
-        for items, size in zip(each[::-1], sizes[::-1], strict=True):
-            index, position = divmod_(index, size)
-            found.append(items.item(position))
-        return tuple(found[::-1])
-
-    return Iterator(Items(shapes.product(sizes), item))
 
 
 def _reduced(iterable: Any, first: Any, step: Callable[[Any, Any], Any], name: str) -> Any:
@@ -121,18 +68,13 @@ def _reduced(iterable: Any, first: Any, step: Callable[[Any, Any], Any], name: s
         total.set(step(definite(total.get()), item))
         return True
 
-    for_each(iterable if isinstance(iterable, Items) else items_of(iterable), body, name, _MOST_UNROLLED)
+    for_each(iterable if isinstance(iterable, Items) else source_of(iterable), body, name, _MOST_UNROLLED)
     return definite(total.get())
 
 
 @implements(sum, folds=False)
 def sum_(iterable: Any, /, start: Any = 0) -> Any:
     return _reduced(iterable, start, functools.partial(operate, operator.add), "sum")
-
-
-def _after_first(items: Items) -> Items:
-    rest = Range(1, items.length, 1)
-    return Items(rest.count, lambda k: items.item(rest.item(k)), items.most and items.most - 1)
 
 
 def _extreme(beats: Callable[..., Any], *operands: Any, key: Any = None, default: Any = _NO_DEFAULT) -> Any:
@@ -149,9 +91,7 @@ def _extreme(beats: Callable[..., Any], *operands: Any, key: Any = None, default
 
     def found() -> Any:
         first = items.item(0)
-        best = _reduced(
-            _after_first(items), first if key is None else (first, call(key, [first], {})), better, "extreme"
-        )
+        best = _reduced(items.after(1), first if key is None else (first, call(key, [first], {})), better, "extreme")
         return best if key is None else best[0]
 
     def missing() -> Any:
@@ -173,7 +113,7 @@ def _has(wanted: bool, iterable: Any) -> Any:
         is_found.set(truth(item) if wanted else negation(item))
         return negation(is_found.get())
 
-    for_each(items_of(iterable), look, "any" if wanted else "all")
+    for_each(source_of(iterable), look, "any" if wanted else "all")
     return is_found.get()
 
 
@@ -226,17 +166,32 @@ def round_(value: Any, ndigits: Any = None) -> Any:
     x = tensor(as_operand(value))
     if ndigits is None:
         return int_(apply(np.rint, real_number(x)) if x.dtype.kind == "f" else x)
-    if x.is_python:
-        raise Refusal("jit cannot round in decimal as Python does; use np.round(x, digits)")
-    return call(np.round, [value, ndigits], {})
+    if not x.is_python:
+        return call(np.round, [value, ndigits], {})
+    if not 0 <= (digits := as_constant(as_index(ndigits), "the number of digits")) <= _MOST_EXACT_DIGITS:
+        raise Refusal(f"jit rounds as Python does only to 0 to {_MOST_EXACT_DIGITS} digits; use np.round(x, digits)")
+    return python_number(_rounded(x, 10.0**digits)) if real_number(x).dtype == FLOAT64 else int_(x)
+
+
+def _rounded(x: Tensor, scale: float) -> Tensor:
+    """Python rounds the exact product, so a half that only the product's own rounding has made is no tie."""
+
+    # The parts are so short that their products are exact, whether or not a multiply-add is fused.
+    a, c, scaled = cast(cast(x, FLOAT32), FLOAT64), float(np.float32(scale)), x * scale
+    b, d, below = x - a, scale - c, apply(np.floor, scaled)
+    excess = (a * c - (below + 0.5)) + a * d + b * c + b * d
+    whole = where(equal(excess, 0), apply(np.rint, scaled), below + cast(excess > 0, FLOAT64))
+    whole = where(abs(scaled) < 2.0**52, whole, scaled)
+    return where(abs(scaled) < 2.0**53, apply(np.copysign, whole / scale, x), x)
 
 
 def _class_of(value: Any) -> type:
     if isinstance(value := definite(value), Tensor):
         return type(value.dtype.type().item()) if value.is_python else value.dtype.type
-    classes = {Array: np.ndarray, List: list, Dict: dict, Range: range}
+    classes = {Array: np.ndarray, LongTuple: tuple, List: list, Dict: dict, Range: range}
     classes |= {Generator: np.random.Generator, RandomState: np.random.RandomState}
     found = next((theirs for ours, theirs in classes.items() if isinstance(value, ours)), None)
+    found = found or getattr(value, "python_class", None)
     if found is None and isinstance(value, Opaque | Object):
         raise Refusal(f"jit cannot tell the class of {describe(value)}; pass a flag")
     return found or type(value)
@@ -245,7 +200,32 @@ def _class_of(value: Any) -> type:
 implements(type, folds=False)(lambda value, /: _class_of(value))
 implements(isinstance, folds=False)(lambda x, kinds, /: issubclass(_class_of(x), as_constant(kinds, "a class")))
 implements(np.isscalar, folds=False)(lambda x: isinstance(definite(x), Tensor | Number | str))
-implements(callable, folds=False)(lambda x, /: isinstance(x, Opaque) or callable(x))
+implements(str)(lambda x="", /: str(as_constant(x, "a value in a string")))
+
+
+@implements(callable, folds=False)
+def callable_(value: Any, /) -> bool:
+    if kind := getattr(value := definite(value), "python_class", None):
+        return issubclass(kind, Callable)  # type: ignore[arg-type]
+    return type(value).call is not Opaque.call if isinstance(value, Opaque) else callable(value)
+
+
+@implements(hasattr, folds=False)
+def has_attribute(value: Any, name: Any, /) -> Any:
+    value, name = definite(value), as_constant(name, "an attribute's name")
+    if isinstance(value, Opaque) and not isinstance(value, Range):
+        return value.has(name)
+    if isinstance(value, Record):
+        return name in value.contents() or has_attribute(value.python_class, name)
+    if isinstance(value, type):
+        return current().outside.has(value, name)
+    return hasattr(_class_of(value) if isinstance(value, Array | Tensor | Object | Range) else value, name)
+
+
+@implements(getattr, folds=False)
+def get_attribute_(value: Any, name: Any, default: Any = _NO_DEFAULT, /) -> Any:
+    is_there = default is _NO_DEFAULT or has_attribute(value, name)
+    return get_attribute(value, as_constant(name, "an attribute's name")) if is_there else default
 
 
 @implements(print, folds=False)
@@ -256,14 +236,54 @@ def print_(*values: Any, **options: Any) -> None:
 @implements(functools.reduce, folds=False)
 def reduce(function: Any, iterable: Any, initial: Any = _NO_DEFAULT, /) -> Any:
     items = items_of(iterable)
-    first, items = (items.item(0), _after_first(items)) if initial is _NO_DEFAULT else (initial, items)
+    require(initial is not _NO_DEFAULT or tensor(items.length) > 0, "TypeError: reduce() of an empty iterable")
+    first, items = (items.item(0), items.after(1)) if initial is _NO_DEFAULT else (initial, items)
     return _reduced(items, first, lambda total, item: call(function, [total, item], {}), "reduce")
+
+
+@dataclass(frozen=True)
+class _ItemGetter(Opaque):
+    keys: tuple[Any, ...]
+    description = "a function"
+
+    def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        (container,) = arguments
+        found = tuple(get_item(container, key) for key in self.keys)
+        return found[0] if len(found) == 1 else found
+
+
+implements(operator.itemgetter, folds=False)(lambda key, /, *more: _ItemGetter((key, *more)))
 
 
 @implements(copy.copy, folds=False)
 def copy_(value: Any) -> Any:
     if isinstance(value := definite(value), Array):
         return Buffer(value.read(), value.is_c_ordered)
+    if isinstance(value, Record):
+        return type(value)(value.contents())
     if isinstance(value, Opaque | Object) and not isinstance(value, List | Dict):
         raise Refusal(f"jit cannot copy {describe(value)}; copy its arrays")
-    return get_attribute(value, "copy").call([], {}) if isinstance(value, List | Dict) else value
+    return get_attribute(value, "copy").call([], {}) if type(value) in (List, Dict) else value
+
+
+@implements(copy.deepcopy, folds=False)
+def deep_copy(value: Any) -> Any:
+    copies: dict[Any, Any] = {}
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return rebuilt(x, map(copied, x))
+        if not isinstance(x, Array | List | Dict | Record):
+            return x if isinstance(x, Union) and not isinstance(x.other, Array | Object | tuple) else copy_(x)
+        if x not in copies:
+            if any(y in copies and flag is not None for y, flag in current().state.aliases.get(x, {}).items()):
+                raise Refusal("jit cannot tell whether two of these items are one object; copy each on its own")
+            if isinstance(x, Array):
+                copies[x] = copy_(x)
+            elif isinstance(own := x.contents(), dict):
+                copies[x] = type(x)({key: copied(y) for key, y in own.items()})
+            else:
+                copies[x] = type(x)(own if isinstance(own, Columns) else copied(own))
+        return copies[x]
+
+    return copied(value)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, UINT64
-from cudaep._jit.control.iteration import items_of, unpacked
-from cudaep._jit.library.lists import MOST_LISTED
+from cudaep._jit.control.iteration import MOST_LISTED, items_of, unpacked
 from cudaep._jit.library.movement import at_least
 from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, count_from, one_of, sliced
 from cudaep._jit.library.reductions import cumsum, sum_

@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cudaep._dtypes import INT64
-from cudaep._jit.control.iteration import for_each, item_of, items_of, length_of, unpacked
-from cudaep._jit.control.writes import write
+from cudaep._jit.control.flow import branch
+from cudaep._jit.control.iteration import (
+    MOST_LISTED,
+    MOST_UNROLLED,
+    Items,
+    Iterable,
+    for_all,
+    item_of,
+    items_of,
+    length_of,
+    source_of,
+    unpacked,
+)
+from cudaep._jit.control.merging import Variable
+from cudaep._jit.control.writes import append, hold, write
 from cudaep._jit.library.registry import implements, method
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Buffer, overlapping
-from cudaep._jit.objects.containers import Column, Columns, Dict, List, of_vector
+from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Vector, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, describe, fixed_items
-from cudaep._jit.objects.unions import definite
+from cudaep._jit.objects.unions import UNUSED, Union, bound, definite
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.shapes import Length, known
-from cudaep._jit.tensors.tensor import Number, Tensor, cast, constant, maximum, python_number, require, tensor, where
+from cudaep._jit.tensors.tensor import (
+    Number,
+    Tensor,
+    cast,
+    constant,
+    equal,
+    maximum,
+    python_number,
+    require,
+    tensor,
+    where,
+)
 from cudaep._jit.trace import Raised, Refusal
-
-MOST_LISTED = 16
-"""A list of up to so many items is made item by item, so that they can differ and be unpacked at no cost."""
-
-
-def _hold(owner: List, item: Any) -> None:
-    """Note that a list's columns have a copy of what Python's list would refer to."""
-    for array in containers.arrays_in(item):
-        owner.may_overlap(array.buffer)
 
 
 def _share_items(owner: List, source: List) -> None:
@@ -42,23 +59,17 @@ def _columns(owner: List) -> Columns:
         return items
     if not items:
         raise Raised("IndexError: the list is empty")
-    _hold(owner, items)
+    hold(owner, items)
     return containers.in_columns(items, containers.type_of(items))
 
 
-@method(List, "append")
-def append(owner: List, item: Any) -> None:
-    if isinstance(items := owner.contents(), Columns):
-        write(owner, items.appended(item := containers.mapped(definite, item)))
-        _hold(owner, item)
-    else:
-        write(owner, (*items, item))
+method(List, "append")(append)
 
 
 @method(List, "extend")
 def extend(owner: List, iterable: Any) -> None:
     iterable = copy(iterable) if iterable is owner else iterable
-    for_each(items_of(iterable), lambda item: append(owner, item) is None, "extend", MOST_LISTED)
+    for_all(source_of(iterable), functools.partial(append, owner), "extend", MOST_LISTED)
 
 
 @implements(list, folds=False)
@@ -78,6 +89,26 @@ def tuple_(iterable: Any = (), /) -> tuple[Any, ...]:
 def copy(owner: List) -> List:
     _share_items(result := List(owner.contents()), owner)
     return result
+
+
+def as_long_tuple(items: List) -> Any:
+    if isinstance(contents := items.contents(), tuple):
+        return contents
+    _share_items(result := LongTuple(contents), items)
+    return result
+
+
+def transposed(rows: Any) -> Items | None:
+    """As `zip(*rows)`, if that is a list of tuples or lists in columns."""
+    if not isinstance(rows, List) or not isinstance(items := rows.contents(), Columns):
+        return None
+    if not isinstance(items.tree, tuple) or isinstance(items.tree, Vector) or getattr(items.tree, "keys", None):
+        return None
+    columns = tuple(LongTuple(Columns(x)) for x in items.tree)
+    for column in columns:
+        _share_items(column, rows)
+    require(tensor(items.length) > 0, "zip(*rows) has no columns, since the list is empty; test it first")
+    return Items(len(columns), lambda k: columns[as_constant(k, "a position in zip(*rows)")], len(columns))
 
 
 @method(List, "clear")
@@ -130,6 +161,8 @@ def sliced(sequence: Any, part: slice) -> Any:
     """As `sequence[part]`."""
     if isinstance(sequence, tuple):
         return sequence[as_constant(part, "a slice of a tuple")]
+    if isinstance(sequence, LongTuple):
+        return as_long_tuple(sliced(copy(sequence), part))
     part = slice(*(n if n is None else as_index(n) for n in (part.start, part.stop, part.step)))
     items = sequence.contents()
     if isinstance(items, tuple) and not (
@@ -141,7 +174,7 @@ def sliced(sequence: Any, part: slice) -> Any:
         tree = containers.mapped(lambda x: of_vector(indexing.at(x.vector, part), x.type.is_python), columns.tree)
         return List(Columns(tree))
     positions, result = Buffer(indexing.at(shapes.arange(0, columns.length), part)), List(())
-    for_each(items_of(positions), lambda k: append(result, item_of(sequence, k)) is None, "slice")
+    for_all(items_of(positions), lambda k: append(result, item_of(sequence, k)), "slice")
     return result
 
 
@@ -151,7 +184,7 @@ def set_item(owner: List, index: Length, item: Any) -> None:
     if isinstance(items, tuple) and (position := known(index)) is not None:
         item_of(owner, position)
         return write(owner, (*items[:position], item, *items[position:][1:]))
-    columns, item = _columns(owner), containers.mapped(definite, item)
+    columns, item = _columns(owner), containers.mapped(definite, containers.as_tree(item, is_kept=True))
     wanted = containers.common_type(columns.type, containers.item_type(item))
 
     def changed(column: Column, new: Any) -> Column:
@@ -163,12 +196,12 @@ def set_item(owner: List, index: Length, item: Any) -> None:
         return Column(column.type, rest.each_part("SequenceInsert", new, position))
 
     write(owner, Columns(containers.mapped(changed, containers.in_columns(columns, wanted).tree, item)))
-    return _hold(owner, item)
+    return hold(owner, item)
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """The sum of two lists or tuples, or a multiple of one."""
-    a, b = operands[0], operands[-1]
+    a, b = (fixed_items(x) if isinstance(x, LongTuple) else x for x in (operands[0], operands[-1]))
     if function is operator.add and isinstance(a, tuple) and isinstance(b, tuple):
         return (*a, *b)
     if function is operator.add and isinstance(a, List) and isinstance(b, List):
@@ -204,10 +237,32 @@ def key_of(value: Any) -> Any:
     return key
 
 
+def _looked_up(owner: Dict, key: Any, missing: Callable[[], Any]) -> Any:
+    """The value for a key, which may be computed if it is one of some strings, or if the dict is a table of numbers."""
+    entries = owner.contents()
+    if isinstance(key, Union) and key.other is UNUSED:
+        tests = [(key.holds(x), value) for x, value in entries.items()]
+    elif (
+        isinstance(key, Tensor)
+        and key.constant is None
+        and len(entries) <= MOST_UNROLLED
+        and all(isinstance(x, Tensor | Number) for entry in entries.items() for x in entry)
+    ):
+        tests = [(equal(key, x), value) for x, value in entries.items()]
+    else:
+        return entries[key] if (key := key_of(key)) in entries else missing()
+    found, is_found = Variable("", UNUSED), tensor(False)
+    for test, value in tests:
+        branch(test, functools.partial(found.set, value), lambda: None)
+        is_found |= test
+    return branch(is_found, lambda: bound(found.get(), "the value"), missing)
+
+
 def get_entry(owner: Dict, key: Any) -> Any:
-    if (key := key_of(key)) not in owner.contents():
-        raise Raised(f"KeyError: {key!r}")
-    return owner.contents()[key]
+    def missing() -> None:
+        raise Raised("KeyError: the dict has no such key" if isinstance(key, Tensor | Union) else f"KeyError: {key!r}")
+
+    return _looked_up(owner, key, missing)
 
 
 @implements(dict, folds=False)
@@ -224,10 +279,39 @@ def update(owner: Dict, entries: Any = (), /, **more: Any) -> None:
 
 @method(Dict, "get")
 def get(owner: Dict, key: Any, default: Any = None, /) -> Any:
-    return owner.contents().get(key_of(key), default)
+    return _looked_up(owner, key, lambda: default)
+
+
+@method(Dict, "setdefault")
+def set_default(owner: Dict, key: Any, default: Any = None, /) -> Any:
+    if (key := key_of(key)) not in owner.contents():
+        write(owner, owner.contents() | {key: default})
+    return owner.contents()[key]
+
+
+@method(Dict, "pop")
+def pop_entry(owner: Dict, key: Any, default: Any = UNUSED, /) -> Any:
+    if (key := key_of(key)) not in owner.contents() and default is not UNUSED:
+        return default
+    value = get_entry(owner, key)
+    write(owner, {x: y for x, y in owner.contents().items() if x != key})
+    return value
+
+
+@dataclass(frozen=True)
+class _DictView(Iterable):
+    """A dict's keys, values or items, which see what is assigned later."""
+
+    owner: Dict
+    of_entry: Callable[[Any, Any], Any]
+    description = "a view of a dict"
+
+    def take(self) -> Items:
+        keys = items_of(self.owner)
+        return replace(keys, item=lambda k: self.of_entry(key := keys.item(k), get_entry(self.owner, key)))
 
 
 method(Dict, "copy")(lambda owner: dict_(owner))
-method(Dict, "keys")(lambda owner: tuple(owner.contents()))
-method(Dict, "values")(lambda owner: tuple(owner.contents().values()))
-method(Dict, "items")(lambda owner: tuple(owner.contents().items()))
+method(Dict, "keys")(lambda owner: _DictView(owner, lambda key, _: key))
+method(Dict, "values")(lambda owner: _DictView(owner, lambda _, value: value))
+method(Dict, "items")(lambda owner: _DictView(owner, lambda *entry: entry))

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT64, INT64
-from cudaep._jit.control.iteration import for_each, items_of
+from cudaep._jit.control.flow import branch
+from cudaep._jit.control.iteration import for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library import lists
-from cudaep._jit.library.registry import call, call_ufunc, implements
+from cudaep._jit.library.registry import call, call_ufunc, implements, method
 from cudaep._jit.objects.arrays import Array, Object
-from cudaep._jit.objects.containers import Dict, List
+from cudaep._jit.objects.containers import Dict, List, LongTuple
 from cudaep._jit.objects.conversion import Opaque, as_constant, describe, fixed_items, truth
 from cudaep._jit.objects.unions import Union, definite
 from cudaep._jit.tensors.tensor import (
@@ -60,6 +61,7 @@ UFUNCS: dict[Operator, np.ufunc] = {
     operator.abs: np.absolute,
 }
 
+_ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
 _LOW, _HIGH = INT64_RANGE
 _OVERFLOW = "the integer grows beyond 64 bits; compute in floats, or in numpy.uint64, which wraps around"
 
@@ -73,15 +75,18 @@ def operate(function: Operator, *operands: Any) -> Any:
     if function in (operator.eq, operator.ne) and (same := _are_equal(*operands)) is not None:
         return same if function is operator.eq else negation(same)
     operands = tuple(map(definite, operands))
+    arrays, texts = ([x for x in operands if isinstance(x, kind)] for kind in (Array, str | None))
+    if arrays and texts and function in (operator.eq, operator.ne):
+        return call(np.full_like, [arrays[0], function is operator.ne], {"dtype": bool})
     # A NumPy scalar makes an array of a list, but that it repeats one.
     scalars = [x for x in operands if isinstance(x, Tensor) and not x.is_python and function is not operator.mul]
-    is_numpy = scalars or any(isinstance(x, Array) for x in operands)
+    is_numpy = scalars or arrays
     if any(isinstance(x, List | tuple) for x in operands) and not is_numpy:
-        return lists.operate(function, *operands)
+        return _in_order(function, *operands) if function in _ORDERS else lists.operate(function, *operands)
     if any(isinstance(x, Opaque | Object) and not isinstance(x, Array | List) for x in operands):
         if function is operator.or_ and all(isinstance(x, Dict) for x in operands):
             return Dict(operands[0].contents() | operands[1].contents())
-        if not any(isinstance(x, Array) for x in operands):
+        if not arrays:
             raise Refusal(f"jit has no operators for {' and '.join(map(describe, operands))}; use numbers and arrays")
     if not any(isinstance(x, Tensor | Array) for x in operands):
         return _folded(function, *operands)
@@ -100,6 +105,8 @@ def operate_in_place(function: Operator, target: Any, operand: Any) -> Any:
     """The result of an augmented assignment."""
     if isinstance(target := definite(target), Array):
         return call(UFUNCS[function], [target, operand], {"out": target})
+    if isinstance(target, List) and (isinstance(target, LongTuple) or isinstance(definite(operand), Array)):
+        return operate(function, target, operand)  # NumPy's operator comes before the list's.
     if isinstance(target, List) and function is operator.add:
         lists.extend(target, operand)
         return target
@@ -133,12 +140,28 @@ def _are_equal(a: Any, b: Any) -> Any:
     if any(isinstance(x, Array) for x in (a, b)):
         return None
     if all(isinstance(x, tuple | List) for x in (a, b)):
-        if isinstance(a, List) != isinstance(b, List) or len(a := fixed_items(a)) != len(b := fixed_items(b)):
+        if (type(a) is List) != (type(b) is List) or len(a := fixed_items(a)) != len(b := fixed_items(b)):
             return False
         pairs = (tensor(truth(operate(operator.eq, x, y))) for x, y in zip(a, b, strict=True))
         return truth(functools.reduce(operator.and_, pairs, tensor(True)))
+    if isinstance(a, Dict) and isinstance(b, Dict):
+        a, b = a.contents(), b.contents()
+        return a.keys() == b.keys() and _are_equal(tuple(a.values()), tuple(b[key] for key in a))
     is_text = any(x is None or isinstance(x, str) for x in (a, b))
     return False if is_text and any(isinstance(x, Tensor | tuple | Object) for x in (a, b)) else None
+
+
+def _in_order(function: Operator, a: Any, b: Any) -> Any:
+    """The comparison of two tuples or lists, which is that of their first items that differ."""
+    if not all(isinstance(x, tuple | List) for x in (a, b)) or (type(a) is List) != (type(b) is List):
+        raise Raised(f"TypeError: {describe(a)} and {describe(b)} have no order")
+    if not (a := fixed_items(a)) or not (b := fixed_items(b)):
+        return function(len(a), len(fixed_items(b)))
+    return branch(
+        operate(operator.eq, a[0], b[0]),
+        lambda: _in_order(function, a[1:], b[1:]),
+        lambda: operate(function, a[0], b[0]),
+    )
 
 
 def is_same(a: Any, b: Any) -> Any:
@@ -166,16 +189,62 @@ def contains(container: Any, item: Any) -> Any:
         is_found.set(truth(operate(operator.eq, item, other)))
         return negation(is_found.get())
 
-    for_each(items_of(container), look, "in")
+    for_each(source_of(container), look, "in")
     return is_found.get()
+
+
+def _position(sequence: Any, item: Any, /) -> Any:
+    """As `sequence.index(item)`."""
+    position, is_found = Variable("", 0), Variable("", False)
+
+    def look(other: Any) -> Any:
+        is_found.set(truth(operate(operator.eq, item, other)))
+        position.set(python_number(tensor(position.get()) + negation(is_found.get())))
+        return negation(is_found.get())
+
+    for_each(items_of(sequence), look, "index")
+    require(is_found.get(), "ValueError: the item is not there")
+    return position.get()
+
+
+def _count(sequence: Any, item: Any, /) -> Any:
+    count = Variable("", 0)
+
+    def look(other: Any) -> bool:
+        count.set(python_number(tensor(count.get()) + truth(operate(operator.eq, item, other))))
+        return True
+
+    for_each(items_of(sequence), look, "count")
+    return count.get()
+
+
+@method(List, "remove")
+def remove(owner: List, item: Any, /) -> None:
+    lists.pop(owner, _position(owner, item))
+
+
+for _owner in (List, tuple):
+    method(_owner, "index")(_position)
+    method(_owner, "count")(_count)
+
+
+def _is_huge(x: Operand) -> bool:
+    return type(x) is int and not _LOW <= x <= _HIGH
 
 
 def _on_numbers(function: Operator, *operands: Operand) -> Operand:
     """Python's own arithmetic: it raises for a division by zero, and its integers do not wrap around."""
+    if any(map(_is_huge, operands)):
+        if function is operator.truediv or any(isinstance(x, Tensor) and x.dtype.kind in "fc" for x in operands):
+            operands = tuple(_folded(float, x) if _is_huge(x) else x for x in operands)
+        elif function in (*_ORDERS, operator.eq, operator.ne):
+            return bool(function(*(x if _is_huge(x) else 0 for x in operands)))
     ufunc, numbers = UFUNCS[function], [tensor(x) for x in operands]
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         numbers = [tensor(python_number(cast(x, INT64), (0, 1))) if x.dtype == BOOL else x for x in numbers]
     a, b = numbers[0], numbers[-1]
+    if function in _ORDERS and "c" in (a.dtype.kind, b.dtype.kind):
+        raise Raised("TypeError: complex numbers have no order")
     if ufunc in (np.true_divide, np.floor_divide, np.remainder) and b.bounds[0] <= 0 <= b.bounds[1]:
         require(~equal(b, 0), "ZeroDivisionError: division by zero")
     if all(x.dtype == INT64 for x in numbers) and ufunc in _INTEGER_RULES:

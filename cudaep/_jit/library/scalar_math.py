@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64, INT64
-from cudaep._jit.control.iteration import for_each, items_of, unpacked
+from cudaep._jit.control.iteration import MOST_LISTED, for_each, items_of, unpacked
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.builtin_functions import int_, number, real_number
 from cudaep._jit.library.elementwise import is_infinite
-from cudaep._jit.library.lists import MOST_LISTED
 from cudaep._jit.library.operators import operate
 from cudaep._jit.library.registry import implements
 from cudaep._jit.library.special import erfc, gamma, is_pole, log_gamma

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cudaep._jit.tensors import indexing, shapes
@@ -17,6 +17,11 @@ class Unknown:
     """What a variable or an object holds where the model cannot tell. To read it is to be refused."""
 
     problem: str
+    causes: tuple[Any, ...] = field(default=(), kw_only=True, compare=False)
+    """The condition that chose between the paths."""
+
+    def refusal(self) -> Unsettled:
+        return Unsettled(self.problem, *self.causes)
 
 
 class Object(Cell):
@@ -27,7 +32,7 @@ class Object(Cell):
 
     def contents(self) -> Any:
         if isinstance(found := self.get(), Unknown):
-            raise Unsettled(found.problem)
+            raise found.refusal()
         return found
 
     def may_overlap(self, other: Object) -> None:

@@ -27,6 +27,82 @@ class Dict(Object):
     """A dict whose keys are constants. It holds a dict, which is never changed."""
 
 
+class LongTuple(List):
+    """A tuple whose length shows only at run time. It holds `Columns`."""
+
+
+class Record(Object):
+    """An instance that the function makes. It holds a dict of its attributes, and has a subclass for each class."""
+
+    python_class: type
+
+
+class Row(tuple[Any, ...]):
+    """In a tree of columns, the items of a list, or the values of a dict that has `keys`."""
+
+    keys: tuple[Any, ...] | None = None
+
+    @classmethod
+    def _make(cls, items: Any) -> Row:
+        return cls(items)
+
+    @classmethod
+    def in_python(cls, items: Any) -> list[Any] | dict[Any, Any]:
+        return list(items) if cls.keys is None else dict(zip(cls.keys, items, strict=True))
+
+
+class Vector(Row):
+    """A row whose one item is the vector of a list of NumPy's numbers, which may have any length."""
+
+    is_python = False
+
+    @classmethod
+    def in_python(cls, items: Any) -> list[Any]:
+        vector = items[0] if isinstance(items[0], np.ndarray) else items[0].get()
+        return vector.tolist() if cls.is_python else list(vector)
+
+
+class _PythonVector(Vector):
+    is_python = True
+
+
+@functools.cache
+def _row_class(keys: tuple[Any, ...]) -> type[Row]:
+    return type("Row", (Row,), {"keys": keys})
+
+
+def as_tree(item: Any, is_kept: bool = False) -> Any:
+    """An item with a `Row` for each list and dict in it. If that `is_kept`, they must not change from now on."""
+    if type(item) in (List, Dict):
+        if is_kept:
+            _mark_listed(item)
+        if isinstance(own := item.contents(), Columns):
+            if not isinstance(column := own.tree, Column) or column.type.shape:
+                return item
+            return (_PythonVector if column.type.is_python else Vector)([column.vector])
+        item = _row_class(tuple(own))(own.values()) if isinstance(own, dict) else Row(own)
+    return rebuilt(item, [as_tree(x, is_kept) for x in item]) if isinstance(item, tuple) else item
+
+
+def _from_tree(tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return tree
+    items = [_from_tree(x) for x in tree]
+    if not isinstance(tree, Row):
+        return rebuilt(tree, items)
+    contents = Columns(of_vector(items[0].read(), tree.is_python)) if isinstance(tree, Vector) else tuple(items)
+    _mark_listed(made := List(contents) if tree.keys is None else Dict(tree.in_python(items)))
+    return made
+
+
+def _mark_listed(item: Object) -> None:
+    if item.born:  # One from outside cannot change anyway.
+        trace = current()
+        trace.listed = trace.listed or Object(None, born=0)
+        for each in (item, *(x for x, are_same in trace.state.aliases.get(item, {}).items() if are_same is not None)):
+            trace.state.relate(trace.listed, each, None)
+
+
 @dataclass(frozen=True)
 class ItemType:
     """The type of a list's numbers or arrays."""
@@ -82,7 +158,7 @@ class Columns:
             parts = column.each_part("SequenceAt", cast(index, INT64).value)
             return overlapping(Tensor(kind.dtype, kind.shape, parts), owner)
 
-        return mapped(one, self.tree)
+        return _from_tree(mapped(one, self.tree))
 
     def appended(self, item: Any) -> Columns:
         def one(column: Column, new: Any) -> Column:
@@ -91,6 +167,7 @@ class Columns:
                 return Column(column.type, column.each_part("SequenceInsert", new))
             return of_vector(shapes.concatenate([column.vector, shapes.unsqueeze(new, [0])], 0), column.type.is_python)
 
+        item = as_tree(item, is_kept=True)
         return Columns(mapped(one, in_columns(self, common_type(self.type, item_type(item))).tree, item))
 
 
@@ -120,12 +197,12 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def item_type(item: Any) -> Any:
     """An `ItemType`, or a tuple of such trees."""
-    if isinstance(item, tuple) and item:
+    if isinstance(item := as_tree(item), tuple) and item:
         return rebuilt(item, map(item_type, item))
     if not isinstance(item, Array | Tensor | Number):
         raise Unsettled(
-            "a list that grows in a loop, or is indexed by a variable, can hold only numbers, arrays and tuples of "
-            "them; use an array for a list of lists, and a list for each key of a dict"
+            "a list that grows in a loop, or is indexed by a variable, can hold only numbers, arrays, lists of "
+            "numbers, and short tuples, lists and dicts of those; use arrays for the inner lists, and no strings"
         )
     x = item.read() if isinstance(item, Array) else tensor(item)
     return ItemType(x.dtype, x.shape, x.is_python)
@@ -175,11 +252,12 @@ def in_columns(items: Sequence[Any] | Columns, wanted: Any) -> Columns:
             kind, tuple(builder.op("SequenceConstruct", *x) for x in zip(*(y.parts for y in tensors), strict=True))
         )
 
-    return Columns(
-        mapped(converted, wanted, items.tree) if isinstance(items, Columns) else mapped(made, wanted, *items)
-    )
+    if isinstance(items, Columns):
+        return Columns(mapped(converted, wanted, items.tree))
+    current().listings.append(1)
+    return Columns(mapped(made, wanted, *(as_tree(x, is_kept=True) for x in items)))
 
 
 def arrays_in(items: Any) -> list[Array]:
-    """The arrays among some items, and in tuples there."""
-    return [x for x in leaves(items) if isinstance(x, Array)]
+    """The arrays among some items, and in tuples, lists and dicts there."""
+    return [x for x in leaves(as_tree(items)) if isinstance(x, Array)]

@@ -13,7 +13,7 @@ from cudaep._building import Region, new_value
 from cudaep._dtypes import BOOL, DType
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Array, Buffer, Object
-from cudaep._jit.objects.containers import Column, Columns, Dict, List
+from cudaep._jit.objects.containers import Column, Columns, Dict, List, Record, Row, Vector
 from cudaep._jit.objects.unions import UNUSED, Union, definite
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.shapes import Length
@@ -61,6 +61,9 @@ class Opaque:
             f"jit does not know the attribute `{name}` of {self.description}; compute it outside the function"
         )
 
+    def has(self, name: str) -> bool:
+        raise Refusal(f"jit cannot tell the attributes of {self.description}; pass a flag")
+
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         raise Raised(f"TypeError: {self.description} is not callable")
 
@@ -105,6 +108,8 @@ def describe(value: Any) -> str:
         return str(value)
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
+    if isinstance(value, Record):
+        return f"a {value.python_class.__name__}"
     return value.description if isinstance(value, Opaque) else type(value).__name__
 
 
@@ -137,6 +142,10 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def _stacked(tree: Any) -> Tensor:
+    if isinstance(tree, Row) and tree.keys is not None:
+        raise Refusal("jit has no arrays of dicts; make a list of one key's values")
+    if isinstance(tree, Vector):
+        return _stacked(tree[0])
     if not isinstance(tree, Column):
         return shapes.stack([_stacked(branch) for branch in tree], 1)
     return joined(tree, 0, is_new_axis=True) if tree.type.shape else tree.vector

@@ -7,7 +7,7 @@ from typing import Any
 
 from cudaep._jit.objects.arrays import Unknown
 from cudaep._jit.tensors.tensor import Tensor, equal, require
-from cudaep._jit.trace import Place, Raised, Unsettled, current
+from cudaep._jit.trace import Place, Raised, Refusal, current
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,13 @@ class Union:
 
 @dataclass(frozen=True)
 class FirstTrip(Unknown):
-    """What a variable holds before a loop, if the trips give it another type."""
+    """What a variable holds before a `loop`, if the trips give it another type. Without one, before an `if` does."""
 
-    loop: Place
+    loop: Place | None
+    is_at_head: bool = False
+    """Whether the next trip may meet it. If that reads it, the trip is peeled."""
+    number: Any = None
+    """The constant, if it is one that becomes an array, as the start of a sum does."""
 
 
 def is_alternative(value: Any) -> bool:
@@ -57,25 +61,32 @@ def bound(value: Any, name: str) -> Any:
     if value is UNBOUND:
         raise Raised(unbound)
     if isinstance(value, Unknown):
-        raise Unsettled(value.problem)
+        raise value.refusal()
     if not isinstance(value, Union):
         return value
     absent = [x for x in value.constants if isinstance(x, Missing | FirstTrip)]
     for each in sorted(absent, key=tag_of):
-        if isinstance(each, FirstTrip) and each.loop in current().loops:
-            raise Unsettled(each.problem)
-        problem = f"the loop made no trip, and {each.problem}" if isinstance(each, FirstTrip) else unbound
-        require(~equal(value.tag, tag_of(each)), problem)
+        require(~equal(value.tag, tag_of(each)), _why_absent(each) if isinstance(each, FirstTrip) else unbound)
     rest = value.constants.difference(absent)
     if len(rest) + (value.other is not UNUSED) > 1:
         return Union(value.tag, rest, value.other)
     return next(iter(rest)) if rest else bound(value.other, name)
 
 
+def _why_absent(first: FirstTrip) -> str:
+    """The error for a run that reads a variable before it has its type. It raises if any run is likely to."""
+    trace = current()
+    if (first.is_at_head and first.loop in trace.loops) or (first.loop is None and first not in trace.accumulated):
+        raise first.refusal()
+    return f"{'no trip has made it an array' if first.loop is None else 'the loop made no trip'}, and {first.problem}"
+
+
 def definite(value: Any) -> Any:
     """An operand, checked to be no None or string."""
     if isinstance(value := bound(value, "an item"), Union):
         listed = " or ".join(sorted(map(repr, value.constants)))
+        if value.other is UNUSED and any(value.constants):
+            raise Refusal(f"jit cannot compute with a value that may be {listed}; test it with ==", value.tag.value)
         require(value.other is not UNUSED and equal(value.tag, 0), f"TypeError: an operand is {listed}")
         return value.other
     return value

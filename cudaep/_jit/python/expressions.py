@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from cudaep._jit.control.flow import Condition, branch
-from cudaep._jit.control.iteration import MOST_UNROLLED, Iterator, for_each, items_of, unpacked
-from cudaep._jit.library import lists, operators, subscripts
+from cudaep._jit.control.iteration import (
+    MOST_LISTED,
+    MOST_UNROLLED,
+    Body,
+    Items,
+    Iterator,
+    Stream,
+    for_all,
+    for_each,
+    source_of,
+    unpacked,
+)
+from cudaep._jit.control.merging import Variable
+from cudaep._jit.control.writes import append
+from cudaep._jit.library import lists, operators, records, subscripts
 from cudaep._jit.library.attributes import get_attribute
 from cudaep._jit.library.registry import call
 from cudaep._jit.objects.containers import Dict, List
-from cudaep._jit.objects.conversion import as_constant, as_value, truth
+from cudaep._jit.objects.conversion import as_constant, truth
 from cudaep._jit.objects.unions import definite
+from cudaep._jit.python import syntax
 from cudaep._jit.python.frames import Frame
 from cudaep._jit.python.syntax import FunctionNode
+from cudaep._jit.tensors.shapes import Length
+from cudaep._jit.tensors.tensor import Tensor
 from cudaep._jit.trace import Place, Raised, Refusal, current
 
 OPERATORS: dict[type, Callable[..., Any]] = {
@@ -108,7 +126,8 @@ class Expressions:
             for each, item in zip(targets, items, strict=True):
                 self.assign(each, item)
         else:
-            raise Refusal("jit cannot assign an attribute; keep the value in a variable, and return it")
+            assert isinstance(target, ast.Attribute)
+            records.set_attribute(self.values(target, [target.value])[0], target.attr, value)
 
     def visit_Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -143,7 +162,11 @@ class Expressions:
         return get_attribute(self.values(node, [node.value])[0], node.attr)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
-        return operators.operate(OPERATORS[type(node.op)], *self.values(node, [node.left, node.right]))
+        a, b = self.values(node, [node.left, node.right])
+        is_reciprocal = isinstance(node.op, ast.Pow) and isinstance(getattr(node.right, "op", None), ast.USub)
+        if is_reciprocal and isinstance(b, Tensor) and b.is_python and operators.is_python_number(a):
+            a = operators.operate(operator.mul, a, 1.0)  # `10 ** -n` is a float for a positive n.
+        return operators.operate(OPERATORS[type(node.op)], a, b)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
@@ -157,15 +180,18 @@ class Expressions:
         first = evaluate(nodes[0])
         if len(nodes) == 1:
             return first
-        arms = [lambda: self._short_circuit(op, nodes[1:], evaluate), lambda: first]
-        return branch(first, *(arms if isinstance(op, ast.And) else arms[::-1]))
+        rest = functools.partial(self._short_circuit, op, nodes[1:], evaluate)
+        return branch(first, rest, lambda: first) if isinstance(op, ast.And) else branch(first, lambda: first, rest)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         operands = [self.visit(node.left)]
 
         def compare(position: int) -> Any:
-            operands[position + 1 :] = self.values(node, [node.comparators[position]])
-            a, b, op = operands[position], operands[position + 1], node.ops[position]
+            op, right = node.ops[position], node.comparators[position]
+            if isinstance(right, ast.Set) and isinstance(op, ast.In | ast.NotIn):
+                right = ast.copy_location(ast.Tuple(right.elts), right)
+            operands[position + 1 :] = self.values(node, [right])
+            a, b = operands[position], operands[position + 1]
             if type(op) in OPERATORS:
                 return operators.operate(OPERATORS[type(op)], a, b)
             result = operators.is_same(a, b) if isinstance(op, ast.Is | ast.IsNot) else operators.contains(b, a)
@@ -180,14 +206,25 @@ class Expressions:
         return self.define(node)
 
     def visit_Call(self, node: ast.Call) -> Any:
-        function, *arguments = self.values(node, [node.func, *node.args])
+        function = self.visit(node.func)
+        if function is super and not node.args:
+            receiver = self.frame.get(syntax.parameters(self.frame.source.node)[0])
+            return records.Super(self.frame.get("__class__"), receiver)
+        if function is zip and len(node.args) == 1 and isinstance(only := node.args[0], ast.Starred):
+            # The number of arguments need not be known.
+            if columns := lists.transposed(rows := self.values(node, [only.value])[0]):
+                return Iterator(columns)
+            arguments = list(unpacked(rows))
+        else:
+            arguments = self.values(node, node.args)
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             (value,) = self.values(node, [keyword.value])
-            keywords |= lists.dict_(definite(value)).contents() if keyword.arg is None else {keyword.arg: value}
-        if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
-            return _named_tuple(function, arguments, keywords)
-        return call(function, arguments, keywords)
+            more = lists.dict_(definite(value)).contents() if keyword.arg is None else {keyword.arg: value}
+            if twice := keywords.keys() & more.keys():
+                raise Raised(f"TypeError: the keyword argument `{min(twice)}` is given twice")
+            keywords |= more
+        return (records.make if records.can_make(function) else call)(function, arguments, keywords)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
         return "".join(self.values(node, node.values))
@@ -197,44 +234,61 @@ class Expressions:
         convert: Any = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion, lambda x: x)
         return format(convert(as_constant(value, "a value in a string")), specification or "")
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        result = List(())
-        self._comprehend(node, lambda inner: lists.append(result, inner.visit(node.elt)), lists.MOST_LISTED)
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        result, source = List(()), self._generated(node, [node.elt])
+        for_all(source, lambda item: append(result, item), _title(node), MOST_LISTED)
         return result
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        return Iterator(items_of(self.visit_ListComp(node)))
+        return Iterator(self._generated(node, [node.elt]))
 
     def visit_DictComp(self, node: ast.DictComp) -> Any:
-        result = Dict({})
-        self._comprehend(
-            node, lambda x: subscripts.set_item(result, *x.values(node, [node.key, node.value])), MOST_UNROLLED
-        )
+        result, source = Dict({}), self._generated(node, [node.key, node.value])
+        for_all(source, lambda entry: subscripts.set_item(result, *entry), _title(node), MOST_UNROLLED)
         return result
 
-    def _comprehend(self, node: Any, add: Callable[[Expressions], None], most_unrolled: int) -> None:
+    def _generated(self, node: Any, elements: list[ast.expr]) -> Items | Stream:
+        """What a comprehension makes. As in Python, all but its first iterable is evaluated when an item is taken."""
         names = [x.id for each in node.generators for x in ast.walk(each.target) if isinstance(x, ast.Name)]
         inner = type(self)(Frame(names, self.frame.source, self.frame, self.frame.beyond), self.caller)
+        first, *later = node.generators
+        outermost = source_of(self.values(node, [first.iter])[0])
 
-        def clause(position: int) -> None:
-            if position == len(node.generators):
-                return add(inner)
-            each = node.generators[position]
+        def made() -> Any:
+            place, values = current().place, inner.values(node, elements)
+            current().move_to(place)
+            return values[0] if len(values) == 1 else values
 
-            def body(item: Any) -> bool:
-                inner.assign(each.target, item)
-                is_chosen = inner._short_circuit(ast.And(), each.ifs, inner.test) if each.ifs else True
-                branch(is_chosen, lambda: clause(position + 1), lambda: None)
-                return True
+        if isinstance(outermost, Items) and not later and not first.ifs:
 
-            items = items_of((inner if position else self).visit(each.iter))
-            return for_each(items, body, f"for {ast.unparse(each.target)}", most_unrolled)
+            def item(index: Length) -> Any:
+                inner.assign(first.target, outermost.item(index))
+                return made()
 
-        clause(0)
+            return replace(outermost, item=item)
+
+        def run(body: Body, name: str, most_unrolled: int) -> None:
+            going = Variable("", True)
+
+            def clause(position: int) -> None:
+                if position == len(node.generators):
+                    return going.set(body(made()))
+                each = node.generators[position]
+
+                def trip(item: Any) -> Any:
+                    going.set(True)
+                    inner.assign(each.target, item)
+                    is_chosen = inner._short_circuit(ast.And(), each.ifs, inner.test) if each.ifs else True
+                    branch(is_chosen, lambda: clause(position + 1), lambda: None)
+                    return going.get()
+
+                source = source_of(inner.visit(each.iter)) if position else outermost
+                return for_each(source, trip, f"for {ast.unparse(each.target)}", most_unrolled)
+
+            clause(0)
+
+        return Stream(run)
 
 
-def _named_tuple(kind: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    try:
-        return kind._make(map(as_value, kind(*arguments, **keywords)))
-    except TypeError as error:
-        raise Refusal(f"{kind.__name__}: {error}") from None
+def _title(node: ast.ListComp | ast.DictComp) -> str:
+    return f"for {ast.unparse(node.generators[0].target)}"

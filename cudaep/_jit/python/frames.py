@@ -32,6 +32,10 @@ class Frame:
             return None
         return self.variables.get(name) or (self.parent._variable(name) if self.parent else None)
 
+    def peek(self, name: str) -> Any:
+        """What a local variable holds, which it may be an error to read."""
+        return None if (variable := self._variable(name)) is None else variable.get()
+
     def get(self, name: str) -> Any:
         variable = self._variable(name)
         return self.beyond(name) if variable is None else bound(variable.get(), name)

@@ -18,24 +18,35 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from cudaep._dtypes import FLOAT64, INT64, DType
+from cudaep._building import Shape, new_value
+from cudaep._dtypes import DType
+from cudaep._jit.library import lists
 from cudaep._jit.library.registry import FUNCTIONS, call, implements
 from cudaep._jit.objects import containers
-from cudaep._jit.objects.arrays import Buffer
-from cudaep._jit.objects.containers import Columns, Dict, List
-from cudaep._jit.objects.conversion import CONSTANTS, Opaque, as_value
-from cudaep._jit.python import syntax
+from cudaep._jit.objects.arrays import Buffer, Unknown
+from cudaep._jit.objects.containers import Dict, List
+from cudaep._jit.objects.conversion import CONSTANTS, Opaque, Range, as_value
+from cudaep._jit.python import packing, syntax
 from cudaep._jit.python.guards import ITSELF, Inline, Read, Step, has_class, is_object_of, item
 from cudaep._jit.python.statements import Function
 from cudaep._jit.tensors import indexing
 from cudaep._jit.tensors.tensor import INT64_RANGE, Tensor, check_type, complex_of, equal, part_type, require
 from cudaep._jit.trace import Raised, Refusal, current
 
-_LIBRARIES = ("numpy", "cupy", "scipy", "math", "cmath", "itertools", "functools", "operator", "copy")
+_LIBRARIES = (
+    "numpy",
+    "cupy",
+    "scipy",
+    "math",
+    "cmath",
+    "itertools",
+    "functools",
+    "operator",
+    "copy",
+    "dataclasses",
+    "types",
+)
 """The packages whose members are taken not to change, and whose functions are looked up rather than interpreted."""
-
-_MOST_LISTED_INTEGERS = 8
-"""A list of up to so many integers may be a shape or some axes, so each is read on its own."""
 
 
 class Input(NamedTuple):
@@ -63,7 +74,7 @@ class History:
     integers: dict[str, int | None] = field(default_factory=dict)
     """The captured integers and bools, or None for one that has changed."""
     fixed: set[str] = field(default_factory=set)
-    """The numbers, and the arrays' shapes, on which the model's structure depends."""
+    """The numbers and the arrays' shapes on which the model's structure depends, and the loops to be unrolled."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +116,8 @@ class Outside:
         self.objects: list[Any] = [root]
         self.inputs: dict[str, Input] = {}
         self.arrays: dict[Buffer, Origin] = {}
+        self.packed: dict[List, str] = {}
+        """The lists whose items, which are no numbers, are read together. They cannot be changed or told apart."""
         self.uses_cupy = False
         self._values: dict[Hashable, Any] = {}
         self._captured: dict[tuple[int, int], tuple[int, Any]] = {}
@@ -135,10 +148,16 @@ class Outside:
         return self.read(parent, attribute, operator.attrgetter(attribute), name)
 
     def input(
-        self, origin: Origin, dtype: DType, shape: Sequence[int | None], feed: Step, is_drawn: bool = False
+        self,
+        origin: Origin,
+        dtype: DType,
+        shape: Sequence[int | None],
+        feed: Step,
+        is_drawn: bool = False,
+        part: str = "",
     ) -> Tensor:
-        """A new input of the model. A complex one has its two parts on one more axis."""
-        name = origin.name
+        """A new input of the model, whose name ends with `part`. A complex one has one more axis, of length 2."""
+        name = origin.name + part
         while name in self.inputs:
             name += "'"
         declared = [f"{name}.shape[{k}]" if n is None else n for k, n in enumerate(shape)] + [2] * (dtype.kind == "c")
@@ -153,6 +172,12 @@ class Outside:
         pairs = Tensor(part_type(dtype), (*shape, 2), (value,))
         with builder.inside(builder.main):
             return complex_of(indexing.take(pairs, 0, len(shape)), indexing.take(pairs, 1, len(shape)))
+
+    def sequence(self, origin: Origin, dtype: DType, shape: Shape) -> ir.Value:
+        """A new input of the model for a list of real arrays."""
+        value = self.input(origin, dtype, shape, ITSELF).value
+        value.type, value.shape = new_value(dtype, shape, is_sequence=True).type, ir.Shape(shape)
+        return value
 
     def _once(self, origin: Origin) -> Any:
         """One value for a captured object, by however many ways the function reaches it."""
@@ -175,12 +200,19 @@ class Outside:
         keys = (key for kind in type(x).__mro__ for key in (kind, f"{kind.__module__}.{kind.__qualname__}"))
         if reader := next((READERS[key] for key in keys if key in READERS), None):
             return reader(self, origin)
-        if isinstance(x, tuple | list | dict):
+        if isinstance(x, tuple | list | dict) and not hasattr(type(x), "__getattr__"):
             return self._container(origin)
-        if isinstance(x, (*CONSTANTS, range, slice)) and not isinstance(x, type):
+        if isinstance(x, range):
+            start, step = (self.attribute(origin, name, f"{origin.name}.{name}") for name in ("start", "step"))
+            stop = self.read(origin, "stop", operator.attrgetter("stop"), f"{origin.name}.stop", origin.is_argument)
+            return Range(start, stop, step)
+        if isinstance(x, (*CONSTANTS, slice)) and not isinstance(x, type):
             self.guard(origin, has_class(type(x), "{x} == {0}", x))
-            return as_value(x)
-        is_known = _package(x) in _LIBRARIES or (isinstance(x, types.FunctionType) and x in FUNCTIONS)
+            return str(x) if isinstance(x, np.str_) else x
+        # What has no name is an instance, such as a numpy.poly1d, whose attributes may change.
+        is_known = (_package(x) in _LIBRARIES and hasattr(x, "__name__")) or (
+            isinstance(x, types.FunctionType) and x in FUNCTIONS
+        )
         if is_known or isinstance(x, np.ufunc | types.BuiltinFunctionType | type):
             self.guard(origin, Inline("{x} is {0}", x))
             return self._of_library(x)
@@ -206,6 +238,31 @@ class Outside:
         step = Inline("getattr({0}, {1})", owner, name)
         return self.read(self.root, (owner, name), step, f"{owner.__name__}.{name}")
 
+    def fact(self, parent: Origin, step: Step) -> bool:
+        """What a step says of an object. The model serves only as long as it says the same."""
+        origin = self.origin(parent, None, step, "")
+        self.guard(origin, Inline("{x} is {0}", origin.object))
+        return bool(origin.object)
+
+    def has(self, owner: type, name: str) -> bool:
+        return self.fact(self.root, Inline("hasattr({0}, {1})", owner, name))
+
+    def of_class(self, instance: Any, kind: type, name: str) -> list[Any]:
+        """A list of the attribute that an instance which the function has made gets from its class, if it does."""
+        found = inspect.getattr_static(kind, name, self)
+        if isinstance(found, property):
+            getter = self.read(self.root, (kind, name, property), Inline("getattr({0}, {1}).fget", kind, name), name)
+            return [call(getter, [instance], {})]
+        if isinstance(found, types.FunctionType):
+            return [_Partial(self.member(kind, name, found), (instance,), {})]
+        is_plain = isinstance(found, staticmethod | classmethod) or not hasattr(found, "__get__")
+        return [self.member(kind, name, found)] if is_plain and found is not self else []
+
+    def default_of(self, kind: type, name: str, which: str) -> Any:
+        """The `default` or the `default_factory` of a dataclass's field."""
+        step = Inline("getattr({0}.__dataclass_fields__[{1}], {2})", kind, name, which)
+        return self.read(self.root, (kind, name, which), step, f"{kind.__name__}.{name}")
+
     def module(self, name: str) -> Any:
         if name.partition(".")[0] not in _LIBRARIES:
             raise Refusal(f"jit cannot import {name}; import it outside the function")
@@ -217,8 +274,8 @@ class Outside:
             raise Refusal(
                 f"`{origin.name}` is a {kind.__name__}, whose rules are not an array's; convert it with np.asarray"
             )
-        dtype, shape, is_c_ordered = x.dtype, self._shape(origin.name, x.shape), x.flags.c_contiguous
-        tests = ["{x}.dtype == {0}", *["{x}.flags.c_contiguous"] * (is_c_ordered and len(shape) > 1)]
+        dtype, shape, is_c_ordered = x.dtype, self.shape(origin.name, x.shape), x.flags.c_contiguous
+        tests = ["{x}.dtype == {0}", *["{x}.flags.c_contiguous"] * is_c_ordered]
         if None in shape:
             tests += [
                 f"{{x}}.ndim == {len(shape)}",
@@ -228,10 +285,10 @@ class Outside:
             tests.append("{x}.shape == {1}")
         self.guard(origin, has_class(kind, " and ".join(tests), dtype, shape))
         buffer = Buffer(self.input(origin, check_type(dtype), shape, ITSELF), is_c_ordered, born=0)
-        buffer.name, self.arrays[buffer] = origin.name, origin
+        buffer.name, buffer.is_contiguous, self.arrays[buffer] = origin.name, is_c_ordered, origin
         return buffer
 
-    def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+    def shape(self, name: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
         """A shape with None for each length that has changed from one call to another."""
         earlier = self.history.shapes.get((name, len(shape)), shape)
         common = self.history.shapes[name, len(shape)] = containers.common_shape(earlier, shape)
@@ -263,24 +320,25 @@ class Outside:
 
     def _container(self, origin: Origin) -> Any:
         x, kind = origin.object, type(origin.object)
-        own = kinds.pop() if kind is list and len(kinds := set(map(type, x))) == 1 else None
-        if own in (float, np.float64) or (own is int and len(x) > _MOST_LISTED_INTEGERS):
-            return self._numbers(origin, own)
+        if kind is list and (packed := packing.packed(self, origin)):
+            return packed
         keys = list(x) if isinstance(x, dict) else range(len(x))
         self.guard(
             origin, has_class(kind, "list({x}) == {0}" if isinstance(x, dict) else "len({x}) == {1}", keys, len(keys))
         )
         names = [f"{origin.name}.{key}" for key in getattr(x, "_fields", ())] or [f"{origin.name}[{k!r}]" for k in keys]
-        items = [self.read(origin, k, item(k), name, origin.is_argument) for k, name in zip(keys, names, strict=True)]
+        items = [self._item(origin, k, name) for k, name in zip(keys, names, strict=True)]
         if isinstance(x, tuple):
             return containers.rebuilt(x, items)
         return List(tuple(items), born=0) if isinstance(x, list) else Dict(dict(zip(keys, items, strict=True)), born=0)
 
-    def _numbers(self, origin: Origin, kind: type) -> List:
-        (count,), dtype = self._shape(origin.name, (len(origin.object),)), INT64 if kind is int else FLOAT64
-        self.guard(origin, has_class(list, "{0} in (None, len({x})) and set(map(type, {x})) == {1}", count, {kind}))
-        vector = self.input(origin, dtype, (count,), ITSELF)
-        return List(Columns(containers.of_vector(vector, kind is not np.float64)), born=0)
+    def _item(self, parent: Origin, key: Any, name: str) -> Any:
+        try:
+            return self.read(parent, key, item(key), name, parent.is_argument)
+        except Refusal as refusal:
+            if not isinstance(parent.object, dict):
+                raise
+            return Unknown(refusal.problem)  # A dict of settings has entries that are not for this function.
 
     def _function(self, origin: Origin) -> Function:
         function, code = origin.object, origin.object.__code__
@@ -292,9 +350,10 @@ class Outside:
 
         def beyond(name: str) -> Any:
             try:
-                return self.read(origin, name, _free_variable(code, name), name)
+                (step := _free_variable(code, name))(function)
             except (KeyError, ValueError):
                 raise Raised(f"NameError: name '{name}' is not defined") from None
+            return self.read(origin, name, step, name)
 
         def default(name: str) -> Any:
             position = code.co_varnames.index(name) - code.co_argcount
@@ -338,6 +397,13 @@ class _CuPy(Opaque):
         return as_value(getattr(self.module, name)) if hasattr(self.module, name) else super().attribute(name)
 
 
+def _has_attribute(x: Any, name: str) -> bool:
+    try:
+        return hasattr(x, name)
+    except KeyError:  # From a dict whose keys are its attributes.
+        return False
+
+
 def _first(*values: Any) -> Any:
     return values[0]
 
@@ -353,16 +419,25 @@ class _Instance(Opaque):
     def description(self) -> str:  # type: ignore[override]
         return f"`{self.origin.name}`, a {type(self.origin.object).__name__}"
 
+    @property
+    def python_class(self) -> type:
+        return type(self.origin.object)
+
+    def has(self, name: str) -> bool:
+        return self.outside.fact(self.origin, Inline("hasattr({x}, {0})", name))
+
     def attribute(self, name: str) -> Any:
         origin = self.origin
         found = inspect.getattr_static(origin.object, name, None)
-        if found is None and not hasattr(origin.object, name):
+        if found is None and not _has_attribute(origin.object, name):
             raise Refusal(f"{self.description}, has no attribute `{name}`; pass numbers, arrays or lists")
+        if isinstance(found, types.MethodDescriptorType | types.WrapperDescriptorType):
+            return _BuiltMethod(self, name)
         if isinstance(found, property):
             return call(self.outside.read(origin, name, lambda x: getattr(type(x), name).fget, name), [self], {})
         if isinstance(found, types.FunctionType) and found is inspect.getattr_static(type(origin.object), name, None):
             # The receiver stays this value, so that its arrays are read once.
-            step = lambda x: getattr(x, name).__func__  # noqa: E731
+            step = Inline("(method := getattr({x}, {0})).__self__ is {x} and method.__func__", name)
             return _Partial(self.outside.read(origin, name, step, name), (self,), {})
         return self.outside.read(origin, name, operator.attrgetter(name), f"{origin.name}.{name}")
 
@@ -375,6 +450,27 @@ class _Instance(Opaque):
         if any(hasattr(type(self.origin.object), name) for name in ("__bool__", "__len__")):
             raise Refusal(f"jit cannot tell the truth of {self.description}; write `is not None`")
         return True
+
+
+@dataclass(frozen=True)
+class _BuiltMethod(Opaque):
+    """A method that is not written in Python, such as a deque's."""
+
+    owner: _Instance
+    name: str
+    description = "a method"
+
+    def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        outside, origin = self.owner.outside, self.owner.origin
+        if self.name == "__len__":
+            return outside.read(origin, len, len, f"len({origin.name})")
+        if self.name != "__getitem__":
+            raise Refusal(f"jit cannot call `{self.name}` of {self.owner.description}; use a list, a dict or an array")
+        key = lists.key_of(*arguments)
+        try:
+            return outside.read(origin, (item, key), item(key), f"{origin.name}[{key!r}]")
+        except LookupError as error:
+            raise Raised.like(error) from None
 
 
 implements(_first, folds=False)(_first)

@@ -6,20 +6,20 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cudaep._jit.control.flow import Condition, branch, loop, select
-from cudaep._jit.control.iteration import for_each, items_of
+from cudaep._jit.control.iteration import Stream, for_each, source_of
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library import lists, operators, subscripts
+from cudaep._jit.library import operators, records, subscripts
 from cudaep._jit.library.attributes import get_attribute
 from cudaep._jit.library.registry import call
 from cudaep._jit.objects.containers import Dict, List
 from cudaep._jit.objects.conversion import Opaque, as_constant, truth
-from cudaep._jit.objects.unions import UNBOUND, UNUSED, bound
+from cudaep._jit.objects.unions import UNBOUND, UNUSED, FirstTrip, Union, bound, tag_of
 from cudaep._jit.python import syntax
 from cudaep._jit.python.expressions import OPERATORS, Expressions
 from cudaep._jit.python.frames import Frame
@@ -162,7 +162,7 @@ class Statements(Expressions):
         return left()
 
     def visit_For(self, node: ast.For) -> None:
-        items = items_of(self.values(node, [node.iter])[0])
+        items = source_of(self.values(node, [node.iter])[0])
 
         def body(item: Any) -> Condition:
             self.move_to(node)
@@ -171,7 +171,7 @@ class Statements(Expressions):
 
         names = (x.id for x in ast.walk(node.target) if isinstance(x, ast.Name))
         for_each(items, body, f"for {', '.join(names)}")
-        self._after_loop(node, items.count is not None)
+        self._after_loop(node, isinstance(items, Stream) or items.count is not None)
 
     def visit_While(self, node: ast.While) -> None:
         going = self.test(node.test)
@@ -214,9 +214,27 @@ class Statements(Expressions):
     def visit_Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
 
+    def _split(self, node: ast.Assign | ast.AugAssign, target: ast.expr) -> bool:
+        """Run an update such as `total += x` on two paths, if its variable may still be the number that it began as."""
+        if not isinstance(target, ast.Name) or not isinstance(held := self.frame.peek(target.id), Union):
+            return False
+        reads = (isinstance(x, ast.Name) and x.id == target.id for x in ast.walk(node.value))
+        starts = [x for x in held.constants if isinstance(x, FirstTrip) and x.number is not None]
+        if not starts or not (isinstance(node, ast.AugAssign) or any(reads)):
+            return False
+
+        def update(value: Any) -> None:
+            self.frame.set(target.id, value)
+            self.visit(node)
+
+        current().accumulated.add(first := min(starts, key=tag_of))
+        rest = replace(held, constants=held.constants - {first})
+        branch(held.holds(first), lambda: update(first.number), lambda: update(rest))
+        return True
+
     def visit_Assign(self, node: ast.Assign) -> None:
-        if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
-            raise Refusal("jit cannot keep a generator for later; write a list comprehension")
+        if self._split(node, node.targets[0]):
+            return
         (value,) = self.values(node, [node.value])
         for target in node.targets:
             self.assign(target, value)
@@ -227,21 +245,25 @@ class Statements(Expressions):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         function, target = OPERATORS[type(node.op)], node.target
+        if self._split(node, target):
+            return None
         if isinstance(target, ast.Subscript):
             container, index = self.values(node, [target.value, target.slice])
             return subscripts.operate_on_item(function, container, index, lambda: self.values(node, [node.value])[0])
-        old, operand = self.values(node, [target, node.value])
-        new = operators.operate_in_place(function, old, operand)
-        return None if isinstance(target, ast.Attribute) and new is old else self.assign(target, new)
+        if not isinstance(target, ast.Attribute):
+            return self.assign(target, operators.operate_in_place(function, *self.values(node, [target, node.value])))
+        old = get_attribute(owner := self.values(node, [target.value])[0], target.attr)
+        new = operators.operate_in_place(function, old, self.values(node, [node.value])[0])
+        return None if new is old else records.set_attribute(owner, target.attr, new)
 
     def visit_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
             if isinstance(target, ast.Name):
                 self.frame.set(target.id, UNBOUND)
-            elif isinstance(target, ast.Subscript) and isinstance(owner := self.visit(target.value), List):
-                lists.pop(owner, self.visit(target.slice))
+            elif isinstance(target, ast.Subscript) and isinstance(owner := self.visit(target.value), List | Dict):
+                get_attribute(owner, "pop").call([self.visit(target.slice)], {})
             else:
-                raise Refusal("jit can delete only a variable or one item of a list; make a new value without it")
+                raise Refusal("jit can delete only a variable or one item; make a new value without it")
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
         decorators, function = self.values(node, node.decorator_list), self.define(node)
