@@ -7,6 +7,7 @@ from cudaep._compiler.lower.costs import Machine
 from cudaep._compiler.lower.values import MOST_REPACKED_BYTES
 from cudaep._compiler.pipeline import Request, infer_outputs, infer_rows, translate
 from cudaep._compiler.program import Known, Program, SequenceSpec, Spec, TensorSpec
+from cudaep._compiler.typical import typical_numbers
 
 __all__ = [
     "MOST_BLOCKS",
@@ -24,4 +25,5 @@ __all__ = [
     "infer_rows",
     "translate",
     "translation_units",
+    "typical_numbers",
 ]

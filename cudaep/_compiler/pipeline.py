@@ -30,6 +30,7 @@ from cudaep._compiler.trace.graphs import GraphTracer
 from cudaep._compiler.trace.ir import InputDim, Op, traced
 from cudaep._compiler.trace.printer import format_trace
 from cudaep._compiler.trace.tracer import Tracer
+from cudaep._compiler.typical import number_name
 from cudaep._devices.meter import GPU_LIMIT
 from cudaep._dtypes import INT64, DType
 from cudaep._errors import UncompilableError
@@ -44,7 +45,7 @@ class Request(NamedTuple):
     specs: tuple[Spec, ...]
     machine: costs.Machine
     sizes: tuple[tuple[str, int], ...] = ()
-    """Typical sizes of the run-time dimensions, which guide only the choice of layouts."""
+    """Typical values of the run-time dimensions and of some integer inputs, which guide only layouts and launches."""
     disproved: frozenset[str] | None = frozenset()
     """The paths of the nodes whose assumptions have failed, and may not be made again. None stands for all."""
     is_timed: bool = False
@@ -134,12 +135,14 @@ def planned(graph: Graph, request: Request) -> Planned:
         return disproved is not None and path not in disproved
 
     tracer = Tracer(may_assume, machine.memory_limit, machine.is_gpu)
-    inputs = _Inputs(tracer, dict(sizes))
+    inputs = _Inputs(tracer, typical := dict(sizes))
     with _tracing(tracer):
-        results = GraphTracer(tracer).graph(graph, list(map(inputs.make, specs))) or []
+        given = list(map(inputs.make, specs))
+        results = GraphTracer(tracer).graph(graph, given) or []
         trace = format_trace(tracer.builder.root, forms.all_leaves(results))
         parameters = list(inputs.dimensions.values())
-        lowered = lower(tracer.builder.root, parameters, results, machine.is_gpu)
+        numbers = {traced(x): typical[number_name(k)] for k, x in enumerate(given) if number_name(k) in typical}
+        lowered = lower(tracer.builder.root, parameters, results, machine.is_gpu, numbers)
     bounds_checks.eliminate(lowered.block, may_assume)
     fuse(lowered.block)
     parallelise(lowered, machine, may_assume)

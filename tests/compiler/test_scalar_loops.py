@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._compiler import Machine, Request, TensorSpec, pipeline, translate
+from cudaep._compiler import Machine, Request, TensorSpec, pipeline, translate, typical_numbers
 from cudaep._compiler.emit.c import units
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower import statements as s
@@ -224,6 +224,7 @@ def mirrored(a):
         (smooth, (np.zeros((500, 400)), 2), 498 * 398),
         (by_columns, (np.zeros((500, 4000)),), 4000),
         (by_levels, (np.zeros((50, 4000)),), 3998),
+        (by_levels, (np.broadcast_to(0.0, (2, 2_000_002)),), 2_000_000),
         (relax, (np.zeros((500, 400)),) * 2, None),
         (mirrored, (np.zeros((500, 500)),), None),
     ],
@@ -265,6 +266,27 @@ def test_trips_that_turn_out_to_meet_run_in_order():
     jitted = cudaep.jit(spread, "sim", "compiled")
     for width in (48, 60):
         check(jitted, RANDOM(40), width)
+
+
+def test_an_array_whose_size_is_an_argument_gets_the_whole_gpu():
+    def cool(n, steps):
+        u = np.ones((n, n))
+        for _ in range(steps):
+            u[1:] = (u[1:] + u[:-1]) / 2
+        return u
+
+    graph, small = request(cool, 2000, 500, strategies=LAUNCHES)
+    sizes = typical_numbers(graph, [np.array(2000), np.array(500)])
+    assert list(sizes.values()) == [2048]
+    programs = (translate(graph, x) for x in (small, small._replace(sizes=tuple(sizes.items()))))
+    assert [loop.trip.blocks > 100 for x in programs for loop in x.loops.values()] == [False, True]
+
+
+def test_a_long_slice_of_one_row_needs_no_indices():
+    u = np.zeros((3, 100_000))
+    model = cudaep.jit(march, "cpu").onnx(u)
+    program = pipeline.planned(load(model).graph, Request((TensorSpec(u.dtype, u.shape),), Machine(("c",))))
+    assert [x.serial for x in in_loops(program, s.Stage)] == [()]
 
 
 def eliminate(a):

@@ -44,7 +44,7 @@ CYCLES_WORTH_BUSY_THREADS = 30_000
 _CPU_OPERATIONS, _CYCLES_PER_KEY = 16, 8
 _MOST_SINGLE_BLOCK_OPERATIONS = 1 << 12
 _MOST_KNOWN_TRIPS = 1 << 20
-"""A larger limit stands for none."""
+"""In a loop that has a condition too, a larger limit stands for none."""
 
 
 class Machine(NamedTuple):
@@ -86,9 +86,10 @@ def typical(dim: Dim) -> int:
 
 def passes(loop: s.While) -> int:
     """How often a loop's body is expected to run."""
-    if loop.limit is None or loop.by_rows is not None or (limit := typical(loop.limit)) > _MOST_KNOWN_TRIPS:
+    if loop.limit is None or loop.by_rows is not None:
         return loop.passes
-    return max(limit, loop.passes)
+    most = _MOST_KNOWN_TRIPS if loop.trips is None else dims.MAX_EXTENT
+    return loop.passes if (limit := typical(loop.limit)) > most else max(limit, loop.passes)
 
 
 def on_cpu(statement: s.Statement) -> Dim:

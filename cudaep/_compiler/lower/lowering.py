@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from cudaep._compiler.lower import block_products, formulas, products, scans, sorting, updates
 from cudaep._compiler.lower import expressions as e
@@ -26,19 +26,23 @@ from cudaep._primitives.randomness import INSTANCE_DISTANCE, LAST_START
 _TYPICAL_TRIPS = 100
 
 
-def lower(root: Region, parameters: Sequence[Op], results: Sequence[Traced], is_gpu: bool) -> s.Lowered:
+def lower(
+    root: Region, parameters: Sequence[Op], results: Sequence[Traced], is_gpu: bool, typical: Mapping[Op, int]
+) -> s.Lowered:
     """The statements of a traced program, which is used up: its symbols come to stand for the new variables."""
     outputs = forms.all_leaves(results)
     for loop in (op.detail for op in flatten(root) if op.kind == "loop"):
         loop.activity = freezing.activity(loop)
-    return _Lowering(Schedule(root, outputs), is_gpu).program(root, parameters, outputs, tuple(map(spec_of, results)))
+    return _Lowering(Schedule(root, outputs), is_gpu, typical).program(
+        root, parameters, outputs, tuple(map(spec_of, results))
+    )
 
 
 class _Lowering:
     """One walk over a traced program, in its order."""
 
-    def __init__(self, schedule: Schedule, is_gpu: bool) -> None:
-        self._schedule, self._values = schedule, Values(schedule, is_gpu)
+    def __init__(self, schedule: Schedule, is_gpu: bool, typical: Mapping[Op, int]) -> None:
+        self._schedule, self._values = schedule, Values(schedule, is_gpu, typical)
         self._emit, self._read, self._variable = self._values.emit, self._values.read, self._values.variable
         self._draws: dict[tuple[str, float | None], Variable] = {}
         self._restacks: dict[Op, updates.Restack] = {}

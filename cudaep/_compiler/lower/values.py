@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -43,8 +43,8 @@ class Values:
     Inlined operations are expanded when they are read, from where their operands lie at that time.
     """
 
-    def __init__(self, schedule: Schedule, is_gpu: bool) -> None:
-        self.schedule, self.is_gpu = schedule, is_gpu
+    def __init__(self, schedule: Schedule, is_gpu: bool, typical: Mapping[Op, int]) -> None:
+        self.schedule, self.is_gpu, self._typical = schedule, is_gpu, typical
         self.block: Block = []
         self.places: ChainMap[Op, Place] = ChainMap()
         self._constants: dict[tuple[Op, Order, bool], Place] = {}
@@ -67,7 +67,7 @@ class Values:
     def variable(self, op: Op) -> Variable:
         """The variable of a traced scalar. It takes over the scalar's symbol, so no size refers to the trace."""
         if op not in self._variables:
-            self._variables[op] = Variable(op.dtype, _typical(op), op.symbol)
+            self._variables[op] = Variable(op.dtype, self._typical.get(op) or _typical(op), op.symbol)
             for atom in dims.symbols(0 if op.symbol is None else op.symbol):
                 atom.source = self._variables[op]
         return self._variables[op]

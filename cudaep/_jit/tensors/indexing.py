@@ -12,6 +12,7 @@ from cudaep._jit.tensors import masks, shapes
 from cudaep._jit.tensors.shapes import Length, known
 from cudaep._jit.tensors.tensor import (
     INT64_RANGE,
+    MOST_FOLDED,
     Tensor,
     by_parts,
     cast,
@@ -210,7 +211,7 @@ def _indices(item: slice, size: Length) -> tuple[Length, Length, Length]:
 
 def _positions(item: slice, size: Length) -> Tensor:
     """The positions that a slice names. As a slice themselves, they have the very length of what `get` reads there."""
-    if isinstance(size, int) and _is_known(item):
+    if isinstance(size, int) and _is_known(item) and len(range(size)[item]) <= MOST_FOLDED:
         return shapes.arange(*item.indices(size))
     return _sliced(shapes.arange(0, size), {} if _is_whole(item) else {0: item})
 

@@ -15,7 +15,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ATOMS, Buffer
 from cudaep._compiler.lower.facts import Facts, Trip, of_atom
 from cudaep._compiler.lower.rows.dependence import Body, accesses_of, split
-from cudaep._primitives import Dim, dims
+from cudaep._primitives import Dim, Sym, dims
 
 _MOST_PAIRS = 256
 
@@ -46,7 +46,10 @@ def apart(body: Body) -> Dim | None:
         if (slacks := next(expected, None)) is None:
             return None
         conditions |= dict.fromkeys(x >= 0 for x in slacks)
-    return None if (holds := dims.all_of(*conditions)) == 0 else holds
+    holds, limit = dims.all_of(*conditions), body.loop.limit
+    # Sizes at which there is hardly a trip say nothing of those at which there are many.
+    is_vacuous = isinstance(holds, Sym) and limit is not None and e.estimate(limit) < 2
+    return None if holds == 0 or is_vacuous else holds
 
 
 def _nested(block: s.Block, inner: tuple[Trip, ...]) -> Iterator[tuple[s.Statement, tuple[Trip, ...]]]:
