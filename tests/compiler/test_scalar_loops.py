@@ -224,7 +224,6 @@ def mirrored(a):
         (smooth, (np.zeros((500, 400)), 2), 498 * 398),
         (by_columns, (np.zeros((500, 4000)),), 4000),
         (by_levels, (np.zeros((50, 4000)),), 3998),
-        (by_levels, (np.broadcast_to(0.0, (2, 2_000_002)),), 2_000_000),
         (relax, (np.zeros((500, 400)),) * 2, None),
         (mirrored, (np.zeros((500, 500)),), None),
     ],
@@ -234,6 +233,11 @@ def test_trips_that_never_meet_get_a_thread_each(function, arguments, rows):
     loops = [x for x in s.every(program.lowered.block) if isinstance(x, s.While) and x.by_rows]
     assert [costs.typical(x.limit) for x in loops] == ([rows] if rows else [])
     assert [x.worker for x in in_loops(program, Rows)] == ["thread"] * len(loops)
+
+
+def test_millions_of_independent_trips_get_whole_blocks():
+    program = planned(by_levels, np.broadcast_to(0.0, (2, 2_000_000)), strategies=LAUNCHES)
+    assert [x.threads for x in in_loops(program, Rows)] == [256]
 
 
 def test_a_collapsed_nest_waits_between_sweeps_and_counts_all_its_trips():

@@ -4,10 +4,11 @@
 /* These passes turn selects into branches, which do not vectorise, and short vector loops into library calls. */
 #pragma GCC optimize("no-thread-jumps", "no-tree-sink", "no-tree-pre", "no-tree-loop-distribute-patterns")
 #pragma GCC optimize("no-strict-aliasing", "tree-vectorize", "fp-contract=off") /* Before GCC 12 it forgets these. */
-/* Scalar loops need those passes, to keep in a register what one trip stores and the next one loads. */
-/* A pair of stores that is joined into one would stall the load that overlaps it. */
-#define SCALAR_CODE \
-  __attribute__((optimize("thread-jumps", "tree-sink", "tree-pre", "predictive-commoning", "no-tree-slp-vectorize")))
+/* Scalar loops need those passes, to keep in a register what one trip stores and the next one loads. But two stores
+ * that are joined into one would stall the load that overlaps them. */
+#define SCALAR_CODE                                                                                  \
+  __attribute__((optimize("thread-jumps", "tree-sink", "tree-pre", "predictive-commoning",           \
+                          "no-tree-slp-vectorize", "no-strict-aliasing", "fp-contract=off")))
 #else
 #define SCALAR_CODE
 #endif
