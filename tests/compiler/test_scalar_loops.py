@@ -164,6 +164,16 @@ def test_a_count_that_no_index_depends_on_may_be_any_size():
     assert not any(isinstance(x, s.Guard) for x in s.every(planned(halve, 1.0, 5).lowered.block))
 
 
+def test_arithmetic_on_an_outer_index_leaves_a_loop_that_has_a_check():
+    def walk(n, x):
+        for i in range(n):
+            for _ in range(n):
+                x = x * x - 3 * i / n
+        return x
+
+    assert not any(node.op == "divide" for x in innermost(planned(walk, 5, 0.5)) for node in x.nodes)
+
+
 def test_floor_division_is_a_shift_and_cheap_arms_are_selected():
     source = translate(*request(digits, 5)).kernels
     (loop,) = (text for name, text in source.items() if name.startswith("loop_"))

@@ -166,7 +166,7 @@ class Builder:
         """The outermost region that has `op`'s operands and, unless it is as cheap as a scalar, its predicate."""
         depth = max((need.region.depth for need in op.needs), default=0)
         is_cheap = _is_cheap(op)
-        relies_on_checks = _has_computed_addresses(op) or any(arg.dims for arg in op.args)
+        relies_on_checks = _has_computed_addresses(op) or any(arg.dims for arg in op.args if arg.kind != "dim")
         home = self.region
         if not is_cheap:
             depth = max(depth, _depth(self._conditions.keys() - _known_in(home)))
