@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from cudaep._compiler import Machine, Request, TensorSpec, pipeline, translate
+from cudaep._compiler import Machine, Request, TensorSpec, pipeline, translate, typical_numbers
 from cudaep._compiler.emit.c import units
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower import statements as s
@@ -164,6 +164,16 @@ def test_a_count_that_no_index_depends_on_may_be_any_size():
     assert not any(isinstance(x, s.Guard) for x in s.every(planned(halve, 1.0, 5).lowered.block))
 
 
+def test_arithmetic_on_an_outer_index_leaves_a_loop_that_has_a_check():
+    def walk(n, x):
+        for i in range(n):
+            for _ in range(n):
+                x = x * x - 3 * i / n
+        return x
+
+    assert not any(node.op == "divide" for x in innermost(planned(walk, 5, 0.5)) for node in x.nodes)
+
+
 def test_floor_division_is_a_shift_and_cheap_arms_are_selected():
     source = translate(*request(digits, 5)).kernels
     (loop,) = (text for name, text in source.items() if name.startswith("loop_"))
@@ -235,6 +245,11 @@ def test_trips_that_never_meet_get_a_thread_each(function, arguments, rows):
     assert [x.worker for x in in_loops(program, Rows)] == ["thread"] * len(loops)
 
 
+def test_millions_of_independent_trips_get_whole_blocks():
+    program = planned(by_levels, np.broadcast_to(0.0, (2, 2_000_000)), strategies=LAUNCHES)
+    assert [x.threads for x in in_loops(program, Rows)] == [256]
+
+
 def test_a_collapsed_nest_waits_between_sweeps_and_counts_all_its_trips():
     arguments = RANDOM((32, 32)), 3
     session = check(smooth, *arguments, device="sim", tier="compiled").session(*arguments)
@@ -265,6 +280,27 @@ def test_trips_that_turn_out_to_meet_run_in_order():
     jitted = cudaep.jit(spread, "sim", "compiled")
     for width in (48, 60):
         check(jitted, RANDOM(40), width)
+
+
+def test_an_array_whose_size_is_an_argument_gets_the_whole_gpu():
+    def cool(n, steps):
+        u = np.ones((n, n))
+        for _ in range(steps):
+            u[1:] = (u[1:] + u[:-1]) / 2
+        return u
+
+    graph, small = request(cool, 2000, 500, strategies=LAUNCHES)
+    sizes = typical_numbers(graph, [np.array(2000), np.array(500)])
+    assert list(sizes.values()) == [2048]
+    programs = (translate(graph, x) for x in (small, small._replace(sizes=tuple(sizes.items()))))
+    assert [loop.trip.blocks > 100 for x in programs for loop in x.loops.values()] == [False, True]
+
+
+def test_a_long_slice_of_one_row_needs_no_indices():
+    u = np.zeros((3, 100_000))
+    model = cudaep.jit(march, "cpu").onnx(u)
+    program = pipeline.planned(load(model).graph, Request((TensorSpec(u.dtype, u.shape),), Machine(("c",))))
+    assert [x.serial for x in in_loops(program, s.Stage)] == [()]
 
 
 def eliminate(a):
