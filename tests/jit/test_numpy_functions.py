@@ -43,6 +43,8 @@ TABLES = {
         rows = [v * n for n in range(k)]; np.vstack(rows), np.hstack(rows), np.column_stack(rows), np.dstack(rows)
         rows = [s * n for n in range(k)]; np.vstack(rows), np.hstack(rows), np.column_stack(rows), np.stack(rows)
         rows = [m * n for n in range(k)]; np.vstack(rows), np.hstack(rows), np.dstack(rows), np.stack(rows, 1)
+        rows = [[s * j for j in range(n)] for n in range(1, k + 2)]; np.concatenate(rows), np.hstack(rows)
+        rows = [[s, n] for n in range(k)]; np.concatenate(rows), np.vstack(rows), np.concatenate(t, -1)
         np.concatenate([v.astype(np.float32), s], None), np.append(i.astype(np.int8), k), np.stack([v], np.int8(1))
         np.append(v, k), np.append(m, m[:1], 0), np.delete(v, k), np.delete(m, [0, -1], 1), np.delete(v, b)
         np.delete(m, slice(k)), np.insert(v, k, 9), np.insert(i, [3, -1, 0, 3], [5, 6, 7, 8]), np.insert(v, -1, [s, 2])

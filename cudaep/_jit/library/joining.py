@@ -16,7 +16,7 @@ from cudaep._jit.library.reductions import cumsum, sum_
 from cudaep._jit.library.registry import NUMERIC, implements, method
 from cudaep._jit.library.sorting import argsort, searchsorted
 from cudaep._jit.objects.arrays import Array, Buffer
-from cudaep._jit.objects.containers import Column, Columns, List, of_vector
+from cudaep._jit.objects.containers import Column, Columns, List, Vector, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_operand, as_tensor, joined
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import require_all
@@ -44,11 +44,11 @@ _NOTHING = "ValueError: need at least one array to join"
 
 
 def _column(arrays: Any) -> Column | None:
-    """The one column of a list of arrays whose length shows at run time."""
-    items = arrays.contents() if isinstance(arrays, List) else None
-    return (
-        items.tree if isinstance(items, Columns) and isinstance(items.tree, Column) and items.tree.type.shape else None
-    )
+    """The one column of a list of arrays, or of lists that have grown, whose length shows at run time."""
+    if not (isinstance(arrays, List) and isinstance(items := arrays.contents(), Columns)):
+        return None
+    tree = items.tree[0] if isinstance(items.tree, Vector) else items.tree
+    return tree if isinstance(tree, Column) and tree.type.shape else None
 
 
 def _is_grown(arrays: Any) -> bool:
@@ -81,14 +81,24 @@ def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
     return _typed(shapes.stack(_tensors(arrays), axis), dtype)
 
 
+def _end_to_end(rows: Tensor, axis: int) -> Tensor:
+    """The items of a first axis, joined along one of their own."""
+    count, *sizes = shapes.lengths(rows)
+    sizes[axis] = shapes.product([count, sizes[axis]])
+    return shapes.reshape(shapes.move_axis(rows, 0, axis), sizes)
+
+
 @implements(np.concatenate)
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Tensor:
     axis = as_constant(axis, "the axis")
-    if _is_grown(arrays) and (column := _column(arrays)):
+    if (is_grown := _is_grown(arrays)) and (column := _column(arrays)):
         if axis is None and len(column.type.shape) > 1 and None in column.type.shape[1:]:
             raise Refusal("jit cannot flatten the arrays of a list that grows; append them with .ravel()")
         whole = joined(column, axis or 0, is_new_axis=False)
         return _typed(shapes.flatten(whole) if axis is None else whole, dtype)
+    if is_grown or isinstance(arrays, Array):
+        rows = stack(arrays, dtype=dtype)
+        return shapes.flatten(rows) if axis is None else _end_to_end(rows, as_axis(axis, rows.ndim - 1))
     if not (operands := [as_operand(x) for x in unpacked(arrays)]):
         raise Raised(_NOTHING)
     # Python's numbers can be joined only without an axis, and then take the arrays' type.
@@ -110,9 +120,7 @@ def _stacked(rank: int, axis: int, is_by_columns: bool, tup: Any, *, dtype: Any 
             return concatenate(tup, min(axis, own - 1), dtype=dtype)
         rows = stack(tup, dtype=dtype)
         sizes = shapes.lengths(raised(take(rows, 0, 0)))
-        k, count = min(axis, len(sizes) - 1), shapes.length(rows, 0)
-        rows = shapes.move_axis(shapes.reshape(rows, [count, *sizes]), 0, k)
-        return shapes.reshape(rows, [*sizes[:k], shapes.product([count, sizes[k]]), *sizes[k + 1 :]])
+        return _end_to_end(shapes.reshape(rows, [shapes.length(rows, 0), *sizes]), min(axis, len(sizes) - 1))
     tensors = list(map(raised, _tensors(tup)))
     return _typed(shapes.concatenate(tensors, min(axis, tensors[0].ndim - 1)), dtype)
 
