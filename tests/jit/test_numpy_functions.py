@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cudaep
+from tests.jit.support import check
 from tests.jit.tables import hold, hold_with_any_lengths, raises, sample
 
 TABLES = {
@@ -226,8 +227,14 @@ def test_refusals_say_what_to_write():
         y = np.vstack([m.T, m.T]); y.ravel()[0] = 3; y  # take a .copy
         np.cumprod(i + 9999, out=v)  # convert the operands
         math.fsum(v)  # use sum
+        y = i.astype(np.int8); np.maximum.at(y, 0, i[0] + 999); y  # convert them
+        np.fill_diagonal(m, m[:, 0])  # pass a .copy
     """
     raises(table, sample(0), is_numpys=False)
+
+
+def test_a_range_of_unsigned_ends_wraps_around():
+    check(lambda a, b: (np.arange(a, b), np.arange(b, a), np.arange(b, a, 2)), np.uint8(2), np.uint8(5))
 
 
 def test_cupys_get_gives_a_copy():

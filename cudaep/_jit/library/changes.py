@@ -12,6 +12,7 @@ from cudaep._jit.control.writes import store
 from cudaep._jit.library.operands import as_axis, as_indices, as_target, positions
 from cudaep._jit.library.registry import NUMERIC, implements, into, method
 from cudaep._jit.library.sorting import sort
+from cudaep._jit.objects.arrays import Array
 from cudaep._jit.objects.conversion import as_constant, as_operand, as_tensor
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.indexing import take
@@ -53,6 +54,8 @@ def fill_diagonal(a: Any, val: Any) -> None:
     x = (array := as_target(a)).read()
     require(x.ndim >= 2, "ValueError: the array must have two axes at least")
     sizes, values = shapes.lengths(x), as_tensor(val, x.dtype)
+    if isinstance(val, Array) and val.buffer is array.buffer and values.ndim:
+        raise Refusal("NumPy would read some of these values after it has changed them; pass a .copy()")
     for size in sizes[1:] if x.ndim > 2 else ():
         shapes.require_equal(size, sizes[0], "ValueError: all the axes must have one length")
     index = shapes.arange(0, shapes.as_length(minimum(*sizes[:2])))

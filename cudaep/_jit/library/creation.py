@@ -200,7 +200,8 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = N
     if (dtype := _or(dtype, own)).kind == "b" or own.kind == "c":
         raise Refusal("jit has no range of bools or of complex numbers; convert one of real numbers")
     require(~equal(stride, 0), "ZeroDivisionError: the step is 0")
-    if own == INT64 and dtype.kind in "iu":
+    # The difference of unsigned ends wraps around in NumPy too.
+    if own == INT64 and dtype.kind in "iu" and result_type(first, end).kind != "u":
         return cast(shapes.arange(first, end, stride), dtype)
     span = python_number(end - first) if end.is_python and first.is_python else end - first
     count = cast(apply(np.ceil, span / stride), FLOAT64)

@@ -208,11 +208,10 @@ def update_at(function: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> Non
     if b is None or (scatter := _SCATTERS.get(np.add if function is np.subtract else function)) is None:
         raise Refusal("jit has `at` for add, subtract, multiply, maximum and minimum; use a loop over the indices")
     update = tensor(as_operand(b))
-    if (
-        x.dtype == BOOL
-        or (x.dtype.kind == "c" and scatter != "add")
-        or not np.can_cast(result_type(x, update), x.dtype, "same_kind")
-    ):
+    # A sum wraps around alike before and after a conversion, but an extreme does not.
+    casting: Any = "safe" if x.dtype.kind in "iu" and scatter in ("max", "min") else "same_kind"
+    fits = np.can_cast(result_type(x, update), x.dtype, casting)
+    if x.dtype == BOOL or (x.dtype.kind == "c" and scatter != "add") or not fits:
         raise Refusal(f"jit has no {function.__name__}.at of {update} into {x}; convert them to one real type")
     update = cast(update, x.dtype)
     key = indexing.parse(_given(indices), x)
