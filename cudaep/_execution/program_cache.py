@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cudaep._compiler import Program, Request, Spec
+from cudaep._compiler import Program, Request, Spec, typical_numbers
 from cudaep._devices import CudaDevice, Device, NoCompilerError, OutOfMemoryError, cancellation
 from cudaep._devices.forking import cached_property
 from cudaep._errors import DeviceError, Error, FeedError, StoppedError, UncompilableError
@@ -217,7 +217,10 @@ class ProgramCache:
             return variants.remember(key, variants.latest[1])
         exact = list(map(spec_of, inputs))
         specs, sizes = variants.history.generalised(exact, _as_graph(unit), is_stepped=variants.is_optional)
-        found = self._variant(unit, variants, specs, sizes)
+        numbers = (
+            typical_numbers(_as_graph(unit), inputs) if self._device.is_gpu and specs not in variants.by_specs else {}
+        )
+        found = self._variant(unit, variants, specs, sizes | numbers)
         if variants.history.settle_guesses(have_compiled=not isinstance(found, str)):
             return self._add(unit, variants, key, inputs, is_run)
         if isinstance(found, Executable):
