@@ -33,6 +33,9 @@ def inner_loop(body: Body) -> s.While | None:
         return None
     if body.loop.trips is None or inner.trips is None or not (body.loop.makes_trips and inner.makes_trips):
         return None
+    # Each element computes the scalars again, by when another may have stored over what they load.
+    if any(not x.reads.isdisjoint(body.buffers) for x in body.loop.body if x is not inner):
+        return None
     is_scalar = all(s.is_scalar(x) or isinstance(x, s.While) for x in body.statements)
     return inner if is_scalar and body.is_invariant([inner.trips]) else None
 
