@@ -99,13 +99,14 @@ def _for_all(value: Any, mask: Tensor) -> Any:
 
 def operate_on_item(function: Callable[..., Any], container: Any, index: Any, operand: Callable[[], Any]) -> None:
     """As `container[index] += operand()`."""
-    item, value = get_item(container, index), operand()
+    item, mask = get_item(container, index), None
     if isinstance(container, Array) and isinstance(index, Array) and function is not operator.pow:
         mask = indexing.whole_mask([index.read()], old := container.read())
-        if mask is not None and (whole := _for_all(value, mask)) is not None:
-            # It costs less to work on all the elements than to find the chosen ones.
-            new = operators.operate_in_place(function, Buffer(old), whole).read()
-            return store(container, where(mask, new, old))
+    value = operand()  # It may change the array or the mask.
+    if mask is not None and index.read().value is mask.value and (whole := _for_all(value, mask)) is not None:
+        # It costs less to work on all the elements than to find the chosen ones.
+        new = operators.operate_in_place(function, Buffer(old), whole).read()
+        return store(container, where(mask, new, container.read()))
     result = operators.operate_in_place(function, item, value)
     is_done = result is item and (isinstance(container, List | Dict) or isinstance(item, Indexed))
     return None if is_done else set_item(container, index, result)

@@ -232,14 +232,14 @@ def put(x: Tensor, key: Key, update: Tensor, reduction: str = "none") -> Tensor:
     last = max((k for k in indexed if not _is_whole(items[k])), default=-1)
     layout = _layout(key, items[arrays[0]].ndim if arrays else 0)
     array_sizes, sizes = iter(shapes.lengths(items[arrays[0]]) if arrays else ()), list[Length]()
-    for k in layout:
-        if k is None or items[k] is None:
-            sizes.append(next(array_sizes) if k is None else 1)
-        elif k > last:
-            sizes.append(shapes.length(x, indexed.index(k)))
+    for place in layout:
+        if place is None or items[place] is None:
+            sizes.append(next(array_sizes) if place is None else 1)
+        elif place > last:
+            sizes.append(shapes.length(x, indexed.index(place)))
         else:
-            items[k] = _positions(items[k], shapes.length(x, indexed.index(k)))
-            sizes.append(shapes.length(items[k], 0))
+            items[place] = _positions(items[place], shapes.length(x, indexed.index(place)))
+            sizes.append(shapes.length(items[place], 0))
     may_differ = key.may_repeat and reduction == "none" and any(n != 1 for n in update.shape)
     update = shapes.squeeze(fit(update, sizes), [n for n, k in enumerate(layout) if k is not None and items[k] is None])
     if last < 0:
