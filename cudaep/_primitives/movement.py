@@ -149,7 +149,9 @@ def slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim = 1) -> Ten
         # Without the clamps, x[i:i+1] keeps a constant length, and x[1:] has the very length of x[:-1].
         is_window = not is_endless and isinstance(end - start, int)
         is_border = current().is_fixed_in_loop(length) and all(_is_near_an_end(n, length) for n in (start, end))
-        if (is_window or is_border) and assume(dims.all_of(start >= 0, start <= end, end <= length)):
+        # Blocks of a computed size, as in x[k * size : (k + 1) * size], tend to end with a short one.
+        is_block = all(any(len(monomial) > 1 for monomial in dims.terms(n)) for n in (start, end))
+        if (is_window or (is_border and not is_block)) and assume(dims.all_of(start >= 0, start <= end, end <= length)):
             return narrow(x, axis, start, dims.ceil_divide(end - start, step), step)
     back = step < 0
     start = dims.minimum(dims.maximum(start, 0), length - back)

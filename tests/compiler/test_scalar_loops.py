@@ -164,6 +164,34 @@ def test_a_count_that_no_index_depends_on_may_be_any_size():
     assert not any(isinstance(x, s.Guard) for x in s.every(planned(halve, 1.0, 5).lowered.block))
 
 
+def test_a_long_count_and_a_large_seed_compile_nothing(monkeypatch):
+    def mix(n, seed):
+        total = 0
+        for i in range(n):
+            total ^= (2 * i + 1) % 7 + (i + seed) % 11
+        return total
+
+    made, jitted = count_translations(monkeypatch), cudaep.jit(mix, "cpu", "compiled")
+    for seed in (3, 2**60):
+        check(jitted, 5, seed)
+    with pytest.raises(cudaep.Error, match="max_trips"):
+        jitted.run(2**40, 3, max_trips=10)
+    assert len(made) <= 1
+
+
+def test_a_short_last_block_compiles_nothing(monkeypatch):
+    def by_blocks(x, size):
+        x = x.copy()
+        for i in range(0, len(x), size):
+            x[i : i + size] -= x[i : i + size].max()
+        return x
+
+    made, jitted = count_translations(monkeypatch), cudaep.jit(by_blocks, "cpu", "compiled")
+    for size in (3, 5, 20):
+        check(jitted, RANDOM(12), size)
+    assert len(made) <= 1
+
+
 def test_arithmetic_on_an_outer_index_leaves_a_loop_that_has_a_check():
     def walk(n, x):
         for i in range(n):
@@ -255,6 +283,18 @@ def test_a_collapsed_nest_waits_between_sweeps_and_counts_all_its_trips():
     session = check(smooth, *arguments, device="sim", tier="compiled").session(*arguments)
     assert session.last_run.trips == 3 * (1 + 30 * (1 + 30))
     assert session.explain().count("with a thread for each row") == 2
+
+
+def test_a_number_that_is_read_before_a_row_is_stored_keeps_its_value():
+    def normalise(a):
+        a = a.copy()
+        for i in range(a.shape[0]):
+            first = a[i, 0]
+            for j in range(a.shape[1]):
+                a[i, j] /= first
+        return a
+
+    check(normalise, RANDOM((32, 32)) + 1, device="sim", tier="compiled")
 
 
 def test_rows_that_each_follow_their_own_indices_get_no_vector_lanes():
@@ -374,3 +414,17 @@ def test_an_assignment_under_a_mask_does_not_find_the_elements():
     model = check(update, *arguments).onnx(*arguments)
     assert "ScatterND" not in {node.op_type for node in model.graph.node}
     check(reorder, RANDOM(9), RANDOM(9))
+
+
+def test_an_operand_may_change_the_array_or_the_mask_that_it_updates():
+    def fill(x, value):
+        x[:] = value
+        return 1.0
+
+    def update(x, y):
+        low = x < 0.5
+        x[low] += fill(x, 5)
+        low = np.arange(len(y)) < 4
+        y[low] += fill(low, low[::-1].copy())
+
+    check(update, RANDOM(9), RANDOM(9))

@@ -15,16 +15,16 @@ from typing import NamedTuple
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.facts import Facts, comparisons, of_atom, sides
+from cudaep._compiler.lower.rows.dependence import accesses_of
 from cudaep._compiler.program import Check
 from cudaep._devices import cancellation
 from cudaep._dtypes import INT64
 from cudaep._primitives import Dim, Sym, dims
 from cudaep._primitives.dims import Atom
 
-_SMALL = 2**30
-"""What a number that enters a loop's limit or its indices is assumed to stay within, so that they cannot wrap."""
 _WIDEST_FACTOR, _WIDEST_TERM = 2**31, 2**52
-"""A number that stays within these needs no such assumption."""
+"""A number in a loop's limit or its indices is assumed to be small unless it stays within these. None can then wrap."""
+_MOST_MULTIPLE = 2**8
 
 
 def eliminate(program: s.Block, may_assume: Callable[[str], bool]) -> None:
@@ -63,6 +63,13 @@ def _wrapped_indices(statement: s.Statement) -> Iterator[Dim]:
         for atom in _atoms(offset):
             if atom.op == "select" and sides(atom.args[0]) == (atom.args[2], 0):
                 yield atom.args[2]
+
+
+def _widest(dim: Dim, alone: int) -> Iterator[tuple[Atom, int]]:
+    """The atoms of a polynomial, with what each must stay within. That is `alone` for one that is hardly multiplied."""
+    for term, count in dims.terms(dim).items():
+        is_factor = len(term) > 1 or abs(count) > _MOST_MULTIPLE
+        yield from ((atom, _WIDEST_FACTOR if is_factor else alone) for atom in term)
 
 
 def _as_condition(value: e.Expr) -> Dim | None:
@@ -137,16 +144,18 @@ class _Pass:
         if not (checked := [x for x in checked if loop.trip in e.variables_of([x])]):
             return facts
         compared = [x for condition in checked for part, _ in comparisons(condition) for x in sides(part)]
-        terms = [term for x in (limit, *compared) for term in dims.terms(x)]
-        for atom, most in (
-            (atom, _WIDEST_FACTOR if len(term) > 1 else _WIDEST_TERM) for term in terms for atom in term
-        ):
+        widest = [pair for x in compared for pair in _widest(x, _WIDEST_TERM)]
+        of_trip = min((most for atom, most in widest if atom == loop.trip.as_atom()), default=_WIDEST_TERM)
+        # Any other number, such as a seed, may well be large.
+        placing = [limit, *(facts.plain(y.offset) for x in s.every(loop.body) for y in accesses_of(x))]
+        small = frozenset().union(*map(dims.unknowns, placing), *(x.atom.unknowns for x in facts.trips))
+        for atom, most in (*widest, *_widest(limit, of_trip)):
             low, high = facts.bounds(number := of_atom(atom))
             outside = [x for x in levels if x.assigned.isdisjoint(e.variables_of([number]))]
-            if outside and max(-low, high) > most:
-                is_small = dims.all_of(number > -_SMALL, number < _SMALL)
-                outside[0].ahead.append(_assumption(is_small, loop.path or ""))
-                facts = replace(facts, limits={**facts.limits, atom: (max(low, -_SMALL), _SMALL)})
+            if outside and max(-low, high) > most and dims.unknowns(number) <= small:
+                bound = most // 2  # This leaves room for a sum of such terms.
+                outside[0].ahead.append(_assumption(dims.all_of(number > -bound, number < bound), loop.path or ""))
+                facts = replace(facts, limits={**facts.limits, atom: (max(low, -bound), bound)})
         return facts
 
     def _guard(self, guard: s.Guard, facts: Facts, levels: Sequence[_Level], done: s.Block) -> Facts:

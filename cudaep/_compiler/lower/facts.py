@@ -139,12 +139,19 @@ class Facts:
             return [first]
         return None if trip.last is None else [first + step * trip.last, *[first] * (high > 0)]
 
+    def _is_at_least(self, a: Dim, b: Dim) -> bool:
+        # Making a `Sym` of each difference would take most of the pass's time.
+        terms = dict(dims.terms(a))
+        for monomial, count in dims.terms(b).items():
+            terms[monomial] = terms.get(monomial, 0) - count
+        return dims.interval(terms, self.limits)[0] >= 0
+
     def proves(self, slack: Dim) -> bool:
         """Whether a polynomial is sure not to be negative."""
         if self.bounds(slack)[0] >= 0:
             return True
         own = dims.symbols(slack)
-        if any(self.bounds(slack - x)[0] >= 0 for x in self.slacks if not own.isdisjoint(dims.symbols(x))):
+        if any(self._is_at_least(slack, x) for x in self.slacks if not own.isdisjoint(dims.symbols(x))):
             return True
         trip = next((x for x in reversed(self.trips) if x.atom in own), None)
         worst = trip and self.at_worst(slack, trip)
