@@ -9,7 +9,7 @@ import numpy as np
 
 from cudaep._dtypes import INT64, DType
 from cudaep._jit.objects.arrays import Array
-from cudaep._jit.objects.conversion import as_constant, as_index, as_tensor, describe
+from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import ALL, at
@@ -86,3 +86,17 @@ def count_from(x: Operand) -> Length:
 def positions(x: Tensor, axis: int) -> Tensor:
     """The index on one axis of each element, in a shape that broadcasts to the tensor's."""
     return shapes.on_axis(shapes.arange(0, shapes.length(x, axis)), axis, x.ndim)
+
+
+def index_items(index: Any) -> list[Any]:
+    """The items of an array's subscript, with tensors for its arrays and lists."""
+
+    def one(item: Any) -> Any:
+        if isinstance(item, slice):
+            return slice(*(n if n is None else as_index(n) for n in (item.start, item.stop, item.step)))
+        if item is None or item is Ellipsis:
+            return item
+        x = as_operand(item)
+        return cast(x, INT64) if isinstance(x, Tensor) and x.shape == (0,) and not isinstance(item, Array) else x
+
+    return list(map(one, index if isinstance(index := definite(index), tuple) else [index]))

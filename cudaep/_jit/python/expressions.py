@@ -24,8 +24,8 @@ from cudaep._jit.control.iteration import (
 )
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.control.writes import append
-from cudaep._jit.library import lists, operators, records, subscripts
-from cudaep._jit.library.attributes import get_attribute
+from cudaep._jit.library.language import lists, operators, records, subscripts
+from cudaep._jit.library.language.attributes import get_attribute
 from cudaep._jit.library.registry import call
 from cudaep._jit.objects.containers import Dict, List
 from cudaep._jit.objects.conversion import as_constant, truth

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cudaep._dtypes import INT64
-from cudaep._jit.library.random_streams import Entropy, Generator, GlobalState, RandomState, Stream, first_state
+from cudaep._jit.library.random.streams import Entropy, Generator, GlobalState, RandomState, Stream, first_state
 from cudaep._jit.library.registry import title
 from cudaep._jit.python.outside import READERS, Origin, Outside
 from cudaep._jit.trace import Refusal, current

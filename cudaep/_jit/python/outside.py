@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from cudaep._building import Shape, new_value
 from cudaep._dtypes import DType
-from cudaep._jit.library import lists
+from cudaep._jit.library.language import lists
 from cudaep._jit.library.registry import FUNCTIONS, call, implements
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Buffer, Unknown

@@ -14,8 +14,8 @@ import numpy as np
 from cudaep._jit.control.flow import Condition, branch, loop, select
 from cudaep._jit.control.iteration import Stream, for_each, source_of
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library import operators, records, subscripts
-from cudaep._jit.library.attributes import get_attribute
+from cudaep._jit.library.language import operators, records, subscripts
+from cudaep._jit.library.language.attributes import get_attribute
 from cudaep._jit.library.registry import call
 from cudaep._jit.objects.containers import Dict, List
 from cudaep._jit.objects.conversion import Opaque, as_constant, truth

@@ -15,7 +15,8 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.flow import loop, repeat
-from cudaep._jit.library.random_distributions import (
+from cudaep._jit.library.arrays.transcendental import exp, log, log1p, sqrt
+from cudaep._jit.library.random.distributions import (
     Sizes,
     as_drawn,
     as_parameter,
@@ -26,8 +27,7 @@ from cudaep._jit.library.random_distributions import (
     sizes_for,
     standard_draw,
 )
-from cudaep._jit.library.random_streams import Stream, draws
-from cudaep._jit.library.transcendental import exp, log, log1p, sqrt
+from cudaep._jit.library.random.streams import Stream, draws
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_tensor
 from cudaep._jit.tensors import indexing, shapes

@@ -9,8 +9,8 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT16, FLOAT64, INT64, DType
 from cudaep._jit.control.flow import branch, loop
-from cudaep._jit.library import elimination
-from cudaep._jit.library.reductions import prod
+from cudaep._jit.library.arrays.reductions import prod
+from cudaep._jit.library.linalg import elimination
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.arrays import Array, Buffer, overlapping
 from cudaep._jit.objects.conversion import as_constant, as_index, as_tensor

@@ -9,9 +9,9 @@ import numpy as np
 
 from cudaep._dtypes import HostArray
 from cudaep._jit.control.writes import store
+from cudaep._jit.library.arrays.sorting import sort
 from cudaep._jit.library.operands import as_axis, as_indices, as_target, positions
 from cudaep._jit.library.registry import NUMERIC, implements, into, method
-from cudaep._jit.library.sorting import sort
 from cudaep._jit.objects.arrays import Array
 from cudaep._jit.objects.conversion import as_constant, as_operand, as_tensor
 from cudaep._jit.tensors import indexing, shapes

@@ -9,13 +9,13 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT64, INT64, UINT64
 from cudaep._jit.control.writes import store
+from cudaep._jit.library.arrays.reductions import cumsum
+from cudaep._jit.library.arrays.sorting import argsort, in_order, searchsorted, take_along_axis
+from cudaep._jit.library.arrays.transcendental import log
 from cudaep._jit.library.operands import as_axis
-from cudaep._jit.library.random_distributions import Sizes, as_drawn, as_parameter, exponentials, sizes_for, up_to
-from cudaep._jit.library.random_streams import Stream, draws
-from cudaep._jit.library.reductions import cumsum
+from cudaep._jit.library.random.distributions import Sizes, as_drawn, as_parameter, exponentials, sizes_for, up_to
+from cudaep._jit.library.random.streams import Stream, draws
 from cudaep._jit.library.registry import into
-from cudaep._jit.library.sorting import argsort, in_order, searchsorted, take_along_axis
-from cudaep._jit.library.transcendental import log
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_tensor, describe
 from cudaep._jit.objects.unions import definite

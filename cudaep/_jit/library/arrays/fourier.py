@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64
-from cudaep._jit.library.joining import padded
+from cudaep._jit.library.arrays.joining import padded
 from cudaep._jit.library.operands import as_axis, sliced
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor

@@ -14,11 +14,11 @@ import numpy as np
 from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.iteration import MOST_LISTED, for_each, items_of, unpacked
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library.builtin_functions import int_, number, real_number
-from cudaep._jit.library.elementwise import is_infinite
-from cudaep._jit.library.operators import operate
+from cudaep._jit.library.arrays.elementwise import is_infinite
+from cudaep._jit.library.arrays.special import erfc, gamma, is_pole, log_gamma
+from cudaep._jit.library.language.builtin_functions import int_, number, real_number
+from cudaep._jit.library.language.operators import operate
 from cudaep._jit.library.registry import implements
-from cudaep._jit.library.special import erfc, gamma, is_pole, log_gamma
 from cudaep._jit.objects.conversion import as_index
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors.indexing import take

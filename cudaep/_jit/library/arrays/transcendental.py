@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from cudaep._dtypes import FLOAT64
-from cudaep._jit.library.elementwise import Rule, by_kind, copysign, in_float32, is_infinite, of, signbit
+from cudaep._jit.library.arrays.elementwise import Rule, by_kind, copysign, in_float32, is_infinite, of, signbit
 from cudaep._jit.tensors.tensor import (
     UFUNCS,
     Tensor,

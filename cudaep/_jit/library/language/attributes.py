@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cudaep._jit.library import records
-from cudaep._jit.library.movement import Derived
+from cudaep._jit.library.arrays.movement import Derived
+from cudaep._jit.library.language import records
 from cudaep._jit.library.registry import ATTRIBUTES, METHODS, NUMERIC, Method, attribute, method
 from cudaep._jit.objects.arrays import Array, Object, Part
 from cudaep._jit.objects.containers import Dict, Record

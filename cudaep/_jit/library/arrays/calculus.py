@@ -11,11 +11,11 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT32, FLOAT64
 from cudaep._jit.control.flow import branch
-from cudaep._jit.library.joining import padded
+from cudaep._jit.library.arrays.joining import padded
+from cudaep._jit.library.arrays.reductions import cumsum, stepped, sum_
+from cudaep._jit.library.arrays.sorting import searchsorted
 from cudaep._jit.library.operands import as_axes, as_axis, as_real, as_vector, one_of, sliced
-from cudaep._jit.library.reductions import cumsum, stepped, sum_
 from cudaep._jit.library.registry import implements
-from cudaep._jit.library.sorting import searchsorted
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, as_tensor
 from cudaep._jit.tensors import shapes

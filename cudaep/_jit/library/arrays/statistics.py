@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT32, FLOAT64, INT64
-from cudaep._jit.library import reductions
+from cudaep._jit.library.arrays import reductions
+from cudaep._jit.library.arrays.reductions import all_, any_, axes_of, count_of, mask_for, sum_, with_axes_last
+from cudaep._jit.library.arrays.sorting import arg_extreme, in_order, take_along_axis
 from cudaep._jit.library.operands import count_from, kept, one_of
-from cudaep._jit.library.reductions import all_, any_, axes_of, count_of, mask_for, sum_, with_axes_last
 from cudaep._jit.library.registry import implements
-from cudaep._jit.library.sorting import arg_extreme, in_order, take_along_axis
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_operand, as_tensor
 from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.checks import require_all

@@ -12,8 +12,8 @@ from typing import Any
 from cudaep._jit.control.flow import Condition, branch, select
 from cudaep._jit.control.iteration import Body, Items, Iterator, Stream, for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library import lists
-from cudaep._jit.library.operators import operate
+from cudaep._jit.library.language import lists
+from cudaep._jit.library.language.operators import operate
 from cudaep._jit.library.registry import call, implements
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import Range, as_constant, as_index, describe, truth

@@ -10,8 +10,8 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT64
 from cudaep._jit.control.flow import branch
+from cudaep._jit.library.arrays.reductions import max_, min_
 from cudaep._jit.library.operands import as_axes, kept
-from cudaep._jit.library.reductions import max_, min_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_constant, as_tensor, as_value
 from cudaep._jit.tensors.matrices import squared_magnitude, total

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._jit.control.flow import repeat
-from cudaep._jit.library.linear_systems import types_for
+from cudaep._jit.library.linalg.systems import types_for
 from cudaep._jit.library.operands import one_of
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_tensor

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from cudaep._jit.control.iteration import unpacked
-from cudaep._jit.library.movement import diagonal
+from cudaep._jit.library.arrays.movement import diagonal
+from cudaep._jit.library.arrays.reductions import sum_
 from cudaep._jit.library.operands import as_axis
-from cudaep._jit.library.reductions import sum_
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_constant, as_tensor

@@ -13,7 +13,7 @@ from cudaep._dtypes import BOOL, FLOAT64, INT64
 from cudaep._jit.control.flow import branch
 from cudaep._jit.control.iteration import for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library import lists
+from cudaep._jit.library.language import lists
 from cudaep._jit.library.registry import call, call_ufunc, implements, method
 from cudaep._jit.objects.arrays import Array, Object
 from cudaep._jit.objects.containers import Dict, List, LongTuple

@@ -11,14 +11,10 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT64, INT32, INT64
 from cudaep._jit.control.flow import repeat
-from cudaep._jit.control.iteration import Items, Iterator, item_of, unpacked
-from cudaep._jit.library import lists
+from cudaep._jit.control.iteration import unpacked
 from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, kept, one_of, sliced
-from cudaep._jit.library.reductions import any_
-from cudaep._jit.library.registry import call, implements, method
-from cudaep._jit.objects import containers
-from cudaep._jit.objects.containers import Columns, List, leaves, mapped, of_vector
-from cudaep._jit.objects.conversion import as_constant, as_tensor
+from cudaep._jit.library.registry import implements
+from cudaep._jit.objects.conversion import as_tensor
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
@@ -71,32 +67,6 @@ def lexsort(keys: Any, axis: Any = -1) -> Tensor:
         shapes.require_shape(key, shapes.lengths(order), "ValueError: the keys must have one shape")
         order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
     return order
-
-
-@implements(sorted)
-def sorted_(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> List:
-    items, step = lists.list_(iterable), -1 if as_constant(reverse, "reverse") else 1
-    if items.contents() == ():
-        return items
-    keys = (items if key is None else lists.list_(call(map, [key, items], {}))).contents()
-    columns = list(leaves(tree := containers.in_columns(keys, containers.type_of(keys)).tree))
-    if any(column.type.shape or column.type.dtype.kind == "c" for column in columns):
-        raise Raised("TypeError: only real numbers and tuples of them have an order")
-    for column in columns:
-        require(~any_(is_nan(column.vector)), "Python has no order for NaN; use np.sort, which puts it last")
-    # Equal items keep their order in reverse too.
-    order = lexsort(tuple(sliced(column.vector, 0, None, None, step) for column in columns[::-1]))
-    order = sliced(order if step == 1 else shapes.size(order) - 1 - order, 0, None, None, step)
-    if key is not None:
-        return lists.list_(Iterator(Items(shapes.size(order), lambda k: item_of(items, take(order, k, 0)))))
-    return List(Columns(mapped(lambda x: of_vector(take(x.vector, order, 0), x.type.is_python), tree)))
-
-
-@method(List, "sort")
-def sort_list(owner: List, *, key: Any = None, reverse: Any = False) -> None:
-    result = sorted_(owner, key=key, reverse=reverse)
-    lists.clear(owner)
-    lists.extend(owner, result)
 
 
 def arg_extreme(op_type: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64
-from cudaep._jit.library.elementwise import Rule, of
+from cudaep._jit.library.arrays.elementwise import Rule, of
+from cudaep._jit.library.arrays.reductions import axes_of, max_, sum_
 from cudaep._jit.library.operands import as_real
-from cudaep._jit.library.reductions import axes_of, max_, sum_
 from cudaep._jit.library.registry import in_scipy
 from cudaep._jit.objects.conversion import as_constant, as_tensor
 from cudaep._jit.tensors import shapes

@@ -9,11 +9,11 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.iteration import unpacked
-from cudaep._jit.library.creation import linspace
+from cudaep._jit.library.arrays.creation import linspace
+from cudaep._jit.library.arrays.reductions import all_, any_, max_, min_, sum_
+from cudaep._jit.library.arrays.sorting import in_order, searchsorted
 from cudaep._jit.library.operands import along, as_indices, as_real, as_vector, one_of, sliced
-from cudaep._jit.library.reductions import all_, any_, max_, min_, sum_
 from cudaep._jit.library.registry import implements
-from cudaep._jit.library.sorting import in_order, searchsorted
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import as_constant, as_index, as_lengths, as_operand, as_tensor, truth
 from cudaep._jit.tensors import indexing, shapes

@@ -10,11 +10,11 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, UINT64
 from cudaep._jit.control.iteration import MOST_LISTED, items_of, unpacked
-from cudaep._jit.library.movement import at_least
+from cudaep._jit.library.arrays.movement import at_least
+from cudaep._jit.library.arrays.reductions import cumsum, sum_
+from cudaep._jit.library.arrays.sorting import argsort, searchsorted
 from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, count_from, one_of, sliced
-from cudaep._jit.library.reductions import cumsum, sum_
 from cudaep._jit.library.registry import NUMERIC, implements, method
-from cudaep._jit.library.sorting import argsort, searchsorted
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.containers import Column, Columns, List, Vector, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_operand, as_tensor, joined

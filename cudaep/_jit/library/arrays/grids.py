@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, INT64
-from cudaep._jit.library.creation import arange, linspace, tri
-from cudaep._jit.library.joining import column_stack
-from cudaep._jit.library.movement import at_least
+from cudaep._jit.library.arrays.creation import arange, linspace, tri
+from cudaep._jit.library.arrays.joining import column_stack
+from cudaep._jit.library.arrays.movement import at_least
 from cudaep._jit.library.operands import as_indices, as_vector, one_of
 from cudaep._jit.library.registry import Implementation, Method, attribute, call, implements
 from cudaep._jit.objects.arrays import Array, Buffer, overlapping

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT64, INT64, DType
-from cudaep._jit.library.movement import at_least, diagonal, expand_dims
+from cudaep._jit.library.arrays.movement import at_least, diagonal, expand_dims
 from cudaep._jit.library.operands import as_axes, as_axis, as_vector, one_of
 from cudaep._jit.library.registry import NUMERIC, attribute, implements, method
 from cudaep._jit.objects.arrays import Array, Buffer, overlapping

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from cudaep._jit.library.random_streams import Generator, RandomState, Stream, draws
+from cudaep._jit.library.arrays.transcendental import exp, log, log1p, sqrt
+from cudaep._jit.library.random.streams import Generator, RandomState, Stream, draws
 from cudaep._jit.library.registry import into
-from cudaep._jit.library.transcendental import exp, log, log1p, sqrt
 from cudaep._jit.objects.arrays import Buffer
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_lengths, as_operand, as_tensor
 from cudaep._jit.tensors import shapes

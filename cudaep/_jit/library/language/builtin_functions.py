@@ -15,11 +15,11 @@ from cudaep._dtypes import FLOAT32, FLOAT64, INT64
 from cudaep._jit.control.flow import branch, select
 from cudaep._jit.control.iteration import Items, Iterable, Iterator, for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
-from cudaep._jit.library.attributes import get_attribute
-from cudaep._jit.library.operators import negation, operate
-from cudaep._jit.library.random_streams import Generator, RandomState
+from cudaep._jit.library.language.attributes import get_attribute
+from cudaep._jit.library.language.operators import negation, operate
+from cudaep._jit.library.language.subscripts import get_item
+from cudaep._jit.library.random.streams import Generator, RandomState
 from cudaep._jit.library.registry import call, implements
-from cudaep._jit.library.subscripts import get_item
 from cudaep._jit.objects.arrays import Array, Buffer, Object
 from cudaep._jit.objects.containers import Columns, Dict, List, LongTuple, Record, rebuilt
 from cudaep._jit.objects.conversion import Opaque, Range, as_constant, as_index, as_operand, describe, truth

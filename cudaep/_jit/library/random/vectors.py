@@ -6,11 +6,11 @@ from typing import Any
 
 from cudaep._dtypes import FLOAT64, INT64
 from cudaep._jit.control.flow import repeat
-from cudaep._jit.library import elimination
+from cudaep._jit.library.arrays.transcendental import sqrt
+from cudaep._jit.library.linalg import elimination
 from cudaep._jit.library.operands import one_of
-from cudaep._jit.library.random_distributions import as_parameter, normals, sizes_for
-from cudaep._jit.library.random_streams import Stream, draws
-from cudaep._jit.library.transcendental import sqrt
+from cudaep._jit.library.random.distributions import as_parameter, normals, sizes_for
+from cudaep._jit.library.random.streams import Stream, draws
 from cudaep._jit.tensors import indexing, matrices, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take

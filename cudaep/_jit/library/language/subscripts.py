@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cudaep._dtypes import INT64
 from cudaep._jit.control.iteration import item_of
 from cudaep._jit.control.writes import store, write
-from cudaep._jit.library import lists, operators
+from cudaep._jit.library.language import lists, operators
+from cudaep._jit.library.operands import index_items
 from cudaep._jit.objects.arrays import Array, Buffer, Indexed
 from cudaep._jit.objects.containers import Dict, List
 from cudaep._jit.objects.conversion import (
@@ -17,29 +17,14 @@ from cudaep._jit.objects.conversion import (
     Range,
     as_constant,
     as_index,
-    as_operand,
     as_tensor,
     as_value,
     describe,
 )
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import indexing, masks
-from cudaep._jit.tensors.tensor import Number, Tensor, cast, where
+from cudaep._jit.tensors.tensor import Number, Tensor, where
 from cudaep._jit.trace import Raised, Refusal
-
-
-def _given(index: Any) -> list[Any]:
-    """The items of an array's subscript, with tensors for its arrays and lists."""
-
-    def one(item: Any) -> Any:
-        if isinstance(item, slice):
-            return slice(*(n if n is None else as_index(n) for n in (item.start, item.stop, item.step)))
-        if item is None or item is Ellipsis:
-            return item
-        x = as_operand(item)
-        return cast(x, INT64) if isinstance(x, Tensor) and x.shape == (0,) and not isinstance(item, Array) else x
-
-    return list(map(one, index if isinstance(index := definite(index), tuple) else [index]))
 
 
 def _joined(array: Array, given: list[Any]) -> tuple[Array, list[Any]]:
@@ -54,7 +39,7 @@ def _joined(array: Array, given: list[Any]) -> tuple[Array, list[Any]]:
 def get_item(container: Any, index: Any) -> Any:
     container = definite(container)
     if isinstance(container, Array) or (isinstance(container, Tensor) and not container.is_python):
-        array, given = _joined(container if isinstance(container, Array) else Buffer(container), _given(index))
+        array, given = _joined(container if isinstance(container, Array) else Buffer(container), index_items(index))
         key = indexing.parse(given, contents := array.read())
         result = indexing.get(contents, key)
         if (mask := indexing.whole_mask(given, contents)) is not None:
@@ -78,7 +63,7 @@ def get_item(container: Any, index: Any) -> Any:
 
 def set_item(container: Any, index: Any, value: Any) -> None:
     if isinstance(container := definite(container), Array):
-        array, given = _joined(container, _given(index))
+        array, given = _joined(container, index_items(index))
         contents = array.read()
         store(array, indexing.assigned(contents, given, as_tensor(value, contents.dtype)))
     elif isinstance(container, Dict):

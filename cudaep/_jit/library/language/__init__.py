@@ -1,0 +1,1 @@
+"""Python's own operators, objects and functions."""
