@@ -14,8 +14,8 @@ import numpy as np
 from cudaep._dtypes import BOOL, INT64
 from cudaep._jit.control.flow import branch
 from cudaep._jit.control.iteration import unpacked
+from cudaep._jit.library.arrays import attributes
 from cudaep._jit.library.arrays.reductions import all_
-from cudaep._jit.library.language import attributes
 from cudaep._jit.library.operands import as_real
 from cudaep._jit.library.registry import NUMERIC, call, implements, into, method
 from cudaep._jit.objects.arrays import Array
