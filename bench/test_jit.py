@@ -112,3 +112,12 @@ def test_loop(measure, device, function, column):
     elif column == "Numba":
         run = pytest.importorskip("numba").njit(function)
     measure(function.__name__, lambda: [run(*arguments)], [function(*arguments)], column)
+
+
+@pytest.mark.parametrize("way", ["jitted", "session"])
+def test_call(measure, device, way):
+    """What a call of a jitted function costs beyond one of its session, with feeds that need no conversion."""
+    jitted, y = cudaep.jit(lorenz, device), np.ones(3)
+    session, feeds = jitted.session(y, 1), {"y": y, "steps": np.array(1)}
+    run = (lambda: [jitted(y, 1)]) if way == "jitted" else (lambda: session.run(None, feeds))
+    measure("call", run, [lorenz(y, 1)], to_host=cudaep.asnumpy)

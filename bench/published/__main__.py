@@ -34,20 +34,20 @@ def cells(comparison):
     ]
 
 
-def parse(argv):
+def parse(argv, names=tuple(MODELS)):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cudaep-models")
     parser = argparse.ArgumentParser(
         "python -m bench.published", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="*", metavar="MODEL", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", metavar="MODEL", default=list(names), help=", ".join(names))
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N, for both runtimes")
     parser.add_argument("--folder", type=Path, default=cache, help="where the models are kept (%(default)s)")
     parser.add_argument("--seconds", type=float, default=3, help="for how long each runtime is timed (%(default)s)")
     arguments = parser.parse_args(argv)
     if not re.fullmatch(r"cpu|cuda(:\d+)?", arguments.device):
         parser.error(f"expected the device cpu, cuda or cuda:N, found {arguments.device}")
-    if unknown := [name for name in arguments.models if name not in MODELS]:
-        parser.error(f"there is no model {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    if unknown := [name for name in arguments.models if name not in names]:
+        parser.error(f"there is no model {', '.join(unknown)}; choose from {', '.join(names)}")
     missing = [name for name in arguments.models if not (arguments.folder / name).exists()]
     if missing and not os.environ.get("CUDAEP_PRETRAINED"):
         parser.error(f"{arguments.folder} lacks {', '.join(missing)}; set CUDAEP_PRETRAINED=1 to download")
