@@ -14,6 +14,9 @@ Given = ValueType | HostArray | None
 _MOST_TRACED_NODES = 600
 """Tracing so many takes about a fifth of a second."""
 
+_NODES_IN_A_FUSED_ONE = 10
+"""An operator of another domain, such as a whole attention, takes about as long to trace as so many of ONNX's own."""
+
 
 def output_types(graph: Graph, given: Sequence[Given]) -> list[ValueType]:
     """Each output's type as far as it can be told, with None for a length that is not certain.
@@ -22,15 +25,20 @@ def output_types(graph: Graph, given: Sequence[Given]) -> list[ValueType]:
     tell it or the model is large. The caller checks that when the model runs.
     """
     declared = [_without_lengths(x.type) for x in graph.outputs]
-    if all(map(_is_complete, declared)) and sum(1 for _ in graph.walk()) > _MOST_TRACED_NODES:
+    size = sum(_NODES_IN_A_FUSED_ONE if node.domain else 1 for node in graph.walk())
+    if all(map(_is_complete, declared)) and size > _MOST_TRACED_NODES:
         return declared
-    specs = [_spec(graph, value, x) for value, x in zip(graph.inputs, given, strict=True)]
-    found = [traced or x for traced, x in zip(infer_outputs(graph, specs), declared, strict=True)]
+    found = [traced or x for traced, x in zip(traced_types(graph, given), declared, strict=True)]
     if all(map(_is_complete, found)):
         return found
     types = {value: x for value, x in zip(graph.inputs, given, strict=True) if isinstance(x, ValueType)}
     inferred = map(_without_lengths, inference.output_types(graph, types, {}))
     return [x if _is_complete(x) or not _is_complete(y) else y for x, y in zip(found, inferred, strict=True)]
+
+
+def traced_types(graph: Graph, given: Sequence[Given]) -> list[ValueType | None]:
+    """Each output's type as tracing finds it, however long that takes, or None."""
+    return infer_outputs(graph, [_spec(graph, value, x) for value, x in zip(graph.inputs, given, strict=True)])
 
 
 def _is_complete(found: ValueType) -> bool:

@@ -147,6 +147,13 @@ def test_the_declared_rank_of_a_large_model_is_checked(monkeypatch):
     assert "has not the rank" in refusal(length, session("(float[N, 4] x) => (float[4] y) { y = Neg(x) }"), X)
 
 
+def test_a_model_of_many_fused_operators_is_not_traced_for_its_types(monkeypatch):
+    monkeypatch.setattr(output_types, "infer_outputs", None)
+    body = " ".join(f"x{k + 1} = com.microsoft.Gelu(x{k})" for k in range(70))
+    step = session(f"(float[3, 4] x0) => (float[3, 4] x70) {{ {body} }}", 17, ', "com.microsoft": 1')
+    check(lambda x: step.run(None, {"x0": x}), X)
+
+
 def test_models_keep_their_opsets_functions_and_subgraphs():
     def with_function(opset, body):
         text = f"""(float[2, 3, 2] x) => (float[2, 3, 2] y) {{
