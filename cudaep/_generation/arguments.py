@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import secrets
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -26,29 +27,55 @@ def _integers(name: str, given: Any, kinds: str = "iu") -> HostArray:
         raise FeedError(f"expected {name} as an array of integers: {error}") from None
     if array.size and array.dtype.kind not in kinds:
         raise FeedError(f"expected {name} as integers, found {array.dtype}")
-    if array.size and not 0 <= int(array.min()) <= int(array.max()) < 2**63:
-        raise FeedError(f"expected {name} to be 0 or more, found from {array.min()} to {array.max()}")
-    return array.astype(INT64)
+    return array
+
+
+def _rows(name: str, given: Any, kinds: str = "iu") -> list[HostArray]:
+    """The rows of an array, or of lists of any lengths. A flat list is one row."""
+    if isinstance(given, list | tuple) and all(isinstance(x, Sized) for x in given):
+        rows = [_integers(name, x, kinds) for x in given]
+    else:
+        rows = list(np.atleast_2d(_integers(name, given, kinds)))
+    if not rows or any(x.ndim != 1 or not x.size for x in rows):
+        raise FeedError(f"expected {name} as a row for each prompt, each with at least one token")
+    return rows
+
+
+def _masks(attention_mask: Any, rows: list[HostArray]) -> list[HostArray]:
+    """For each row, whether each of its tokens counts."""
+    if attention_mask is None:
+        return [np.ones(len(x), bool) for x in rows]
+    masks = _rows("attention_mask", attention_mask, "biuf")
+    if list(map(len, masks)) != list(map(len, rows)) or not all(((x == 0) | (x == 1)).all() for x in masks):
+        raise FeedError("expected attention_mask as a 0 or a 1 for each token of input_ids")
+    if not all(x.any() for x in masks):
+        raise FeedError("expected attention_mask to have at least one 1 in each row")
+    return [x == 1 for x in masks]
+
+
+def _tokens(row: HostArray) -> HostArray:
+    if not 0 <= int(row.min()) <= int(row.max()) < 2**63:
+        raise FeedError(f"expected input_ids to be 0 or more, found from {row.min()} to {row.max()}")
+    return row.astype(INT64)
 
 
 def prompts(input_ids: Any, attention_mask: Any) -> list[HostArray]:
     """Each prompt's tokens, without its padding."""
-    if attention_mask is None and isinstance(input_ids, list | tuple) and all(hasattr(x, "__len__") for x in input_ids):
-        rows = [_integers("input_ids", x) for x in input_ids]
-    else:
-        rows = list(ids := np.atleast_2d(_integers("input_ids", input_ids)))
-        if attention_mask is not None:
-            mask = np.atleast_2d(_integers("attention_mask", attention_mask, "biu"))
-            if mask.shape != ids.shape or (mask > 1).any():
-                raise FeedError(f"expected attention_mask as 0s and 1s in the shape {ids.shape} of input_ids")
-            rows = [row[kept == 1] for row, kept in zip(ids, mask, strict=True)] if ids.ndim == 2 else rows
-    if not rows or any(x.ndim != 1 or not x.size for x in rows):
-        raise FeedError("expected input_ids as a row for each prompt, each with at least one token")
-    return rows
+    rows = _rows("input_ids", input_ids)
+    return [_tokens(row[kept]) for row, kept in zip(rows, _masks(attention_mask, rows), strict=True)]
+
+
+def texts(input_ids: Any, attention_mask: Any) -> tuple[HostArray, HostArray]:
+    """An encoder's tokens and their mask. Padding stays where it is, and short rows get more on the right."""
+    rows = _rows("input_ids", input_ids)
+    ids, mask = np.zeros((2, len(rows), max(map(len, rows))), INT64)
+    for k, (row, kept) in enumerate(zip(rows, _masks(attention_mask, rows), strict=True)):
+        ids[k, : len(row)], mask[k, : len(row)] = _tokens(np.where(kept, row, np.maximum(row, 0))), kept
+    return ids, mask
 
 
 def end_tokens(eos: Any) -> HostArray:
-    listed = _integers("eos", list(eos) if isinstance(eos, set | frozenset) else eos).ravel()
+    listed = _integers("eos", list(eos) if isinstance(eos, set | frozenset) else eos).astype(INT64).ravel()
     return np.pad(listed, (0, -len(listed) % _EOS_SLOTS if len(listed) else _EOS_SLOTS), constant_values=-1)
 
 

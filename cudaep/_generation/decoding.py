@@ -53,16 +53,22 @@ def decode(
         hidden = models.encoder.run([models.hidden], {name: source[name] for name in wanted})[0]
         context = {HIDDEN: hidden, ENCODER_MASK: source.get("attention_mask", np.ones(hidden.shape[:2], np.int64))}
     places = np.arange(width)
-    mask, positions, last = np.ones((batch, width), np.int64), places + np.zeros_like(ids), np.full(batch, width - 1)
+    mask, positions, last = np.ones((batch, width), np.int64), places + np.zeros_like(ids), np.full(batch, -1)
     if batch == 1 or models.layout.padding is None:
         lengths = np.full(batch, width)
     elif models.layout.padding == "left":
         positions = places - (width - lengths)[:, None]
         mask, positions = (positions >= 0).astype(np.int64), np.maximum(positions, 0)
     else:
-        mask, last = (places < lengths[:, None]).astype(np.int64), lengths - 1
+        mask, last = (places < lengths[:, None]).astype(np.int64), lengths - 1 - width
     cache = {x.past: np.zeros((batch, *x.row_shape), x.dtype) for x in models.layout.caches}
-    logits, cache = _step(models, ids, mask, positions, places, last, context, cache, True)
+    if models.layout.takes_one_token:
+        logits, cache = _step(models, ids[:, :1], mask[:, :1], positions[:, :1], places[:1], last, context, cache, True)
+        for k in range(1, width):
+            one = ids[:, k][:, None], mask[:, : k + 1], np.full((batch, 1), k), np.full(1, k)
+            logits, cache = _step(models, *one, last, context, cache, False)
+    else:
+        logits, cache = _step(models, ids, mask, positions, places, last, context, cache, True)
 
     rng = np.random.default_rng(sampling.seed)
     token, is_done, tokens = np.zeros(batch, np.int64), np.zeros(batch, bool), np.zeros((0, batch), np.int64)
@@ -70,7 +76,7 @@ def decode(
         # A trip ends with its token, so that a stream has that without waiting for the next step.
         if k > 0:
             mask = np.concatenate([mask, np.ones((batch, 1), np.int64)], axis=1)
-            positions, places, last = (lengths + k - 1)[:, None], np.full(1, width + k - 1), np.zeros_like(lengths)
+            positions, places, last = (lengths + k - 1)[:, None], np.full(1, width + k - 1), np.full(batch, -1)
             logits, cache = _step(models, token[:, None], mask, positions, places, last, context, cache, False)
         token = np.where(is_done, token, _choose(logits, sampling, rng))
         tokens, is_done = np.concatenate([tokens, token[None]]), (token[:, None] == eos).any(axis=1)
@@ -90,7 +96,7 @@ def _step(
     cache: dict[str, HostArray],
     is_prompt: bool,
 ) -> tuple[HostArray, dict[str, HostArray]]:
-    """The logits at the `last` position of each row, and the cache after these `ids`."""
+    """The logits at the `last` position of each row, counted from its end, and the cache after these `ids`."""
     known = {
         "input_ids": ids,
         "attention_mask": mask,
@@ -106,7 +112,7 @@ def _step(
     renewed = [x for x in models.layout.caches if is_prompt or x.grows]
     logits, *presents = models.decoder.run(["logits", *[x.present for x in renewed]], {**feeds, **cache})
     if logits.ndim == 3 and is_prompt and LAST not in feeds:
-        logits = logits[np.arange(len(ids)), np.minimum(last, logits.shape[1] - 1)]
+        logits = logits[np.arange(len(ids)), last]
     elif logits.ndim == 3:
         logits = logits[:, 0]
     return logits, {**cache, **{renewed[k].past: x for k, x in enumerate(presents)}}

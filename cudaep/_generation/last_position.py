@@ -11,7 +11,7 @@ from cudaep._building.inlining import every_node, opset_of
 from cudaep._graph.names import domain_name
 
 LAST = "last position"
-"""The name of the added input, of int64[batch, 1, 1]."""
+"""The name of the added input, of int64[batch, 1, 1]. It counts from the end, so -1 suits a single position too."""
 
 _PRODUCTS = {("", "MatMul"), ("", "MatMulInteger"), ("com.microsoft", "MatMulNBits")}
 _ELEMENTWISE = {("", x) for x in ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")}
@@ -21,7 +21,10 @@ _FIRST_OPSET_WITH_BATCH_DIMS = 12
 def keep_last_position(model: onnx.ModelProto, logits: str) -> None:
     """Gather the rows of the product that gives the logits, if it is plain that nothing else changes by that."""
     graph = model.graph
-    if opset_of(model) < _FIRST_OPSET_WITH_BATCH_DIMS or (position := _Graph(graph).product_behind(logits)) is None:
+    has_positions = any(x.name == logits and len(x.type.tensor_type.shape.dim) == 3 for x in graph.output)
+    if opset_of(model) < _FIRST_OPSET_WITH_BATCH_DIMS or not has_positions:
+        return
+    if (position := _Graph(graph).product_behind(logits)) is None:
         return
     product = graph.node[position]
     gather = helper.make_node("GatherND", [product.input[0], LAST], [f"at the {LAST}"], LAST, batch_dims=1)

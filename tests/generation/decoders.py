@@ -1,5 +1,7 @@
 """Tiny step decoders in the exporters' layouts, and the Python loop around one."""
 
+import copy
+
 import numpy as np
 import onnx
 
@@ -100,6 +102,19 @@ def encoder():
         f"""(int64[B, E] input_ids, int64[B, E] attention_mask) => (float[B, E, {WIDTH}] last_hidden_state) {{
             word = Gather(words, input_ids)  last_hidden_state = Sin(word) }}"""
     )
+
+
+def edited(model, *replacements):
+    """A copy with some of its text replaced, as onnx prints that."""
+    bare = copy.deepcopy(model)
+    del bare.graph.initializer[:]
+    text = onnx.printer.to_text(bare)
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    changed = onnx.parser.parse_model(text)
+    changed.graph.initializer.extend(model.graph.initializer)
+    return changed
 
 
 def python_loop(model, prompt, count, **context):

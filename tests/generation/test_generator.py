@@ -1,8 +1,11 @@
 """`cudaep.Generator`, against the Python loop around the same decoder."""
 
 import functools
+import gc
 import json
 import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -14,7 +17,7 @@ from cudaep._execution import program_files
 from cudaep._generation import generator as module
 from cudaep._generation.last_position import LAST, keep_last_position
 from tests.generation import decoders
-from tests.generation.decoders import python_loop
+from tests.generation.decoders import edited, python_loop
 
 PROMPTS = [[3, 1, 4, 1, 5], [9, 2], [6, 5, 3, 5, 8], [7]]
 
@@ -94,6 +97,67 @@ def test_padding_changes_no_token(model, eager):
     assert_array_equal(generator.generate(PROMPTS[1:], 5), wanted[1:])
 
 
+def from_last_position(operation, shape):
+    """The changes after which a decoder itself picks the last position, before its last product."""
+    picking = f"""end = Constant<value_ints = [999]>()  start = Constant<value_ints = [-1]>()
+        index = Constant<value_int = -1>()  axes = Constant<value_ints = [1]>()  last = {operation}"""
+    return ("product = MatMul (hidden,", f"{picking}  product = MatMul (last,"), ("[B,S,24]", shape)
+
+
+VARIANTS = {
+    "logits of one position": from_last_position("Slice(hidden, start, end, axes)", "[B,1,24]"),
+    "logits without positions": from_last_position("Gather<axis = 1>(hidden, index)", "[B,24]"),
+    "one row": [("[B,", "[1,")],
+    "one token": [("[B,S", "[B,1")],
+    "int32": [("int64[B,S] input_ids", "int32[B,S] input_ids")],
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("make", [decoders.optimum, decoders.genai])
+def test_other_shapes_and_types_change_no_token(make, variant, eager):
+    generator = cudaep.Generator(edited(make(), *VARIANTS[variant]), device="cpu")
+    wanted = expected(make(), PROMPTS[:2], 3)
+    assert_array_equal(generator.generate(PROMPTS[:2], 3), wanted)
+    assert_array_equal(list(generator.stream(PROMPTS[:2], 3)), wanted.T)
+
+
+def test_a_mask_that_the_model_ignores_hides_no_padding(eager):
+    ignoring = ("given = Cast <to: int = 9> (attention_mask)", "given = Shape(attention_mask)")
+    model = edited(decoders.optimum(), ignoring, ("And (causal, given1)", "Identity(causal)"))
+    model = edited(model, ("given1 = Unsqueeze (given, middle)", ""))
+    assert_array_equal(cudaep.Generator(model, device="cpu").generate(PROMPTS[:2], 4), expected(model, PROMPTS[:2], 4))
+
+
+def test_open_sizes_of_heads_follow_from_the_weights_or_the_settings(tmp_path, eager):
+    opening, file = ("[B,2,P,8]", "[B,H,P,D]"), tmp_path / "model.onnx"
+    generator = cudaep.Generator(edited(decoders.genai(), opening), device="cpu")
+    assert_array_equal(generator.generate([7], 3), expected(decoders.genai(), [[7]], 3))
+    onnx.save(edited(decoders.optimum(), opening), file)
+    with pytest.raises(cudaep.Error, match=r"\['B', 'H', 'P', 'D'\].*config\.json"):
+        cudaep.Generator(file, device="cpu")
+    (tmp_path / "config.json").write_text(json.dumps({"num_key_value_heads": 2, "head_dim": 8}))
+    assert_array_equal(cudaep.Generator(file, device="cpu").generate([7], 3), expected(decoders.optimum(), [[7]], 3))
+
+
+def test_a_mask_may_be_of_floats_and_its_padding_negative(generator_on):
+    generator = generator_on("cpu")
+    found = generator.generate([[-100, 9, 2]], 3, attention_mask=np.float64([[0, 1, 1]]), eos=-1)
+    assert_array_equal(found, generator.generate([9, 2], 3))
+
+
+def test_one_loop_holds_the_weights_after_threads_and_a_new_batch_size(eager, monkeypatch):
+    built, new = [], module.Specialization
+    monkeypatch.setattr(module, "Specialization", lambda *x: (loop := new(*x), built.append(weakref.ref(loop)))[0])
+    generator, wanted = cudaep.Generator(decoders.optimum(), device="cpu"), expected(decoders.optimum(), PROMPTS, 2)
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(np.vstack(list(pool.map(lambda x: generator.generate(x, 2), PROMPTS))), wanted)
+    for rows in (2, 1, 3):
+        assert_array_equal(generator.generate(PROMPTS[:rows], 2), wanted[:rows])
+    gc.collect()
+    assert [x() is not None for x in built] == [False, True]
+
+
 @pytest.mark.parametrize("model", [decoders.optimum(), decoders.without_mask()], ids=["together", "by length"])
 def test_a_row_that_has_ended_repeats_its_end_token(model, eager):
     generator, wanted = cudaep.Generator(model, device="cpu"), expected(model, PROMPTS[:2], 6)
@@ -114,14 +178,16 @@ def test_an_encoder_and_its_merged_decoder(eager):
         wanted += [
             python_loop(model, [0], 5, encoder_hidden_states=hidden, encoder_attention_mask=[[1] * len(text)])[0]
         ]
-    feeds = padded("right")
-    feeds["attention_mask"] = feeds["attention_mask"].astype(np.int64)
-    assert_array_equal(generator.generate([[0]] * 4, 5, encoder_feeds=feeds), wanted)
-    assert_array_equal(generator.generate([[0]], 5, encoder_feeds={"input_ids": PROMPTS[1:2]}), wanted[1:2])
+    assert_array_equal(generator.generate([[0]] * 4, 5, encoder_feeds=padded("right")), wanted)
+    maskless = cudaep.Generator(model, edited(decoders.encoder(), (", int64[B,E] attention_mask", "")), "cpu")
+    for each in (generator, maskless):
+        assert_array_equal(each.generate([[0]] * 4, 5, encoder_feeds={"input_ids": PROMPTS}), wanted)
+    assert_array_equal(generator.generate([[0]], 5, encoder_feeds={"input_ids": np.int32(PROMPTS[1])}), wanted[1:2])
     for feeds, problem in [
         (None, "expected encoder_feeds for 'input_ids', 'attention_mask'"),
         ({"ids": [[1]]}, "no input 'ids'"),
         ({"input_ids": [[1], [2]]}, "a row for each of 1 prompts"),
+        ({"input_ids": [[99]]}, "^<ModelProto>: node 'Gather#0': index 99"),
     ]:
         with pytest.raises(cudaep.Error, match=problem):
             generator.generate([[0]], encoder_feeds=feeds)
@@ -186,7 +252,7 @@ def test_a_model_that_is_not_recognised():
     ("name", "value"),
     [
         *(("input_ids", x) for x in ([], [[]], [[1.5]], [[-1]], "text", None, [[[1]]], [[1], 2])),
-        *(("attention_mask", x) for x in ([[1]], [[1, 2]])),
+        *(("attention_mask", x) for x in ([[1]], [[1, 2]], [[0, 0]], [[1, 0.5]])),
         *(("max_new_tokens", x) for x in (-1, 1.5, None)),
         *(("temperature", x) for x in (-1, float("nan"), "hot")),
         ("eos", "</s>"),
@@ -201,6 +267,8 @@ def test_a_bad_argument_is_named(generator_on, name, value):
         generator_on("cpu").stream(**{"input_ids": [[1, 2]], name: value})
 
 
-def test_a_token_outside_the_vocabulary_names_the_node(generator_on):
-    with pytest.raises(cudaep.Error, match=r"Gather.*99"):
+def test_an_error_names_the_model_the_step_and_the_node(generator_on):
+    with pytest.raises(cudaep.Error, match=r"^<ModelProto>: node 'Gather#0'[^;]*99[^;]*$"):
         generator_on("cpu").generate([[99]])
+    with pytest.raises(cudaep.Error, match=r"^<ModelProto>: step 3: node 'Gather#1'[^;]*256[^;]*$"):
+        list(generator_on("cpu").stream([1] * 254))
