@@ -59,7 +59,8 @@ class Specialization:
         trace.builder.kept += [x for shown in trace.shown if shown.name in watch for x in shown.values]
         self._model = trace.builder.model(root[0].__name__, results.outputs)
         self.variables = ShownVariables(trace.shown, self._model.graph)
-        self._places, self._checks = trace.places, {node.name: found for node, found in trace.checks.items()}
+        self._places = trace.places
+        self._checks = {x.name: trace.checks[x] for x in self._model.graph.all_nodes() if x in trace.checks}
         self.session = InferenceSession(inlining.linked(self._model), **options)
         is_for_device = outside.uses_cupy or any(is_device_array(objects[k]) for k in self._arrays)
         self._goes_to_host = not is_for_device and self.session.device != "cpu"

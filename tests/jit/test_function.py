@@ -229,6 +229,15 @@ def test_results_are_where_the_arguments_are(device):
     assert jitted.session(x).last_run.bytes_to_device <= 16
 
 
+@pytest.mark.parametrize("tier", ["eager", "compiled"])
+def test_copies_have_memory_of_their_own(tier):
+    x, jitted = X.copy(), cudaep.jit(lambda x: (x.copy(), x.copy(), np.zeros(3), np.zeros(3)), "cpu", tier)
+    for _ in range(2):
+        for array in (found := jitted(x)):
+            array += 1
+        assert_same((x, *found), (X, X + 1, X + 1, np.ones(3), np.ones(3)))
+
+
 def test_a_failed_call_changes_no_argument():
     def fill(x, n):
         for k in range(n):

@@ -205,6 +205,19 @@ def test_the_error_has_the_line(body):
     assert text.partition("# ")[2] in problem
 
 
+def test_checks_on_one_line_keep_their_own_messages():
+    def sums(n, by):
+        total = 0
+        for _ in range(n):
+            total = total // by + 2**61 * n
+        return total
+
+    jitted = cudaep.jit(sums, "cpu", "eager")
+    for arguments, message in [((1, 0), "ZeroDivisionError"), ((4, 1), "beyond 64 bits"), ((2, 1), "beyond 64 bits")]:
+        with pytest.raises(cudaep.Error, match=message):
+            jitted(*arguments)
+
+
 def test_a_helpers_error_names_its_callers():
     function = define("def g(x):\n    print(x)\ndef f(x):\n    return g(x)\n")
     with pytest.raises(cudaep.Error, match=r"line 2, in `print\(x\)`: .*; called from <cell .*>, line 4$"):
