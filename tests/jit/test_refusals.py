@@ -17,6 +17,8 @@ try:  # test the condition with `if`
 finally:
     pass
 
+return random.random()  # draw from a numpy.random.Generator
+
 yield x  # append to a list
 
 return {n}  # a set; use a tuple
@@ -195,7 +197,7 @@ return undefined  # name 'undefined' is not defined
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.partition("# ")[2].partition("\n")[0])
 def test_the_error_has_the_line(body):
-    source = f"import math\nouter = [1]\ndef f(x, n):\n{textwrap.indent(body, '    ')}\n"
+    source = f"import math, random\nouter = [1]\ndef f(x, n):\n{textwrap.indent(body, '    ')}\n"
     ((line, text),) = ((k, x) for k, x in enumerate(source.splitlines(), 1) if "#" in x)
     function = define(source)
     with pytest.raises(cudaep.Error) as caught:

@@ -31,6 +31,14 @@ _PURE_MODULES = re.compile(r"c?math|numpy(\.(linalg|fft|polynomial))?|scipy\.(li
 _IMPURE = re.compile("load|save|from|gen|set(?!.*1d)|get|memmap|empty|ndarray|print|info|show|test|err|isfor|.*memory")
 """What the names of NumPy's functions start with whose results depend on more than their arguments."""
 
+_ADVICE = {
+    "tqdm": "leave it out, and call the function with .run(..., progress=True)",
+    "Random": "draw from a numpy.random.Generator",
+    "collections": "use a list, or a dict with constant keys",
+    "time": "time the function from outside, or limit it with .run(..., timeout=seconds)",
+}
+"""What to write for the things that loops often use, by the first part of their names."""
+
 
 @dataclass(frozen=True)
 class Implementation:
@@ -126,7 +134,8 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
     if isinstance(function, type) and issubclass(function, np.number | np.bool_) and len(arguments) == 1:
         x = as_tensor(arguments[0], as_dtype(function))
         return call(np.asarray, [arguments[0], function], {}) if x.ndim else x
-    refusal = Refusal(f"jit does not know {name}; call it outside the function, or see docs/jit-functions.md")
+    advice = _ADVICE.get(name.partition(".")[0], "call it outside the function, or see docs/jit-functions.md")
+    refusal = Refusal(f"jit does not know {name}; {advice}")
     if _is_pure(function):
         try:
             as_constant((*arguments, *keywords.values()), "")
