@@ -17,6 +17,8 @@ try:  # test the condition with `if`
 finally:
     pass
 
+return random.random()  # draw from a numpy.random.Generator
+
 yield x  # append to a list
 
 return {n}  # a set; use a tuple
@@ -195,7 +197,7 @@ return undefined  # name 'undefined' is not defined
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.partition("# ")[2].partition("\n")[0])
 def test_the_error_has_the_line(body):
-    source = f"import math\nouter = [1]\ndef f(x, n):\n{textwrap.indent(body, '    ')}\n"
+    source = f"import math, random\nouter = [1]\ndef f(x, n):\n{textwrap.indent(body, '    ')}\n"
     ((line, text),) = ((k, x) for k, x in enumerate(source.splitlines(), 1) if "#" in x)
     function = define(source)
     with pytest.raises(cudaep.Error) as caught:
@@ -203,6 +205,19 @@ def test_the_error_has_the_line(body):
     place, _, problem = str(caught.value).partition(f", in `{text.strip()}`: ")
     assert place == f"{function.__code__.co_filename}, line {line}"
     assert text.partition("# ")[2] in problem
+
+
+def test_checks_on_one_line_keep_their_own_messages():
+    def sums(n, by):
+        total = 0
+        for _ in range(n):
+            total = total // by + 2**61 * n
+        return total
+
+    jitted = cudaep.jit(sums, "cpu", "eager")
+    for arguments, message in [((1, 0), "ZeroDivisionError"), ((4, 1), "beyond 64 bits"), ((2, 1), "beyond 64 bits")]:
+        with pytest.raises(cudaep.Error, match=message):
+            jitted(*arguments)
 
 
 def test_a_helpers_error_names_its_callers():
