@@ -322,6 +322,20 @@ def test_trips_that_turn_out_to_meet_run_in_order():
         check(jitted, RANDOM(40), width)
 
 
+def test_trips_are_not_taken_to_be_apart_because_a_limit_wraps(monkeypatch):
+    def spread(x, most):
+        out = np.zeros(len(x) * 200 + 400)
+        for i in range(len(x)):
+            for j in range(most):
+                out[200 * i + 2 * j] = out[200 * i + 2 * j] / 2 + np.sin(x[i] + j)
+                if j > 100 * x[i]:
+                    break
+        return out
+
+    monkeypatch.setenv("CUDAEP_SIM_ORDER", "descending")
+    check(spread, RANDOM(40) + 1, 2**63 - 1, device="sim", tier="compiled")
+
+
 def test_an_array_whose_size_is_an_argument_gets_the_whole_gpu():
     def cool(n, steps):
         u = np.ones((n, n))

@@ -45,11 +45,19 @@ def apart(body: Body) -> Dim | None:
         expected = (x for x in _Pair(body, *pair).slacks() if all(e.estimate(slack) >= 0 for slack in x))
         if (slacks := next(expected, None)) is None:
             return None
-        conditions |= dict.fromkeys(x >= 0 for x in slacks)
+        conditions |= dict.fromkeys(y for x in slacks for y in _not_negative(x))
     holds, limit = dims.all_of(*conditions), body.loop.limit
     # Sizes at which there is hardly a trip say nothing of those at which there are many.
     is_vacuous = isinstance(holds, Sym) and limit is not None and e.estimate(limit) < 2
     return None if holds == 0 or is_vacuous else holds
+
+
+def _not_negative(slack: Dim) -> Iterator[Dim]:
+    """The conditions under which a slack is not negative. A limit that stands for none could make it wrap."""
+    yield slack >= 0
+    if isinstance(slack, Sym) and slack.wraps:
+        for number in (of_atom(atom) for monomial in slack.terms for atom in monomial):
+            yield from (number >= -dims.MAX_EXTENT, number <= dims.MAX_EXTENT)
 
 
 def _nested(block: s.Block, inner: tuple[Trip, ...]) -> Iterator[tuple[s.Statement, tuple[Trip, ...]]]:
