@@ -37,7 +37,7 @@ v12: float32
 v0 = b0[0]
 v1, v2 = 0, True
 v3, v4 = 0.0, 0.0
-assume min((-1073741824 < v0), (v0 < 1073741824))  # walk
+assume min((-2251799813685248 < v0), (v0 < 2251799813685248))  # walk
 assume max(1 - ((5 - v0) < 0), ((v0 - 1) < 0))  # walk
 while bitwise_and(v2, less(v1, v0)):  # walk
   v5 = b1[v1]
