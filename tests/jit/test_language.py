@@ -336,6 +336,15 @@ def kept_row(x, n):
     return rows, u
 
 
+@case((X, 5.0))
+def error_in_no_trip(x, least):
+    k, total = 5, x[0]
+    while x[k] > least:
+        k -= 1
+        total += x[2 * k]
+    return total
+
+
 @case((X, 2))
 def statements(x, n):
     """A docstring."""

@@ -100,6 +100,11 @@ class _Loop:
             try:
                 with trace.on(end):
                     later = truth(self._body(self._index(region, done)))
+            except Raised:
+                # Peeled, the trip raises only if the loop makes it.
+                if head is not None and done == _MOST_PEELED:
+                    raise
+                return False
             except Unsettled:
                 # The first pass is the next trip itself, so what fails there would fail when peeled.
                 if head is None or done == _MOST_PEELED:
