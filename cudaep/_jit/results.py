@@ -15,6 +15,7 @@ from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Record, Row
 from cudaep._jit.objects.conversion import CONSTANTS, describe
 from cudaep._jit.objects.unions import UNUSED, Union, bound, tag_of
+from cudaep._jit.python.guards import together
 from cudaep._jit.python.outside import Outside
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.tensor import Number, Tensor, part_type, tensor
@@ -146,8 +147,8 @@ class Results:
         if isinstance(contents, dict):
             keys = list(contents)
             return lambda outcome: {key: part(outcome) for key, part in zip(keys, parts, strict=True)}
-        make = list if isinstance(value, List) else getattr(type(value), "_make", tuple)
-        return lambda outcome: make([part(outcome) for part in parts])
+        items, make = together(parts), list if isinstance(value, List) else getattr(type(value), "_make", None)
+        return items if make is None else lambda outcome: make(items(outcome))
 
     def _columns(self, tree: Any, name: str) -> Decode:
         if not isinstance(tree, Column):

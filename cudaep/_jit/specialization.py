@@ -107,7 +107,9 @@ class Specialization:
 
     def _overlap(self, a: Any, b: Any) -> bool:
         if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-            return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+            if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+                return False
+            return a is b if a.base is None and b.base is None else np.shares_memory(a, b)
         (a_start, a_end), (b_start, b_end) = self._extent(a), self._extent(b)
         return a.size and b.size and a_start < b_end and b_start < a_end
 
@@ -120,7 +122,7 @@ class Specialization:
         for read, decode in self.changed.items():
             array, contents = objects[read], decode(outcome)
             if isinstance(array, np.ndarray):
-                array[...] = asnumpy(contents)
+                array[...] = contents if type(contents) is np.ndarray else asnumpy(contents)
             elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
                 with array.device:
                     array[...] = cupy.asarray(contents)

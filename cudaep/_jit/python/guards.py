@@ -26,9 +26,9 @@ def item(key: Any) -> Inline:
     return Inline("{x}[{0}]", key)
 
 
-def has_class(kind: type, also: str = "True", *constants: Any) -> Inline:
+def has_class(kind: type, also: str = "", *constants: Any) -> Inline:
     """A guard for the class of an object, and for what `also` says of it."""
-    return Inline(f"type({{x}}) is {{{len(constants)}}} and {also}", *constants, kind)
+    return Inline(f"type({{x}}) is {{{len(constants)}}}{also and ' and '}{also}", *constants, kind)
 
 
 def is_object_of(read: int) -> Inline:
@@ -78,3 +78,9 @@ def feeder(inputs: Iterable[tuple[str, int, Step]]) -> Callable[[Sequence[Any]],
     source = _Source()
     entries = ", ".join(f"{source.name(name)}: {source.applied(feed, f'o[{read}]')}" for name, read, feed in inputs)
     return eval(f"lambda o: {{{entries}}}", source.constants)  # type: ignore[no-any-return]
+
+
+def together(parts: Sequence[Step]) -> Step:
+    """A function that gives the tuple of some functions' results."""
+    source = _Source()
+    return eval(f"lambda x: ({''.join(source.applied(part, 'x') + ', ' for part in parts)})", source.constants)  # type: ignore[no-any-return]

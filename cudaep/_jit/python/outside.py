@@ -275,7 +275,7 @@ class Outside:
                 f"`{origin.name}` is a {kind.__name__}, whose rules are not an array's; convert it with np.asarray"
             )
         dtype, shape, is_c_ordered = x.dtype, self.shape(origin.name, x.shape), x.flags.c_contiguous
-        tests = ["{x}.dtype == {0}", *["{x}.flags.c_contiguous"] * is_c_ordered]
+        tests = ["({x}.dtype is {0} or {x}.dtype == {0})", *["{x}.flags.c_contiguous"] * is_c_ordered]
         if None in shape:
             tests += [
                 f"{{x}}.ndim == {len(shape)}",
@@ -342,7 +342,10 @@ class Outside:
 
     def _function(self, origin: Origin) -> Function:
         function, code = origin.object, origin.object.__code__
-        self.guard(origin, has_class(types.FunctionType, "{x}.__code__ is {0}", code))
+        self.guard(
+            origin,
+            has_class(types.FunctionType, "{x}.__code__ is {0} and {x}.__globals__ is {1}", code, function.__globals__),
+        )
         try:
             source = syntax.source_of(function)
         except syntax.SourceError as error:
@@ -350,7 +353,7 @@ class Outside:
 
         def beyond(name: str) -> Any:
             try:
-                (step := _free_variable(code, name))(function)
+                (step := _free_variable(function, name))(function)
             except (KeyError, ValueError):
                 raise Raised(f"NameError: name '{name}' is not defined") from None
             return self.read(origin, name, step, name)
@@ -367,10 +370,12 @@ def _as_pairs(x: Any) -> Any:
     return x[..., None].view(x.real.dtype)
 
 
-def _free_variable(code: types.CodeType, name: str) -> Step:
-    if name in code.co_freevars:
-        return Inline("{x}.__closure__[{0}].cell_contents", code.co_freevars.index(name))
-    return Inline("({x}.__globals__[{0}] if {0} in {x}.__globals__ else {x}.__builtins__[{0}])", name)
+def _free_variable(function: Any, name: str) -> Step:
+    if name in (free := function.__code__.co_freevars):
+        return Inline("{x}.__closure__[{0}].cell_contents", free.index(name))
+    if name in function.__globals__:
+        return Inline("{0}[{1}]", function.__globals__, name)
+    return Inline("{0}.get({1}, {2})", function.__globals__, name, function.__builtins__[name])
 
 
 @dataclass(frozen=True)
