@@ -94,11 +94,12 @@ class Builder:
         return node
 
     def fail_if(self, condition: ir.Value) -> ir.Node:
-        """A node that ends the run if a scalar is true. ONNX has no assertion, so it is an index out of range."""
+        """A node that ends the run if a scalar is true, and otherwise gives false.
+
+        ONNX has no assertion, so it is an index out of range.
+        """
         index = self.op("Cast", condition, to=ir.DataType.INT64)
-        node = self.node("Gather", [self.constant(np.zeros(1, BOOL)), index], 1)
-        self.kept += node.outputs
-        return node
+        return self.node("Gather", [self.constant(np.zeros(1, BOOL)), index], 1)
 
     def branch(
         self, condition: ir.Value, regions: Sequence[Region], merged: Sequence[tuple[ir.Value, ir.Value, ir.Value]]

@@ -22,6 +22,7 @@ from cudaep._jit.objects.containers import Column, Columns, Dict, List, Record
 from cudaep._jit.objects.conversion import CONSTANTS, Opaque, Range, as_operand, describe
 from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative, tag_of
 from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors.checks import promoted
 from cudaep._jit.tensors.indexing import Key
 from cudaep._jit.tensors.tensor import Number, Operand, Tensor, cast, part_type, result_type, tensor
 from cudaep._jit.trace import Cell, Path, Place, State, Unsettled, current
@@ -247,7 +248,7 @@ class Merge:
         sides = []
         for side, x in enumerate(tensors):
             with self._on(side):
-                sides.append(shapes.full([n or 0 for n in shape], 0, dtype) if x is UNUSED else cast(x, dtype))
+                sides.append(shapes.full([n or 0 for n in shape], 0, dtype) if x is UNUSED else promoted(x, dtype))
         return Tensor(dtype, shape, self._phis(sides[0].parts, sides[1].parts, dtype, shape))
 
     def _phis(

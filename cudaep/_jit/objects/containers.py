@@ -14,6 +14,7 @@ from cudaep._building import Shape
 from cudaep._dtypes import INT64, DType
 from cudaep._jit.objects.arrays import Array, Object, overlapping
 from cudaep._jit.tensors import indexing, shapes
+from cudaep._jit.tensors.checks import promoted
 from cudaep._jit.tensors.shapes import Length
 from cudaep._jit.tensors.tensor import Number, Tensor, cast, constant, part_type, tensor
 from cudaep._jit.trace import Unsettled, current
@@ -162,7 +163,7 @@ class Columns:
 
     def appended(self, item: Any) -> Columns:
         def one(column: Column, new: Any) -> Column:
-            new = cast(new.read() if isinstance(new, Array) else new, column.type.dtype)
+            new = promoted(new.read() if isinstance(new, Array) else new, column.type.dtype)
             if column.type.shape:
                 return Column(column.type, column.each_part("SequenceInsert", new))
             return of_vector(shapes.concatenate([column.vector, shapes.unsqueeze(new, [0])], 0), column.type.is_python)
@@ -235,13 +236,13 @@ def in_columns(items: Sequence[Any] | Columns, wanted: Any) -> Columns:
 
     def converted(kind: ItemType, column: Column) -> Column:
         if not kind.shape:
-            return of_vector(cast(column.vector, kind.dtype), kind.is_python)
+            return of_vector(promoted(column.vector, kind.dtype), kind.is_python)
         if kind.dtype != column.type.dtype:
             raise Unsettled(f"a list of {column.type.dtype} arrays gets one of {kind.dtype}; convert them with astype")
         return Column(kind, column.parts)
 
     def made(kind: ItemType, *own: Any) -> Column:
-        tensors = [cast(x.read() if isinstance(x, Array) else x, kind.dtype) for x in own]
+        tensors = [promoted(x.read() if isinstance(x, Array) else x, kind.dtype) for x in own]
         if not kind.shape:
             return of_vector(shapes.stack(tensors) if own else constant([], kind.dtype), kind.is_python)
         builder = current().builder

@@ -338,6 +338,7 @@ def require(condition: Tensor | bool, problem: str, place: Place | None = None) 
     trace = current()
     if isinstance(condition, Tensor) and condition.constant is None:
         node = trace.builder.fail_if((~condition).value)
+        trace.builder.kept += node.outputs
         trace.checks.setdefault(node, (place or trace.place, problem))
     elif not (condition.constant if isinstance(condition, Tensor) else condition):
         raise Raised(problem)

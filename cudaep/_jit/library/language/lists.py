@@ -31,6 +31,7 @@ from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTupl
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, describe, fixed_items
 from cudaep._jit.objects.unions import UNUSED, Union, bound, definite
 from cudaep._jit.tensors import indexing, shapes
+from cudaep._jit.tensors.checks import promoted
 from cudaep._jit.tensors.shapes import Length, known
 from cudaep._jit.tensors.tensor import (
     Number,
@@ -188,7 +189,7 @@ def set_item(owner: List, index: Length, item: Any) -> None:
     wanted = containers.common_type(columns.type, containers.item_type(item))
 
     def changed(column: Column, new: Any) -> Column:
-        new = cast(as_operand(new), column.type.dtype)
+        new = promoted(as_operand(new), column.type.dtype)
         if not column.type.shape:
             return of_vector(indexing.assigned(column.vector, [index], new), column.type.is_python)
         position = where(tensor(index) < 0, tensor(index) + columns.length, index).value
