@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from cudaep._building import new_value
 from cudaep._devices import asnumpy
-from cudaep._jit.objects.arrays import Array, Buffer
+from cudaep._jit.objects.arrays import Array, Buffer, OnHost
 from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Record, Row
 from cudaep._jit.objects.conversion import CONSTANTS, describe
 from cudaep._jit.objects.unions import UNUSED, Union, bound, tag_of
@@ -118,6 +118,9 @@ class Results:
         value = bound(value, name)
         if isinstance(value, Tensor | Number):
             return self._scalar(tensor(value), name)
+        if isinstance(value, OnHost):
+            base = self._encode(value.base, name)
+            return lambda outcome: asnumpy(base(outcome))
         if isinstance(value, Array):
             array = self._array(value, name)
             if isinstance(value, Buffer) and (origin := self._outside.arrays.get(value)):

@@ -277,6 +277,13 @@ def test_cupy_stands_for_numpy(device):
     assert type(found[0]) is type(on_device(X, device))
 
 
+def test_what_is_brought_to_the_host_is_numpys(device):
+    cupy = pytest.importorskip("cupy")
+    jitted = cudaep.jit(lambda x: (cupy.asnumpy(x), (x + 1).get(), cudaep.asnumpy(x * 2)), device, "eager")
+    assert_same(found := jitted(on_device(X, device)), (X, X + 1, X * 2))
+    assert set(map(type, found)) == {np.ndarray}
+
+
 class Damper:
     def __init__(self, rate):
         self.rate = rate

@@ -139,6 +139,19 @@ class Part(View):
         return self.base.buffer_with(complex_of(contents, old.imag) if self.is_real else complex_of(old.real, contents))
 
 
+class OnHost(View):
+    """An array that is NumPy's if the function returns it, as one from `asnumpy` is."""
+
+    def __init__(self, base: Array) -> None:
+        super().__init__(base, True, True)
+
+    def read(self) -> Tensor:
+        return self.base.read()
+
+    def buffer_with(self, contents: Tensor) -> Tensor:
+        return self.base.buffer_with(contents)
+
+
 def overlapping(contents: Tensor, source: Object, is_c_ordered: bool = False) -> Buffer:
     """A copy that stands for a view of `source`. Once either is changed, the other cannot be read."""
     buffer = Buffer(contents, is_c_ordered)

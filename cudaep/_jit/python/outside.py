@@ -20,6 +20,7 @@ import onnx_ir as ir
 
 from cudaep._building import Shape, new_value
 from cudaep._dtypes import DType
+from cudaep._jit.library.arrays.creation import copy_to_host
 from cudaep._jit.library.language import lists
 from cudaep._jit.library.registry import FUNCTIONS, call, implements
 from cudaep._jit.objects import containers
@@ -398,7 +399,7 @@ class _CuPy(Opaque):
 
     def attribute(self, name: str) -> Any:
         if name in ("asnumpy", "get_array_module"):
-            return np.array if name == "asnumpy" else _Partial(_first, (self,), {})
+            return copy_to_host if name == "asnumpy" else _Partial(_first, (self,), {})
         return as_value(getattr(self.module, name)) if hasattr(self.module, name) else super().attribute(name)
 
 

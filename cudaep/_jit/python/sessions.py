@@ -17,7 +17,7 @@ from cudaep._errors import Error
 from cudaep._graph import Model, NodeArg, Value, ValueType, load, node_arg
 from cudaep._jit.control.iteration import unpacked
 from cudaep._jit.library.registry import Implementation, Method, implements
-from cudaep._jit.objects.arrays import Array, Buffer
+from cudaep._jit.objects.arrays import Array, Buffer, OnHost
 from cudaep._jit.objects.containers import Dict, List
 from cudaep._jit.objects.conversion import Opaque, as_array, as_constant, as_tensor, as_value
 from cudaep._jit.objects.unions import definite
@@ -214,4 +214,4 @@ READERS[InferenceSession] = lambda outside, origin: _read(outside, origin, model
 READERS["onnxruntime.capi.onnxruntime_inference_collection.InferenceSession"] = lambda outside, origin: _read(
     outside, origin, _of_onnxruntime
 )
-implements(asnumpy, folds=False)(lambda x: x if isinstance(x, List | tuple) else as_array(x))
+implements(asnumpy, folds=False)(lambda x: x if isinstance(x, List | tuple) else OnHost(as_array(x)))

@@ -14,7 +14,7 @@ from cudaep._dtypes import FLOAT64, INT64, DType
 from cudaep._jit.library.arrays.movement import at_least, diagonal, expand_dims
 from cudaep._jit.library.operands import as_axes, as_axis, as_vector, one_of
 from cudaep._jit.library.registry import NUMERIC, attribute, implements, method
-from cudaep._jit.objects.arrays import Array, Buffer, overlapping
+from cudaep._jit.objects.arrays import Array, Buffer, OnHost, overlapping
 from cudaep._jit.objects.conversion import (
     as_array,
     as_constant,
@@ -111,7 +111,15 @@ def array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K",
 
 implements(np.copy, folds=False)(lambda a, order="K": array(a, order=order))
 method(NUMERIC, "copy")(lambda a, order="C": array(a, order=order) if isinstance(a, Array) else a)
-method(NUMERIC, "get")(lambda a: array(a, order="C"))  # CuPy's copy to the host.
+
+
+@method(NUMERIC, "get")
+def copy_to_host(a: Any) -> Array:
+    """CuPy's `get` and `asnumpy`."""
+    return OnHost(array(a, order="C"))
+
+
+implements(copy_to_host, folds=False)(copy_to_host)
 
 
 @implements(np.astype, method="astype", folds=False)
