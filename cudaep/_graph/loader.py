@@ -182,7 +182,7 @@ def _unparsed(size: int, file_format: str, error: Exception) -> str:
 
 
 def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
-    # onnx-ir is optional, and a caller who holds one of its models has imported it.
+    # A caller who holds an IR model has imported onnx-ir, and no other should wait for that.
     onnx_ir = sys.modules.get("onnx_ir")
     if onnx_ir is None or not isinstance(model, onnx_ir.Model):
         raise ModelError(

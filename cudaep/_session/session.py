@@ -33,8 +33,7 @@ _MOST_DERIVED_GRAPHS = 4
 class InferenceSession:
     """An ONNX model, ready to run on one device.
 
-    `model` is a path, bytes, a binary file, a ModelProto or an onnx_ir.Model. The last shares its initializers of
-    1 MiB or more with the session, so those arrays must not be changed.
+    `model` is a path, bytes, a binary file, a ModelProto or an onnx_ir.Model.
 
     `device` is "cuda", "cuda:N", "cpu", "sim", or "auto": a GPU if there is one, else "cpu".
 

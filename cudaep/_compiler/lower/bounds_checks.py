@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.facts import Facts, comparisons, of_atom, sides
+from cudaep._compiler.lower.facts import Facts, comparisons, is_condition, of_atom, sides
 from cudaep._compiler.lower.rows.dependence import accesses_of
 from cudaep._compiler.program import Check
 from cudaep._devices import cancellation
@@ -73,7 +73,7 @@ def _widest(dim: Dim, alone: int) -> Iterator[tuple[Atom, int]]:
 
 
 def _as_condition(value: e.Expr) -> Dim | None:
-    if value.op == "cast" and value.args[0].op == "index" and set(dims.bounds(value.args[0].data)) <= {0, 1}:
+    if value.op == "cast" and value.args[0].op == "index" and is_condition(value.args[0].data):
         return value.args[0].data  # type: ignore[no-any-return]
     return None
 

@@ -33,14 +33,14 @@ def comparisons(condition: Dim, holds: bool = True) -> Iterator[tuple[Dim, bool]
     if isinstance(opposite := dims.negate(condition), Sym) and opposite.atom is not None:
         condition, holds = opposite, not holds
     atom = condition.atom if isinstance(condition, Sym) else None
-    if atom and atom.op == ("minimum" if holds else "maximum") and all(map(_is_condition, atom.args)):
+    if atom and atom.op == ("minimum" if holds else "maximum") and all(map(is_condition, atom.args)):
         for part in atom.args:
             yield from comparisons(part, holds)
     else:
         yield condition, holds
 
 
-def _is_condition(dim: Dim) -> bool:
+def is_condition(dim: Dim) -> bool:
     return set(dims.bounds(dim)) <= {0, 1}
 
 

@@ -88,12 +88,17 @@ def positions(x: Tensor, axis: int) -> Tensor:
     return shapes.on_axis(shapes.arange(0, shapes.length(x, axis)), axis, x.ndim)
 
 
+def integer_slice(part: slice) -> slice:
+    """A slice whose bounds are integers or None."""
+    return slice(*(n if n is None else as_index(n) for n in (part.start, part.stop, part.step)))
+
+
 def index_items(index: Any) -> list[Any]:
     """The items of an array's subscript, with tensors for its arrays and lists."""
 
     def one(item: Any) -> Any:
         if isinstance(item, slice):
-            return slice(*(n if n is None else as_index(n) for n in (item.start, item.stop, item.step)))
+            return integer_slice(item)
         if item is None or item is Ellipsis:
             return item
         x = as_operand(item)

@@ -13,7 +13,7 @@ from cudaep._dtypes import BOOL, FLOAT32, INT32, UINT64
 from cudaep._jit.control.flow import loop
 from cudaep._jit.library.registry import ufunc
 from cudaep._jit.objects.arrays import Buffer
-from cudaep._jit.tensors import shapes
+from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.checks import any_of
 from cudaep._jit.tensors.shapes import Length
 from cudaep._jit.tensors.tensor import (
@@ -108,7 +108,7 @@ UFUNCS.update(
         np.float_power: lambda a, b: a**b,
         np.negative: by_kind(functools.partial(by_parts, of("Neg")), u=lambda x: 0 - x),
         np.positive: _identity,
-        np.conjugate: by_kind(_identity, c=lambda x: complex_of(x.real, -x.imag)),
+        np.conjugate: matrices.conjugate,
         np.absolute: by_kind(of("Abs"), b=_identity, u=_identity, c=lambda x: apply(np.hypot, x.real, x.imag)),
         np.fabs: of("Abs"),
         np.square: lambda x: x * x,

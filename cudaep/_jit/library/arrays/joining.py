@@ -13,14 +13,23 @@ from cudaep._jit.control.iteration import MOST_LISTED, items_of, unpacked
 from cudaep._jit.library.arrays.movement import at_least
 from cudaep._jit.library.arrays.reductions import cumsum, sum_
 from cudaep._jit.library.arrays.sorting import argsort, searchsorted
-from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, count_from, one_of, sliced
+from cudaep._jit.library.operands import (
+    along,
+    as_axis,
+    as_indices,
+    as_vector,
+    count_from,
+    integer_slice,
+    one_of,
+    sliced,
+)
 from cudaep._jit.library.registry import NUMERIC, implements, method
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.containers import Column, Columns, List, Vector, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_operand, as_tensor, joined
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import require_all
-from cudaep._jit.tensors.indexing import take
+from cudaep._jit.tensors.indexing import at, take
 from cudaep._jit.tensors.shapes import Length, known
 from cudaep._jit.tensors.tensor import (
     INT64_RANGE,
@@ -141,9 +150,7 @@ def _positions_in(index: Tensor, count: Length, last: Length) -> Tensor:
 def _picked(obj: Any, count: Length) -> Tensor:
     """The indices that `insert` and `delete` are given."""
     if isinstance(obj, slice):
-        return sliced(
-            shapes.arange(0, count), 0, *(n if n is None else as_index(n) for n in (obj.start, obj.stop, obj.step))
-        )
+        return at(shapes.arange(0, count), integer_slice(obj))
     if (x := as_tensor(obj)).dtype != BOOL:
         return as_indices(x)
     shapes.require_equal(shapes.length(as_vector(x), 0), count, "ValueError: the mask must have the axis's length")

@@ -13,10 +13,10 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT32, FLOAT64, INT64
 from cudaep._jit.control.flow import branch, select
-from cudaep._jit.control.iteration import Items, Iterable, Iterator, for_each, items_of, source_of
+from cudaep._jit.control.iteration import Items, Iterable, Iterator, for_all, items_of, source_of
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.language.attributes import get_attribute
-from cudaep._jit.library.language.operators import negation, operate
+from cudaep._jit.library.language.operators import has_item, negation, operate
 from cudaep._jit.library.language.subscripts import get_item
 from cudaep._jit.library.random.streams import Generator, RandomState
 from cudaep._jit.library.registry import call, implements
@@ -64,11 +64,10 @@ def len_(value: Any, /) -> Any:
 def _reduced(iterable: Any, first: Any, step: Callable[[Any, Any], Any], name: str) -> Any:
     total = Variable("", first)
 
-    def body(item: Any) -> bool:
+    def body(item: Any) -> None:
         total.set(step(definite(total.get()), item))
-        return True
 
-    for_each(iterable if isinstance(iterable, Items) else source_of(iterable), body, name, _MOST_UNROLLED)
+    for_all(iterable if isinstance(iterable, Items) else source_of(iterable), body, name, _MOST_UNROLLED)
     return definite(total.get())
 
 
@@ -106,19 +105,8 @@ implements(min, folds=False)(functools.partial(_extreme, operator.lt))
 implements(max, folds=False)(functools.partial(_extreme, operator.gt))
 
 
-def _has(wanted: bool, iterable: Any) -> Any:
-    is_found = Variable("", False)
-
-    def look(item: Any) -> Any:
-        is_found.set(truth(item) if wanted else negation(item))
-        return negation(is_found.get())
-
-    for_each(source_of(iterable), look, "any" if wanted else "all")
-    return is_found.get()
-
-
-implements(any, folds=False)(lambda iterable, /: _has(True, iterable))
-implements(all, folds=False)(lambda iterable, /: negation(_has(False, iterable)))
+implements(any, folds=False)(lambda iterable, /: has_item(iterable, truth, "any"))
+implements(all, folds=False)(lambda iterable, /: negation(has_item(iterable, negation, "all")))
 implements(abs, folds=False)(lambda x, /: operate(operator.abs, x))
 implements(pow)(lambda base, exp: operate(operator.pow, base, exp))
 implements(bool, folds=False)(lambda x=False, /: truth(x))

@@ -14,6 +14,7 @@ from cudaep._jit.control.iteration import Body, Items, Iterator, Stream, for_eac
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.language import lists
 from cudaep._jit.library.language.operators import operate
+from cudaep._jit.library.operands import integer_slice
 from cudaep._jit.library.registry import call, implements
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.conversion import Range, as_constant, as_index, describe, truth
@@ -135,7 +136,7 @@ def filter_(function: Any, iterable: Any, /) -> Iterator:
 
 @implements(itertools.islice, folds=False)
 def islice(iterable: Any, *bounds: Any) -> Iterator:
-    part = slice(*(n if n is None else as_index(n) for n in bounds))
+    part = integer_slice(slice(*bounds))
     for n, least in ((part.start, 0), (part.stop, 0), (part.step, 1)):
         require(n is None or tensor(n) >= least, "ValueError: islice() takes no negative bound, and no step of 0")
     start, step = 0 if part.start is None else part.start, 1 if part.step is None else part.step

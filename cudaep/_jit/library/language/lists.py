@@ -24,6 +24,7 @@ from cudaep._jit.control.iteration import (
 )
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.control.writes import append, hold, write
+from cudaep._jit.library.operands import count_from, integer_slice
 from cudaep._jit.library.registry import implements, method
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Buffer, overlapping
@@ -39,8 +40,6 @@ from cudaep._jit.tensors.tensor import (
     cast,
     constant,
     equal,
-    maximum,
-    python_number,
     require,
     tensor,
     where,
@@ -164,7 +163,7 @@ def sliced(sequence: Any, part: slice) -> Any:
         return sequence[as_constant(part, "a slice of a tuple")]
     if isinstance(sequence, LongTuple):
         return as_long_tuple(sliced(copy(sequence), part))
-    part = slice(*(n if n is None else as_index(n) for n in (part.start, part.stop, part.step)))
+    part = integer_slice(part)
     items = sequence.contents()
     if isinstance(items, tuple) and not (
         items and any(isinstance(n, Tensor) for n in (part.start, part.stop, part.step))
@@ -224,7 +223,7 @@ def _repeated(sequence: tuple[Any, ...] | List, count: Length) -> Any:
         or (isinstance(count, int) and count <= MOST_LISTED)
     ):
         return List(items * as_constant(count, "the length of a list of arrays or lists"))
-    column, count = _columns(sequence).tree, python_number(maximum(count, 0), shapes.LENGTH_RANGE)  # type: ignore[assignment]
+    column, count = _columns(sequence).tree, count_from(count)
     rows = shapes.broadcast_to(column.vector, [count, length_of(sequence)])
     return List(Columns(of_vector(shapes.flatten(rows), column.type.is_python)))
 

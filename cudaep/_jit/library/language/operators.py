@@ -11,7 +11,7 @@ import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT64, INT64
 from cudaep._jit.control.flow import branch
-from cudaep._jit.control.iteration import for_each, items_of, source_of
+from cudaep._jit.control.iteration import for_all, for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.language import lists
 from cudaep._jit.library.registry import call, call_ufunc, implements, method
@@ -183,13 +183,18 @@ def contains(container: Any, item: Any) -> Any:
         return _folded(operator.contains, keys, as_constant(item, "a key"))
     if isinstance(container, Array):
         return truth(call(np.any, [operate(operator.eq, container, item)], {}))
+    return has_item(container, lambda other: truth(operate(operator.eq, item, other)), "in")
+
+
+def has_item(iterable: Any, test: Callable[[Any], Any], name: str) -> Any:
+    """Whether some item passes a test. The items after the first that does are not looked at."""
     is_found = Variable("", False)
 
-    def look(other: Any) -> Any:
-        is_found.set(truth(operate(operator.eq, item, other)))
+    def look(item: Any) -> Any:
+        is_found.set(test(item))
         return negation(is_found.get())
 
-    for_each(source_of(container), look, "in")
+    for_each(source_of(iterable), look, name)
     return is_found.get()
 
 
@@ -210,11 +215,10 @@ def _position(sequence: Any, item: Any, /) -> Any:
 def _count(sequence: Any, item: Any, /) -> Any:
     count = Variable("", 0)
 
-    def look(other: Any) -> bool:
+    def look(other: Any) -> None:
         count.set(python_number(tensor(count.get()) + truth(operate(operator.eq, item, other))))
-        return True
 
-    for_each(items_of(sequence), look, "count")
+    for_all(items_of(sequence), look, "count")
     return count.get()
 
 
