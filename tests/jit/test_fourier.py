@@ -112,7 +112,6 @@ def split_steps(u, steps):
     return u, fft.ifft(fft.fft(u) * fft.fft(u)).real
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_the_compiled_tier(device):
     check(split_steps, signal((12,)), 3, device=device, tier="compiled")
 

@@ -240,7 +240,6 @@ def every_method(small, large):
     return each(small), each(large)
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_the_compiled_tier(device):
     check(every_method, array((5, 3, 3)), array((70, 70)), device=device, tier="compiled")
 

@@ -259,7 +259,6 @@ def walk(seed, n):
     return x, rng.permutation(6)
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_the_compiled_tier_draws_what_the_eager_one_does(device):
     assert_same(cudaep.jit(walk, device, "compiled")(3, 4), eager(walk)(3, 4))
 
