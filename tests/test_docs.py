@@ -1,4 +1,4 @@
-"""Runs the Python snippets of README.md and docs/*.md.
+"""Runs the Python snippets of README.md and docs/*.md, and follows their links.
 
 A page's ```python fences run in order as one script, in a fresh interpreter and an empty folder. A traceback's line
 numbers are the page's. Two HTML comments, which readers do not see, steer this:
@@ -21,7 +21,9 @@ import importlib.util
 import os
 import re
 import textwrap
+from collections import Counter
 from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -33,6 +35,9 @@ _SNIPPET = re.compile(
     r"[ ]*(?:(?P<fence>```)(?:python|py)\b[^\n]*|<!-- setup)\n(?P<code>.*?)^[ ]*(?(fence)```|-->)",
     re.MULTILINE | re.DOTALL,
 )
+_FENCE = re.compile(r"^[ ]*```.*?^[ ]*```", re.MULTILINE | re.DOTALL)
+_TARGET = re.compile(r"""(?:\]\(|^\[[^\]\n]+\]: |\b(?:href|src|srcset)=")([^\s")]+)""", re.MULTILINE)
+_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _CONDITIONS = {
     "gpu": lambda: open_device("auto").name != "cpu",
     "renderer": lambda: False,
@@ -69,7 +74,7 @@ def run_page(text, folder):
 
 def pages():
     """Each page with something to run, and each snippet that it leaves out."""
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in _PAGES:
         found = list(snippets(page.read_text(encoding="utf-8")))
         if not all(snippet.absent for snippet in found):
             yield pytest.param(page, id=page.name)
@@ -108,3 +113,52 @@ raise ValueError(x)
     errors = run_page(text, tmp_path).stderr
     assert 'page.py", line 17,' in errors
     assert errors.endswith("ValueError: 101\n")
+
+
+def prose(page):
+    return _FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """Those that GitHub gives a page's headings. It numbers the repeats of one."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    texts = (re.sub(r"\]\(.*?\)", "", heading).strip().lower() for heading in headings)
+    counts = Counter(re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in texts)
+    return {f"{anchor}-{k}" if k else anchor for anchor, count in counts.items() for k in range(count)}
+
+
+def broken_links(page):
+    for target in _TARGET.findall(re.sub(r"`[^`]*`", "", prose(page))):
+        url = urlsplit(target)
+        file = page.parent / unquote(url.path) if url.path else page
+        if not url.scheme and (not file.exists() or (url.fragment and unquote(url.fragment) not in anchors(file))):
+            yield target
+
+
+def test_the_links_resolve():
+    assert [f"{page.name}: {x}" for page in [*_PAGES, ROOT / "CHANGELOG.md"] for x in broken_links(page)] == []
+
+
+def test_broken_links_are_found(tmp_path):
+    (tmp_path / "other.md").write_text("# The `jit`'s [limits](page.md)\n## Twice\n## Twice\n```sh\n# Comment\n```\n")
+    (tmp_path / "page.md").write_text("""# Top
+Whole: [a](other.md), [b](other.md#the-jits-limits), [c](other.md#twice-1), [d](#top), [e](.), [f](https://onnx.ai).
+Code: `f[0](x)`
+```python
+g[0](y)
+```
+Broken: [a](gone.md), [`b`](other.md#top), [two
+lines](other.md#twice-2), [d](other.md#comment), [e](#twice), ![f](gone.png), <img src="gone.svg">
+
+[g]: gone.txt
+""")
+    assert list(broken_links(tmp_path / "page.md")) == [
+        "gone.md",
+        "other.md#top",
+        "other.md#twice-2",
+        "other.md#comment",
+        "#twice",
+        "gone.png",
+        "gone.svg",
+        "gone.txt",
+    ]
