@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from cudaep._compiler import placement
 from cudaep._compiler import program as out
 from cudaep._compiler.emit.cuda.prices import Chosen
@@ -184,7 +182,7 @@ class _StagedLinker(_Linker):
         def make() -> out.Expression:
             match node.op:
                 case "literal":
-                    return out.Expression("constant", node.dtype, data=np.frombuffer(node.data, node.dtype)[0])
+                    return out.Expression("constant", node.dtype, data=node.number)
                 case "index":
                     return out.Expression("index", INT64, (self._size(node.data),))
                 case "variable":
@@ -210,7 +208,7 @@ class _StagedLinker(_Linker):
             case LibraryCall():
                 yield self._call(statement.call, statement.fallback)
             case s.Assign():
-                yield self._assign(zip(statement.targets, statement.values, strict=True))
+                yield self._assign(statement.pairs)
             case s.While():
                 limit = dims.INT64_MAX if statement.limit is None else statement.limit
                 position = None if is_in_loop else (self._size(statement.trip.as_dim()), self._size(limit))
@@ -254,8 +252,7 @@ class _StagedLinker(_Linker):
         start = [self._state(0), *([self._state(code.state_size)] if launch.uses_workspace else [])]
         effects = [(tuple(map(self._variable, launch.results)), self._assign([]))] if launch.results else []
         for assignment in launch.assignments:
-            pairs = zip(assignment.targets, assignment.values, strict=True)
-            known = [(scalar, x) for scalar, x in pairs if scalar in self._wanted and may_repeat(x)]
+            known = [(scalar, x) for scalar, x in assignment.pairs if scalar in self._wanted and may_repeat(x)]
             effects.append((tuple(map(self._variable, assignment.targets)), self._assign(known)))
         threads = self._size(launch.threads) if variables_in([index(launch.threads)]) <= code.on_host else None
         arguments = (*start, *map(value, launch.arguments))
@@ -264,7 +261,7 @@ class _StagedLinker(_Linker):
         )
 
     def _call(self, call: s.Call, fallback: Launch) -> out.Call | out.Launch:
-        sizes = [call.is_valid, *call.sizes, *(dim for x in call.operands for dim in (x.offset, *x.strides))]
+        sizes = call.host_sizes
         variables = set(variables_of(sizes))
         # A wait for sizes that only the device knows would cost more than a library gains.
         if not variables <= self._code.on_host:

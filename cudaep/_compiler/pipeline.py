@@ -117,7 +117,7 @@ def translate(graph: Graph, request: Request) -> Program:
     code: PersistentCode | StagedCode
     try:
         if schedule.strategy == "staged":
-            code = staged.emit(lowered, schedule.memory, request.machine.multiprocessors)
+            code = staged.emit(lowered, request.machine.multiprocessors)
         else:
             code = persistent.emit(
                 lowered, schedule.memory, schedule.kernels, inputs.count, schedule.price, request.is_timed

@@ -154,16 +154,20 @@ Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
+def of_atom(atom: Atom) -> Sym:
+    return Sym({(atom,): 1})
+
+
 def symbol(low: int, high: int, source: Any = None) -> Sym:
     """A fresh unknown in [low, high]. `source` is whatever computes it."""
-    return Sym({(Atom("symbol", (), low, high, source),): 1})
+    return of_atom(Atom("symbol", (), low, high, source))
 
 
 def abbreviation(definition: Sym, source: Any, limits: tuple[int, int] | None = None) -> Sym:
     """A fresh symbol that stands for `definition`, which `source` computes. It may be known to have closer `limits`."""
     atom = Atom("symbol", (), *(limits or bounds(definition)), source)
     atom.definition, atom.unknowns = definition, unknowns(definition)
-    return Sym({(atom,): 1})
+    return of_atom(atom)
 
 
 @contextmanager
@@ -212,6 +216,10 @@ def wrapped(value: int) -> int:
 
 def is_static(shape: Iterable[Dim]) -> bool:
     return not any(isinstance(dim, Sym) for dim in shape)
+
+
+def is_condition(dim: Dim) -> bool:
+    return set(bounds(dim)) <= {0, 1}
 
 
 def total(addends: Iterable[Dim]) -> Dim:
@@ -283,7 +291,7 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
 
     def replaced(atom: Atom) -> Dim:
         if atom.symbols.isdisjoint(values):
-            return Sym({(atom,): 1})
+            return of_atom(atom)
         return BUILDERS[atom.op](*(substitute(arg, values) for arg in atom.args)) if atom.args else values[atom]
 
     return sum(product(map(replaced, monomial)) * factor for monomial, factor in dim.terms.items())
@@ -377,7 +385,7 @@ def _modulo(a: Dim, b: Dim) -> Dim:
 
 
 def _compound(op: str, args: tuple[Dim, ...], *limits: int) -> Sym:
-    result = Sym({(Atom(op, tuple(arg if isinstance(arg, Sym) else int(arg) for arg in args), *limits),): 1})
+    result = of_atom(Atom(op, tuple(arg if isinstance(arg, Sym) else int(arg) for arg in args), *limits))
     if result.weight <= (_HEAVIEST_CONDITION if result.low >= 0 and result.high <= 1 else _HEAVIEST_SIZE):
         return result
     abbreviate = _abbreviate.get()

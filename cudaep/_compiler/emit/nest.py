@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cudaep._compiler.emit.scalars import ExpressionWriter, literal, operation, type_name
 from cudaep._compiler.lower import ranges
-from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, walk
+from cudaep._compiler.lower.expressions import ATOMS, Access, Expr, magnitude, positions_in, walk
 from cudaep._compiler.lower.statements import Stage
 from cudaep._dtypes import FLOAT32, FLOATS, HALVES
 from cudaep._primitives import Dim, dims
@@ -40,6 +40,18 @@ def braced(head: str, body: Iterable[str]) -> Lines:
 def counting(name: str, end: str, start: str = "0", step: object = 1) -> str:
     """The head of a C loop."""
     return f"for (long long {name} = {start}; {name} < {end}; {name} += {step})"
+
+
+def assigned(writer: ExpressionWriter, target: str, value: Expr) -> Lines:
+    """A C block that computes a value, and gives it to the variable `target`."""
+    text = writer.value(value)
+    return braced("", [*writer.lines, f"{target} = {text};"])
+
+
+def break_unless(writer: ExpressionWriter, condition: Expr) -> Lines:
+    """A C block that computes a loop's condition, and leaves the loop if it does not hold."""
+    text = writer.value(condition)
+    return braced("", [*writer.lines, f"if (!{text}) break;"])
 
 
 class Nest:
@@ -151,7 +163,4 @@ class Nest:
 
 
 def _varies(value: Expr, axis: Axis) -> bool:
-    offsets = (
-        node.data[1] if node.op == "load" else node.data for node in walk([value]) if node.op in ("load", "index")
-    )
-    return any(ATOMS[axis.number] in dims.symbols(offset) for offset in offsets)
+    return any(ATOMS[axis.number] in dims.symbols(x) for x in positions_in(walk([value])))

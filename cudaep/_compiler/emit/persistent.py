@@ -10,8 +10,8 @@ from typing import NamedTuple
 from cudaep._compiler.emit.c import scalar_loops
 from cudaep._compiler.emit.cuda.dialect import WORKSPACE_SLOTS, CudaDialect, apart
 from cudaep._compiler.emit.dialect import Barrier, included
-from cudaep._compiler.emit.nest import Lines, braced
-from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
+from cudaep._compiler.emit.nest import Lines, assigned, braced, break_unless
+from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, scalar_writer, stored_name, to_slot, type_name
 from cudaep._compiler.emit.stretches import Kernel, Stretch
 from cudaep._compiler.lower import reservations
 from cudaep._compiler.lower import statements as s
@@ -139,7 +139,7 @@ class _Emitter:
             dialect, made = kernel.stretches[0].dialect, [x.functions for x in kernel.stretches]
             headers = {name: text for x in made for name, text in x.headers.items()}
             headers |= {"timer.h": included("timer.h")} if timed else {}
-            preludes.append("\n".join([*dialect.prelude(layout.size, self._memory), *headers.values()]))
+            preludes.append("\n".join([*dialect.prelude(layout.size), *headers.values()]))
             called = {name: text for x in made for name, text in x.sources.items()}
             name, lines = f"{PROGRAM_ENTRY}_{number}" if number else PROGRAM_ENTRY, self._whole(function, timed)
             if number:
@@ -262,8 +262,7 @@ class _Emitter:
         return f"(({stored_name(buffer.dtype)} *){address})"
 
     def _writer(self) -> ExpressionWriter:
-        # On one value, the library's shortcuts beat the functions that are written for vectors.
-        return ExpressionWriter(self._variables.__getitem__, self._pointer, self._dialect.own_functions & {"tanh"})
+        return scalar_writer(self._variables.__getitem__, self._pointer, self._dialect.own_functions)
 
     def _stop(self, why: Stop, point: int, values: Sequence[str]) -> Lines:
         self._scratch_size = max(self._scratch_size, len(values))
@@ -341,9 +340,8 @@ class _Emitter:
             case s.While():
                 return self._while(statement, writer)
             case s.If():
-                condition = writer.value(statement.condition)
+                test = assigned(writer, "test", statement.condition)
                 then, otherwise = map(self._block, statement.arms)
-                test = braced("", [*writer.lines, f"test = {condition};"])
                 return [*test, *braced("if (test)", then), *braced("else", otherwise)]
             case s.WatchReport():
                 numbers = list(map(writer.value, statement.numbers))
@@ -374,7 +372,7 @@ class _Emitter:
     def _host_call(self, call: s.Call, writer: ExpressionWriter) -> Lines:
         """The stop at which the host calls a library, as no kernel can."""
         addresses = [f"(long long){self._pointer(x.buffer)}" for x in call.operands]
-        sizes = [call.is_valid, *call.sizes, *(dim for x in call.operands for dim in (x.offset, *x.strides))]
+        sizes = call.host_sizes
         label, stop = self._suspend(Stop.CALL, self._liveness.before(call), [*addresses, *map(writer.dim, sizes)])
         section = Section("stage", next((x.path for x in reversed(self._around) if x.path), None), call.origins)
         self._calls[self._points] = HostCall(call.library, call.dtype, len(addresses), len(sizes), section)
@@ -405,8 +403,7 @@ class _Emitter:
         return self._pause(condition, Stop.OUT_OF_ROOM, self._liveness.before(statement))
 
     def _while(self, loop: s.While, writer: ExpressionWriter) -> Lines:
-        condition = writer.value(loop.condition)
-        test = braced("", [*writer.lines, f"if (!{condition}) break;"])
+        test = break_unless(writer, loop.condition)
         if loop.path is not None and not self._around:
             self._loops.append(loop.path)
         self._around.append(loop)

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cudaep._compiler.emit.dialect import Barrier, Parameters
-from cudaep._compiler.emit.nest import Lines, Nest, braced
+from cudaep._compiler.emit.nest import Lines, Nest, assigned, braced, break_unless
 from cudaep._compiler.emit.scalars import ExpressionWriter, from_slot, stored_name, to_slot, type_name
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.expressions import Buffer, Expr, Variable
+from cudaep._compiler.lower.expressions import Buffer, Variable
 from cudaep._compiler.lower.rows import workers
 from cudaep._compiler.lower.rows.statement import CHECK, DETAILS, FINISHED, POINT, Rows
 from cudaep._devices import cancellation
@@ -120,11 +120,7 @@ class GroupEmitter(ABC):
 
     def finish(self) -> Lines:
         records = self.rows.records
-        return self.assigned("tally", records.tally) if records and records.tally else []
-
-    def assigned(self, target: str, value: Expr) -> Lines:
-        text = (writer := self.writer()).value(value)
-        return braced("", [*writer.lines, f"{target} = {text};"])
+        return assigned(self.writer(), "tally", records.tally) if records and records.tally else []
 
     def block(self, block: s.Block) -> Lines:
         lines: Lines = []
@@ -155,14 +151,17 @@ class GroupEmitter(ABC):
                 fault = [*self.fault(statement, writer), "goto done;"]
                 return braced(f"if (RARELY(!{writer.dim(check.condition)}))", fault)
             case s.If():
-                condition, (then, otherwise) = writer.value(statement.condition), map(self.block, statement.arms)
-                test = braced("", [*writer.lines, f"test = {condition};"])
-                return braced("", ["bool test;", *test, *braced("if (test)", then), *braced("else", otherwise)])
+                return self.branch(statement, self.block)
             case s.While():
-                condition = writer.value(statement.condition)
-                test = braced("", [*writer.lines, f"if (!{condition}) break;"])
+                test = break_unless(writer, statement.condition)
                 return self.loop(statement, test, "1", lambda: self.block(statement.body))
         raise AssertionError(statement)
+
+    def branch(self, branch: s.If, arm: Callable[[s.Block], Lines]) -> Lines:
+        """A branch that all the group's workers take alike. `arm` gives the lines of each of its arms."""
+        test = assigned(self.writer(), "test", branch.condition)
+        then, otherwise = map(arm, branch.arms)
+        return braced("", ["bool test;", *test, *braced("if (test)", then), *braced("else", otherwise)])
 
     def fault(self, guard: s.Guard, writer: ExpressionWriter) -> Lines:
         """The statements that record a failed check."""

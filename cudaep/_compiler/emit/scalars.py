@@ -204,7 +204,7 @@ class ExpressionWriter:
             return f"(long long)({args[0]} {_INFIX[atom.op]} {args[1]})"
         if atom.op == "floor_divide" and isinstance(by := atom.args[1], int) and by > 0 and by.bit_count() == 1:
             return f"({args[0]} >> {by.bit_length() - 1})"
-        if atom.op in ("minimum", "maximum") and all(set(dims.bounds(arg)) <= {0, 1} for arg in atom.args):
+        if atom.op in ("minimum", "maximum") and all(map(dims.is_condition, atom.args)):
             return f"({args[0]} {'&' if atom.op == 'minimum' else '|'} {args[1]})"
         return "(long long)({} ? {} : {})".format(*args) if atom.op == "select" else f"{atom.op}({', '.join(args)})"
 
@@ -215,7 +215,7 @@ class ExpressionWriter:
     def value(self, root: Expr) -> str:
         for node in () if root in self._names else walk([root], into_arms=False):
             if node.op == "literal":
-                self._names[node] = literal(np.frombuffer(node.data, node.dtype)[0], node.dtype)
+                self._names[node] = literal(node.number, node.dtype)
             elif node.op == "variable":
                 self._names[node] = self._variable(node.data)
             elif node.op == "if_less" and node not in self._names:
@@ -251,3 +251,10 @@ class ExpressionWriter:
         if node.op == "bit_cast":
             return from_slot(node.dtype, to_slot(node.args[0].dtype, args[0]))
         return operation(node.op, node.args[-1].dtype, args, self._own_functions)
+
+
+def scalar_writer(
+    variable: Callable[[Variable], str], pointer: Callable[[Buffer], str], own_functions: frozenset[str]
+) -> ExpressionWriter:
+    """A writer for code outside a vectorised loop. On one value, the C library beats all our functions but one."""
+    return ExpressionWriter(variable, pointer, own_functions & {"tanh"})

@@ -18,7 +18,7 @@ def divide(program: s.Block) -> list[s.Block]:
     """The stretches of a program. Every second one is one loop, or one branch with loops. Others may be empty."""
     parts: list[s.Block] = [[]]
     for statement in program:
-        if any(isinstance(x, s.While) for x in s.every([statement])):
+        if s.has_loops([statement]):
             parts += [[statement], []]
         else:
             parts[-1].append(statement)

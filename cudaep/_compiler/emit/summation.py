@@ -9,12 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
+from cudaep._compiler.lower.matrix_vector import LONGEST_UNBLOCKED
 from cudaep._primitives import dims
 
-RUN = 128
+RUN = LONGEST_UNBLOCKED // 2
 """The terms that one total takes before it is set aside."""
-
-LONGEST_UNBLOCKED = 2 * RUN
 
 
 def most_terms(axes: Sequence[Axis]) -> int:

@@ -14,13 +14,12 @@ from typing import NamedTuple
 
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
-from cudaep._compiler.lower.facts import Facts, comparisons, is_condition, of_atom, sides
+from cudaep._compiler.lower.facts import Facts, comparisons, sides
 from cudaep._compiler.lower.rows.dependence import accesses_of
-from cudaep._compiler.program import Check
 from cudaep._devices import cancellation
 from cudaep._dtypes import INT64
 from cudaep._primitives import Dim, Sym, dims
-from cudaep._primitives.dims import Atom
+from cudaep._primitives.dims import Atom, is_condition, of_atom
 
 _WIDEST_FACTOR, _WIDEST_TERM = 2**31, 2**52
 """A number in a loop's limit or its indices is assumed to be small unless it stays within these. None can then wrap."""
@@ -29,7 +28,7 @@ _MOST_MULTIPLE = 2**8
 
 def eliminate(program: s.Block, may_assume: Callable[[str], bool]) -> None:
     """Simplify the checks and the addresses in the loops of a program."""
-    if any(isinstance(x, s.While) for x in s.every(program)):
+    if s.has_loops(program):
         _Pass(program, may_assume).block(program, Facts(), ())
 
 
@@ -59,7 +58,7 @@ def _atoms(dim: Dim) -> Iterator[Atom]:
 
 def _wrapped_indices(statement: s.Statement) -> Iterator[Dim]:
     """The indices that a statement counts from the end if they are negative."""
-    for offset in (x.data[1] if x.op == "load" else x.data for x in statement.nodes if x.op in ("load", "index")):
+    for offset in e.positions_in(statement.nodes):
         for atom in _atoms(offset):
             if atom.op == "select" and sides(atom.args[0]) == (atom.args[2], 0):
                 yield atom.args[2]
@@ -76,10 +75,6 @@ def _as_condition(value: e.Expr) -> Dim | None:
     if value.op == "cast" and value.args[0].op == "index" and is_condition(value.args[0].data):
         return value.args[0].data  # type: ignore[no-any-return]
     return None
-
-
-def _assumption(condition: Dim, path: str) -> s.Guard:
-    return s.Guard(s.Check(condition, [], Check(path, "Loop", (), None)))
 
 
 class _Pass:
@@ -154,7 +149,7 @@ class _Pass:
             outside = [x for x in levels if x.assigned.isdisjoint(e.variables_of([number]))]
             if outside and max(-low, high) > most and dims.unknowns(number) <= small:
                 bound = most // 2  # This leaves room for a sum of such terms.
-                outside[0].ahead.append(_assumption(dims.all_of(number > -bound, number < bound), loop.path or ""))
+                outside[0].ahead.append(s.assumption(dims.all_of(number > -bound, number < bound), loop.path or ""))
                 facts = replace(facts, limits={**facts.limits, atom: (max(low, -bound), bound)})
         return facts
 
@@ -192,7 +187,7 @@ class _Pass:
             return facts
         if (ahead := _hoisted(slack, facts, levels, path)) is not None:
             return ahead
-        done.append(_assumption(index >= 0, path))
+        done.append(s.assumption(index >= 0, path))
         return facts.with_slack(slack)
 
 
@@ -210,7 +205,7 @@ def _hoisted(slack: Dim, facts: Facts, levels: Sequence[_Level], path: str) -> F
     if home is None:
         return None
     holds = dims.all_of(*(x >= 0 for x in worst))
-    home.ahead.append(_assumption(dims.any_of(holds, *(x < 0 for x in lasts)), path))
+    home.ahead.append(s.assumption(dims.any_of(holds, *(x < 0 for x in lasts)), path))
     for known in (*worst, slack):
         facts = facts.with_slack(known)
     return facts
@@ -230,6 +225,5 @@ def _simplified(statement: s.Statement, facts: Facts) -> s.Statement:
         return e.load(move(node.access)) if node.op == "load" else node
 
     if isinstance(statement, s.Assign):
-        new = e.rewrite(statement.values, change)
-        return replace(statement, values=[new[value] for value in statement.values])
+        return statement.rewritten(change)
     return statement.rewritten(change, move) if type(statement) is s.Stage else statement

@@ -127,6 +127,11 @@ class Expr:
     def access(self) -> Access:
         return Access(*self.data, *self.args)
 
+    @property
+    def number(self) -> Any:
+        """A literal's value, as a NumPy scalar."""
+        return np.frombuffer(self.data, self.dtype)[0]
+
 
 _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
 
@@ -201,6 +206,11 @@ def walk(roots: Iterable[Expr], into_arms: bool = True) -> list[Expr]:
             args = node.args if into_arms or node.op != "if_less" else node.args[:2]
             stack.extend((arg, False) for arg in reversed(args))
     return list(seen)
+
+
+def positions_in(nodes: Iterable[Expr]) -> list[Dim]:
+    """The offsets of the loads among some nodes, and the values of the indices."""
+    return [x.data[1] if x.op == "load" else x.data for x in nodes if x.op in ("load", "index")]
 
 
 def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> dict[Expr, Expr]:

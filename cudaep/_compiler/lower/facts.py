@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cudaep._primitives import Dim, Sym, dims
-from cudaep._primitives.dims import Atom
+from cudaep._primitives.dims import Atom, is_condition, of_atom
 
 _MOST_SLACKS = 48
 """Only the latest are kept, since each question is held against all of them."""
@@ -24,10 +24,6 @@ class Trip(NamedTuple):
     last: Dim | None
 
 
-def of_atom(atom: Atom) -> Sym:
-    return Sym({(atom,): 1})
-
-
 def comparisons(condition: Dim, holds: bool = True) -> Iterator[tuple[Dim, bool]]:
     """The conditions that all have their answers just if `condition` has the answer `holds`."""
     if isinstance(opposite := dims.negate(condition), Sym) and opposite.atom is not None:
@@ -38,10 +34,6 @@ def comparisons(condition: Dim, holds: bool = True) -> Iterator[tuple[Dim, bool]
             yield from comparisons(part, holds)
     else:
         yield condition, holds
-
-
-def is_condition(dim: Dim) -> bool:
-    return set(dims.bounds(dim)) <= {0, 1}
 
 
 def sides(condition: Dim) -> tuple[Dim, ...]:

@@ -159,7 +159,7 @@ def _depends(late: Statement, early: Stage | _Group) -> bool:
 
 
 def _is_plain(stage: Stage) -> bool:
-    return not stage.serial and not any(store.combine or store.access.indirect for store in stage.stores)
+    return not stage.serial and not stage.scatters
 
 
 def _can_merge(early: Stage, late: Stage) -> bool:

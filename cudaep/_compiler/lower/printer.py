@@ -19,8 +19,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ATOMS, Access, Buffer, Expr, Variable, walk
 from cudaep._compiler.lower.memory import Memory
@@ -183,7 +181,7 @@ class _Printer:
     def _node(self, node: Expr, args: list[str]) -> str:
         match node.op:
             case "literal":
-                return str(np.frombuffer(node.data, node.dtype)[0])
+                return str(node.number)
             case "index":
                 return self._dim(node.data)
             case "variable":

@@ -64,6 +64,6 @@ def _largest(buffers: Iterable[Buffer], size: int) -> Iterator[Buffer]:
 
 def _is_small(stage: s.Stage) -> bool:
     # Points that meet in one element could leave each block with another winner.
-    is_ordered = not stage.serial and not any(store.combine or store.access.indirect for store in stage.stores)
+    is_ordered = not stage.serial and not stage.scatters
     points = dims.bounds(dims.product(stage.extents))[1]
     return is_ordered and points <= _MOST_POINTS and points * costs.operations(stage) <= _MOST_OPERATIONS

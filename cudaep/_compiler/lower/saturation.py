@@ -35,7 +35,7 @@ def simplified(node: Expr) -> Expr:
 
 def _number(node: Expr) -> float:
     """A literal's value, and NaN for anything else or for -0, which no integer gives back."""
-    value = float(np.frombuffer(node.data, node.dtype)[0]) if node.op == "literal" else np.nan
+    value = float(node.number) if node.op == "literal" else np.nan
     return np.nan if value == 0 and np.signbit(value) else value
 
 

@@ -8,7 +8,7 @@ from cudaep._compiler.lower import statements as s
 from cudaep._compiler.program import Section
 
 
-def kind_of(statement: s.Statement) -> str:
+def _kind_of(statement: s.Statement) -> str:
     """What a profile calls a statement: "stage", "copy" or "scalars"."""
     stage = s.stage_of(statement)
     if isinstance(statement, s.Parallel) if stage is None else (stage.extents or stage.reduction):
@@ -29,7 +29,7 @@ def divide(block: s.Block, loop: str | None = None, is_body: bool = False) -> It
         scalars.clear()
 
     for statement in block:
-        if not any(isinstance(x, s.While) or kind_of(x) != "scalars" for x in s.every([statement])):
+        if not any(isinstance(x, s.While) or _kind_of(x) != "scalars" for x in s.every([statement])):
             scalars.append(statement)
             continue
         yield from flush()
@@ -39,5 +39,5 @@ def divide(block: s.Block, loop: str | None = None, is_body: bool = False) -> It
             for arm in statement.arms:
                 yield from divide(arm, loop)
         else:
-            yield statement, Section(kind_of(statement), loop, statement.origins)
+            yield statement, Section(_kind_of(statement), loop, statement.origins)
     yield from flush(always=is_body and len(scalars) == len(block))

@@ -32,11 +32,8 @@ def flattened(statement: s.Statement) -> s.Block:
         return [statement]
     (*first, then), (*second, otherwise) = statement.arms
     assert isinstance(then, s.Assign) and isinstance(otherwise, s.Assign)
-    holds, others = (
-        e.apply("cast", BOOL, statement.condition),
-        dict(zip(otherwise.targets, otherwise.values, strict=True)),
-    )
-    values = [_select(holds, a, others[x]) for x, a in zip(then.targets, then.values, strict=True)]
+    holds, others = e.apply("cast", BOOL, statement.condition), dict(otherwise.pairs)
+    values = [_select(holds, a, others[x]) for x, a in then.pairs]
     return [
         *(y for x in (*first, *second) for y in flattened(x)),
         s.Assign(then.targets, values, origins=statement.origins),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -106,6 +106,10 @@ def every(block: Block) -> Iterator[Statement]:
             yield from every(inner)
 
 
+def has_loops(block: Block) -> bool:
+    return any(isinstance(x, While) for x in every(block))
+
+
 def origins_of(statements: Iterable[Statement]) -> frozenset[str]:
     return frozenset().union(*(statement.origins for statement in statements))
 
@@ -137,9 +141,20 @@ class Assign(Statement):
     def kills(self) -> set[Resource]:
         return set(self.targets)
 
-    def renamed(self, find: Callable[[Buffer], Buffer]) -> Assign:
-        new = rewrite(self.values, _loading_from(find))
+    @property
+    def pairs(self) -> list[tuple[Variable, Expr]]:
+        return list(zip(self.targets, self.values, strict=True))
+
+    def derived_from(self, sources: Set[Resource]) -> set[Variable]:
+        """The targets whose values read any of `sources`."""
+        return {target for target, value in self.pairs if not sources.isdisjoint(read_by(walk([value])))}
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Assign:
+        new = rewrite(self.values, change)
         return replace(self, values=[new[value] for value in self.values])
+
+    def renamed(self, find: Callable[[Buffer], Buffer]) -> Assign:
+        return self.rewritten(_loading_from(find))
 
 
 def assigned(block: Block) -> Iterator[Variable]:
@@ -206,6 +221,11 @@ class Stage(Parallel):
     def writes(self) -> set[Resource]:
         return self.kills | {target.buffer for target in self.targets}
 
+    @property
+    def scatters(self) -> bool:
+        """Whether its points may meet in one element."""
+        return any(store.combine or store.access.indirect for store in self.stores)
+
     def collapsed(self) -> dict[int, Dim]:
         """The extent of each axis, once those that continue each other in every address are joined into the inner."""
         offsets = {access.offset for access in (*self.targets, *self.loads)}
@@ -261,6 +281,11 @@ class Call(Statement):
     @property
     def dtype(self) -> DType:
         return self.operands[-1].buffer.dtype
+
+    @property
+    def host_sizes(self) -> list[Dim]:
+        """The numbers that the host needs in order to make the call, as `program.Call` lists them."""
+        return [self.is_valid, *self.sizes, *(dim for x in self.operands for dim in (x.offset, *x.strides))]
 
     @property
     def expressions(self) -> Sequence[Expr]:
@@ -374,6 +399,11 @@ class Guard(Statement):
     @property
     def expressions(self) -> Sequence[Expr]:
         return [index(self.check.condition), *map(index, self.check.reported)]
+
+
+def assumption(condition: Dim, path: str) -> Guard:
+    """A check about a loop whose failure is no error. The program is then compiled again, with `path` disproved."""
+    return Guard(Check(condition, [], program.Check(path, "Loop", (), None)))
 
 
 class LoopValue(NamedTuple):

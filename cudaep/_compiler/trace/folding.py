@@ -191,11 +191,17 @@ def _arranged(op: Op, done: dict[Op, HostArray]) -> HostArray:
     return done[op]
 
 
-def _viewed(value: HostArray, view: Op) -> HostArray:
-    corner: Any = tuple(slice(offset, None) for offset in view.detail.offsets)
-    strides = [value.strides[axis[0]] * axis[1] if axis else 0 for axis in view.detail.axes]
+def strided(array: HostArray, shape: Shape, mapping: Any) -> HostArray:
+    """The elements that a `View` of constant shape, offsets and steps takes of an array."""
+    corner: Any = (*(slice(offset, None) for offset in mapping.offsets), ...)
+    strides = [array.strides[axis[0]] * axis[1] if axis else 0 for axis in mapping.axes]
     # `as_strided` cannot spell bfloat16.
-    return as_strided(value[corner].view(f"u{value.itemsize}"), tuple(map(int, view.shape)), strides).view(value.dtype)
+    bits = as_strided(array[corner].view(f"u{array.itemsize}"), tuple(map(int, shape)), strides, writeable=False)
+    return bits.view(array.dtype)
+
+
+def _viewed(value: HostArray, view: Op) -> HostArray:
+    return strided(value, view.shape, view.detail)
 
 
 class Folder:

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import functools
 
-from cudaep._compiler.trace.folding import compact
 from cudaep._compiler.trace.ir import Carry, Loop, Op, flatten, sources
-from cudaep._compiler.trace.rewrites import as_dimension
+from cudaep._compiler.trace.rewrites import as_dimension, is_all
 from cudaep._dtypes import BOOL, INT64, INTEGERS, DType
 from cudaep._primitives import Dim, dims
 
@@ -46,7 +45,7 @@ def _asks_for_any(loop: Loop, reduction: Op, finished: bool) -> bool:
             return result
         if reduction not in _ancestors(op, loop):
             is_whole = op.dtype == BOOL or op.dtype in INTEGERS
-            return op.as_dim() if is_whole else next((x for x in (0, 1) if _is_all(op, x)), None)
+            return op.as_dim() if is_whole else next((x for x in (0, 1) if is_all(op, x)), None)
         if op.kind == "dim":
             found = {atom: given(atom.source, result) for atom in dims.symbols(op.detail)}
             known = {atom: value for atom, value in found.items() if value is not None}
@@ -79,10 +78,6 @@ def _ancestors(op: Op, loop: Loop) -> set[Op]:
             found.add(x)
             pending += x.needs
     return found
-
-
-def _is_all(op: Op, value: int) -> bool:
-    return op.value is not None and compact(op.value).size == 1 and bool(compact(op.value) == value)
 
 
 def _repeated(op: Op) -> Op | None:
@@ -149,8 +144,8 @@ class _FinishedRow:
 
     def _evaluate(self, op: Op) -> bool | None:
         """Whether all of the row's elements of `op` are 1, or all are 0, if either is known."""
-        if _is_all(op, 0) or _is_all(op, 1):
-            return _is_all(op, 1)
+        if is_all(op, 0) or is_all(op, 1):
+            return is_all(op, 1)
         if (found := next((x for earlier, x in self._before.items() if self._follows(op, earlier)), None)) is not None:
             return found
         if (source := _repeated(op)) is not None or (source := self._source(op)) is not op:

@@ -66,7 +66,7 @@ def _small_terms(polynomial: Sym) -> Iterator[Dim]:
         room: Dim = (dims.INT64_MAX - 1) // len(polynomial.terms) // abs(coefficient)
         if not monomial:
             yield room > 0
-        for factor in (Sym({(atom,): 1}) for atom in monomial):
+        for factor in map(dims.of_atom, monomial):
             size = factor if factor.low >= 0 else dims.maximum(factor, -dims.maximum(factor, -dims.INT64_MAX))
             yield size <= room
             room //= dims.maximum(size, 1)

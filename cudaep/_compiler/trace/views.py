@@ -12,10 +12,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from cudaep._compiler.trace.builder import Builder
-from cudaep._compiler.trace.folding import compact, is_converted, is_repetitive
+from cudaep._compiler.trace.folding import compact, is_converted, is_repetitive, strided
 from cudaep._compiler.trace.ir import PACK_LIMIT, Op, View
 from cudaep._dtypes import INT64, DType, HostArray
 from cudaep._primitives import Dim, Shape, assume, dims
@@ -69,9 +68,9 @@ def _simplify(builder: Builder, x: Op, shape: Any, mapping: View, is_fixed: bool
         is_pick = is_pick and all(axis[0] != x.detail for axis in mapping.axes if axis)
         return _view_of_part(builder, x, shape, mapping) if is_pick else None
     if x.kind == "constant":
-        return builder.constant(_strided(x.detail, shape, mapping))
+        return builder.constant(strided(x.detail, shape, mapping))
     if x.kind == "pack":
-        chosen = _strided(np.arange(len(x.args)).reshape(x.shape), shape, mapping)
+        chosen = strided(np.arange(len(x.args)).reshape(x.shape), shape, mapping)
         if chosen.size <= PACK_LIMIT and (len(x.args) > 1 or chosen.size == 1 or x.dtype.kind in "ib"):
             return pack(builder, [x.args[k] for k in chosen.flat], shape)
         return view(builder, x.args[0], shape, [None] * len(shape)) if len(x.args) == 1 else None
@@ -111,14 +110,6 @@ def _view_of_part(builder: Builder, x: Op, shape: Any, mapping: Any) -> Op | Non
         return None
     offsets[x.detail] -= starts[following - 1]
     return view(builder, x.args[following - 1], shape, mapping.axes, offsets)
-
-
-def _strided(array: HostArray, shape: Any, mapping: Any) -> HostArray:
-    corner: Any = (*(slice(offset, None) for offset in mapping.offsets), ...)
-    strides = [array.strides[axis[0]] * axis[1] if axis else 0 for axis in mapping.axes]
-    # `as_strided` cannot spell bfloat16.
-    bits = as_strided(array[corner].view(f"u{array.itemsize}"), shape, strides, writeable=False)
-    return bits.view(array.dtype)
 
 
 def identity_axes(shape: Shape) -> tuple[tuple[int, Dim] | None, ...]:

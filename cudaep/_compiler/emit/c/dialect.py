@@ -9,7 +9,6 @@ from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced
 from cudaep._compiler.emit.scalars import ExpressionWriter
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower.expressions import Access
-from cudaep._compiler.lower.memory import Memory
 from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.statements import Call, Sort
 from cudaep._devices import PROGRAM_ENTRY
@@ -29,7 +28,7 @@ class CDialect(Dialect):
     def __init__(self, target: Target) -> None:
         self._target = target
 
-    def prelude(self, frame_size: int, memory: Memory) -> Lines:
+    def prelude(self, frame_size: int) -> Lines:
         return [headers("c.h"), maths.prelude()]
 
     def definitions(self, source: str) -> dict[str, str]:

@@ -16,6 +16,7 @@ from cudaep._compiler.emit.dialect import StageCode
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name
 from cudaep._compiler.lower.expressions import Access, Expr, walk
+from cudaep._compiler.lower.matrix_vector import LONGEST_UNBLOCKED
 from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, INT32, DType
 from cudaep._primitives import dims
 
@@ -170,7 +171,7 @@ class _Tiling:
         # Narrow weights that may be repacked come from the last-level cache, which serves more rows at a time.
         is_cached = any(x.value.op != "load" and x.access.buffer.may_move for x in factors)
         # Each pass over the result adds a few rows' total to it, so the passes must not be too many.
-        self._rows_in_pass = max(_STREAMS * (1 + is_cached), -(-nest.reduced[0].size // summation.LONGEST_UNBLOCKED))
+        self._rows_in_pass = max(_STREAMS * (1 + is_cached), -(-nest.reduced[0].size // LONGEST_UNBLOCKED))
         self._sharing = WorkSharing(
             nest, target, _CYCLES_PER_STREAMED if self._streams else 0.5 / self._lanes, self._streams
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Define, Parameters, StageCode
-from cudaep._compiler.emit.nest import Lines, braced, counting
+from cudaep._compiler.emit.nest import Lines, braced, break_unless, counting
 from cudaep._compiler.emit.rows import GroupEmitter
 from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name, type_name
 from cudaep._compiler.lower import statements as s
@@ -83,8 +83,7 @@ class _LaneEmitter(_CoreEmitter):
             known = len(varying)
             for x in statements:
                 if isinstance(x, s.Assign):
-                    pairs = zip(x.targets, x.values, strict=True)
-                    varying |= {target for target, value in pairs if not varying.isdisjoint(s.read_by(walk([value])))}
+                    varying |= x.derived_from(varying)
                 elif x.blocks and not varying.isdisjoint(x.reads):
                     # Both arms are run, so the second must still find what the first has overwritten.
                     live = liveness.after[x] | (liveness.before(x) if isinstance(x, s.If) else 0)
@@ -171,11 +170,7 @@ class _LaneEmitter(_CoreEmitter):
                 body += braced("", writer.lines + (braced("if (is_active)", stores) if self._mask.name else stores))
             elif isinstance(statement, s.Assign):
                 body.append(writer.assignment(statement.targets, statement.values))
-                pairs = [
-                    pair
-                    for pair in zip(statement.targets, statement.values, strict=True)
-                    if pair[0] not in self._varying
-                ]
+                pairs = [pair for pair in statement.pairs if pair[0] not in self._varying]
                 uniform += [self.writer().assignment(*zip(*pairs, strict=True))] if pairs else []
         for name in (self.names[x] for x in self._arrays if x in written):
             body.append(f"{name}[lane] = {f'is_active ? l{name} : {name}[lane]' if self._mask.name else f'l{name}'};")
@@ -209,10 +204,7 @@ class _LaneEmitter(_CoreEmitter):
 
     def _if(self, branch: s.If) -> Lines:
         if not self._varies([branch.condition]):
-            lines, condition = self._flush(), (writer := self.writer()).value(branch.condition)
-            then, otherwise = (self._under(self._mask, arm, self._flush) for arm in branch.arms)
-            test = braced("", [*writer.lines, f"test = {condition};"])
-            return lines + braced("", ["bool test;", *test, *braced("if (test)", then), *braced("else", otherwise)])
+            return self._flush() + self.branch(branch, lambda arm: self._under(self._mask, arm, self._flush))
         taken, others, outer = self._new_mask(), self._new_mask(), self._mask
         lines = self._narrowed(branch.condition, taken)
         lines += braced(f"if ({taken.size})", self._under(taken, branch.arms[0], self._flush))
@@ -228,8 +220,8 @@ class _LaneEmitter(_CoreEmitter):
             lines, test = self._narrowed(loop.condition, mask), [f"if (!{mask.size}) break;"]
             end = functools.partial(self._narrowed, loop.condition, mask)
         else:
-            mask, lines, condition = self._mask, self._flush(), (writer := self.writer()).value(loop.condition)
-            test, end = braced("", [*writer.lines, f"if (!{condition}) break;"]), functools.partial(self._flush)
+            mask, lines = self._mask, self._flush()
+            test, end = break_unless(self.writer(), loop.condition), functools.partial(self._flush)
         return lines + self.loop(loop, test, mask.size, lambda: self._under(mask, loop.body, end))
 
     def _guard(self, guard: s.Guard) -> Lines:

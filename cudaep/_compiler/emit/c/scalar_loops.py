@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from cudaep._compiler.emit.dialect import Dialect, Parameters
 from cudaep._compiler.emit.functions import Functions
-from cudaep._compiler.emit.nest import Lines, Nest, braced
-from cudaep._compiler.emit.scalars import ExpressionWriter, type_name
+from cudaep._compiler.emit.nest import Lines, Nest, assigned, braced, break_unless
+from cudaep._compiler.emit.scalars import ExpressionWriter, scalar_writer, type_name
 from cudaep._compiler.lower import speculation
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Variable, variables_of
@@ -62,9 +62,9 @@ def define(loop: s.While, lasting: set[s.Resource], dialect: Dialect, functions:
     """The function of a loop whose body has `nested_trips`. The variables that are not `lasting` are its own."""
     guards = [x for x in s.every(loop.body) if isinstance(x, s.Guard)]
     lasting = lasting.union(loop.reads, *(variables_of(x.check.reported) for x in guards))
-    assigned, used = list(dict.fromkeys(s.assigned(loop.body))), Parameters(dialect)
-    changed = {x: f"c{k}" for k, x in enumerate(x for x in assigned if x in lasting)}
-    names = {x: f"r{k}" for k, x in enumerate(assigned)}
+    written, used = list(dict.fromkeys(s.assigned(loop.body))), Parameters(dialect)
+    changed = {x: f"c{k}" for k, x in enumerate(x for x in written if x in lasting)}
+    names = {x: f"r{k}" for k, x in enumerate(written)}
     leave = [] if loop.going is None else [f"if (!{names[loop.going]}) break;"]
     body = [
         "int failed = 0;",
@@ -95,11 +95,8 @@ class _Emitter:
         self._tests = 0
 
     def _writer(self) -> ExpressionWriter:
-        # On one value, the library's shortcuts beat the functions that are written for vectors.
         used = self._used
-        return ExpressionWriter(
-            lambda x: self._names.get(x) or used.variable(x), used.pointer, used.own_functions & {"tanh"}
-        )
+        return scalar_writer(lambda x: self._names.get(x) or used.variable(x), used.pointer, used.own_functions)
 
     def block(self, block: s.Block, taken: Sequence[str] = ()) -> Lines:
         """A block's lines. If it is run whether or not it is reached, `taken` are the conditions under which it is."""
@@ -117,18 +114,13 @@ class _Emitter:
                 fault = braced(f"if (OPAQUE({' & '.join(taken)}))", fault) if taken else fault
                 return braced(f"if ({_fails(check.condition, writer)})", fault)
             case s.While():
-                holds = writer.value(statement.condition)
-                body = [
-                    *braced("", [*writer.lines, f"if (!{holds}) break;"]),
-                    "--*budget;",
-                    *self.block(statement.body),
-                ]
+                body = [*break_unless(writer, statement.condition), "--*budget;", *self.block(statement.body)]
                 unrolled = [f"#pragma GCC unroll {2 * _UNROLLED}"] if _is_unrolled(statement) else []
                 return [*unrolled, *braced(f"while ({self._names[statement.trip]} < {statement.limit})", body)]
         assert isinstance(statement, s.If)
         self._tests += 1
-        test, condition = f"test{self._tests}", writer.value(statement.condition)
-        lines = [f"bool {test};", *braced("", [*writer.lines, f"{test} = {condition};"])]
+        test = f"test{self._tests}"
+        lines = [f"bool {test};", *assigned(writer, test, statement.condition)]
         if not (taken or _is_speculated(statement)):
             then, otherwise = map(self.block, statement.arms)
             return [*lines, *braced(f"if ({test})", then), *braced("else", otherwise)]

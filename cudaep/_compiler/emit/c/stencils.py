@@ -24,7 +24,7 @@ _LEAST_SHARE = 1 / 8
 
 def row(nest: Nest, inner: Axis, sharing: WorkSharing, target: Target) -> Lines:
     """The loops along `inner`. All the rows at a border share one copy of them, however many axes there are."""
-    if any(store.combine or store.access.indirect for store in nest.stage.stores):
+    if nest.stage.scatters:
         return [SIMD, *sharing.loop(inner, nest.point())]
     cuts = ranges.cuts(nest.stage)
     outer = [axis for axis in nest.kept if axis != inner and axis.number in cuts]

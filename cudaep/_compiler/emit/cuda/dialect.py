@@ -40,7 +40,7 @@ class CudaDialect(Dialect):
         resident = 1 if strategy == "block" else 2
         self.kernel = f'extern "C" __global__ void __launch_bounds__({threads}, {resident})'
 
-    def prelude(self, frame_size: int, memory: Memory) -> Lines:
+    def prelude(self, frame_size: int) -> Lines:
         if 8 * frame_size + STATIC_BYTES > STATIC_SHARED_BYTES:
             raise UncompilableError("it has more constants and variables than one kernel can keep track of")
         sizes = {"THREADS": self.threads, "FRAME_SIZE": frame_size, "STAGING_BYTES": tiles.STAGING_BYTES}

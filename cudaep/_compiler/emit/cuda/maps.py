@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions, turns_of_batch
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Axis, Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import ExpressionWriter, stored_name
@@ -45,8 +45,7 @@ def elementwise(nest: Nest, group: ThreadGroup, single_block: bool) -> StageCode
     axes, width = nest.kept, _WORD_LENGTH if _is_wide(nest) else 1
     if width > 1:
         axes = [*axes[:-1], Axis(axes[-1].number, axes[-1].extent // width)]
-    is_plain = not any(store.combine or store.access.indirect for store in nest.stage.stores)
-    turn = _word(nest, axes) if width > 1 else _point(nest) if is_plain else _Turn(nest.point(), _MOST_LOADED, [])
+    turn = _word(nest, axes) if width > 1 else _point(nest)
     turns = magnitude(count(axes)) // (BLOCK_THREADS if group is ONE_BLOCK else _THREADS_OF_A_GRID)
     is_light = turn.loaded and costs.operations(nest.stage) <= _MOST_BATCHED_OPERATIONS
     batch = min(_LARGEST_BATCH, turns, _MOST_LOADED // turn.loaded) if is_light else 1
@@ -65,9 +64,7 @@ def _loops(nest: Nest, axes: Sequence[Axis], group: ThreadGroup, turn: _Turn, ba
         ]
 
     def each(body: Lines) -> Lines:
-        point = f"const long long point = first + (long long)turn * {group.threads};"
-        head = f"for (int turn = 0; turn < {batch}; turn++)"
-        return ["#pragma unroll", *braced(head, [point, *positions(nest, "point", axes), *body])]
+        return turns_of_batch(batch, group, [*positions(nest, "point", axes), *body])
 
     single = [*positions(nest, "point", axes), *turn.lines, *stores(value for _, _, value in turn.stores)]
     if batch <= 1:
@@ -88,6 +85,8 @@ def _loops(nest: Nest, axes: Sequence[Axis], group: ThreadGroup, turn: _Turn, ba
 
 
 def _point(nest: Nest) -> _Turn:
+    if nest.stage.scatters:
+        return _Turn(nest.point(), _MOST_LOADED, [])
     writer, stage = nest.at(), ranges.by_address(nest.stage) if nest.has_selects else nest.stage
     stores = [(stored_name(x.buffer.dtype), x, writer.value(value)) for x, value, _ in stage.stores]
     return _Turn(writer.lines, _registers(stage.loads), stores)

@@ -126,7 +126,7 @@ class Pricer:
 
     def _is_device_scalar(self, statement: s.Statement) -> bool:
         if isinstance(statement, s.Stage):
-            return not statement.extents and statement.reduction is None
+            return s.is_scalar(statement)
         return isinstance(statement, s.Assign | s.Guard) and self._needs_device(statement.reads | statement.writes)
 
     def _needs_device(self, resources: Iterable[s.Resource]) -> bool:

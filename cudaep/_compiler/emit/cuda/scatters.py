@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cudaep._compiler.emit.cuda import scans
-from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions, strided
+from cudaep._compiler.emit.cuda.threads import ONE_BLOCK, ThreadGroup, count, positions, strided, turns_of_batch
 from cudaep._compiler.emit.dialect import StageCode, ThreadMapping
 from cudaep._compiler.emit.nest import Lines, Nest, braced, counting
 from cudaep._compiler.emit.scalars import type_name
@@ -47,9 +47,7 @@ def _atomic(nest: Nest, store: Store, group: ThreadGroup, single_block: bool) ->
     names = [f"{name.lstrip('*')}[turn]" for name in held]
 
     def each(body: Lines) -> Lines:
-        point = f"const long long point = first + (long long)turn * {group.threads};"
-        inside = braced(f"if (point < {writer.dim(points)})", body)
-        return ["#pragma unroll", *braced(f"for (int turn = 0; turn < {batch}; turn++)", [point, *inside])]
+        return turns_of_batch(batch, group, braced(f"if (point < {writer.dim(points)})", body))
 
     loads = [f"{name} = {value};" for name, value in zip(names, held.values(), strict=True)]
     body = [

@@ -18,7 +18,6 @@ from cudaep._compiler.emit.nest import Lines, Nest, braced
 from cudaep._compiler.emit.scalars import type_name
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import Buffer, Expr, Variable, variables_of, walk
-from cudaep._compiler.lower.memory import Memory
 from cudaep._devices import cancellation
 from cudaep._dtypes import FLOATS
 from cudaep._primitives import Dim
@@ -74,9 +73,9 @@ class StagedCode(NamedTuple):
     """The variables in the conditions of `checks`."""
 
 
-def emit(lowered: s.Lowered, memory: Memory, multiprocessors: int) -> StagedCode:
+def emit(lowered: s.Lowered, multiprocessors: int) -> StagedCode:
     """The kernels and the steps of a lowered program."""
-    return _Emitter(lowered, multiprocessors).emit(memory)
+    return _Emitter(lowered, multiprocessors).emit()
 
 
 @dataclass
@@ -102,9 +101,9 @@ class _Emitter:
         self._kernels: dict[str, str] = {}
         self._checks: list[s.Check] = []
 
-    def emit(self, memory: Memory) -> StagedCode:
+    def emit(self) -> StagedCode:
         steps = self._block(self._lowered.block)
-        prelude = "\n".join([*self._dialect.prelude(0, memory), *self._functions.headers.values()])
+        prelude = "\n".join([*self._dialect.prelude(0), *self._functions.headers.values()])
         size = 1 + len(self._slots) + max((len(check.reported) for check in self._checks), default=0)
         checked = set(variables_of(check.condition for check in self._checks))
         return StagedCode(prelude, self._kernels, steps, self._on_host, self._slots, size, self._checks, checked)
@@ -133,8 +132,9 @@ class _Emitter:
         """
         if not isinstance(statement, s.Assign):
             return [statement]
-        pairs = list(zip(statement.targets, statement.values, strict=True))
-        parts = [[pair for pair in pairs if (pair[0] in self._on_host) == on_host] for on_host in (False, True)]
+        parts = [
+            [pair for pair in statement.pairs if (pair[0] in self._on_host) == on_host] for on_host in (False, True)
+        ]
         return [s.Assign(*zip(*part, strict=True), origins=statement.origins) for part in parts if part]
 
     def _is_device_scalar(self, statement: s.Statement) -> bool:
@@ -142,7 +142,7 @@ class _Emitter:
             return statement.targets[0] not in self._on_host
         if isinstance(statement, s.Guard):
             return not variables_in(statement.expressions) <= self._on_host
-        return isinstance(statement, s.Stage) and not statement.extents and statement.reduction is None
+        return isinstance(statement, s.Stage) and s.is_scalar(statement)
 
     def _step(self, statement: s.Statement) -> s.Statement:
         match statement:
@@ -252,7 +252,7 @@ def host_variables(lowered: s.Lowered) -> set[Variable]:
     from_data = set()
     for statement in s.every(lowered.block):
         if isinstance(statement, s.Assign):
-            for target, value in zip(statement.targets, statement.values, strict=True):
+            for target, value in statement.pairs:
                 from_data |= {target} if _needs_device(value) else set()
                 for source in variables_in([value]):
                     needs[target].add(source)
@@ -270,7 +270,7 @@ def wanted_on_host(steps: s.Block) -> set[Variable]:
     for assignment in (
         assignment for step in s.every(steps) if isinstance(step, Launch) for assignment in step.assignments
     ):
-        for target, value in zip(assignment.targets, assignment.values, strict=True):
+        for target, value in assignment.pairs:
             needs[target] |= variables_in([value])
     return _reached(variables_in(x for step in s.every(steps) for x in step.expressions), needs)
 

@@ -52,3 +52,9 @@ def strided(nest: Nest, name: str, axes: Sequence[Axis], start: str, step: objec
 def unrolled(name: str, end: int, body: Lines, step: int = 1) -> Lines:
     """A loop that the compiler writes out, so that the arrays which it indexes stay in registers."""
     return ["#pragma unroll", *braced(f"for (int {name} = 0; {name} < {end}; {name} += {step})", body)]
+
+
+def turns_of_batch(batch: int, group: ThreadGroup, body: Lines) -> Lines:
+    """A written-out loop over a thread's next `batch` points, from `first` on. It sets `turn` and `point`."""
+    point = f"const long long point = first + (long long)turn * {group.threads};"
+    return ["#pragma unroll", *braced(f"for (int turn = 0; turn < {batch}; turn++)", [point, *body])]

@@ -256,8 +256,7 @@ class _Search:
         body, derived = self._body, {activity}
         for statement in body.statements:
             if isinstance(statement, s.Assign):
-                pairs = list(zip(statement.targets, statement.values, strict=True))
-                derived |= {x for x, value in pairs if not derived.isdisjoint(s.read_by(e.walk([value])))}
+                derived |= statement.derived_from(derived)
             elif not derived.isdisjoint(statement.reads):
                 return False
         return derived & (body.at_top | body.after) <= {body.loop.going}
@@ -302,7 +301,7 @@ def is_map(body: Body) -> bool:
         return False
     trip, strides = loop.trip.as_dim(), dict[Buffer, Dim]()
     for statement, access in (pair for pair in body.accesses() if pair[1].buffer in shared):
-        stride = dims.coefficient(access.offset, next(iter(trip.symbols)))
+        stride = dims.coefficient(access.offset, loop.trip.as_atom())
         is_steady = body.is_invariant([stride]) and dims.symbols(stride).isdisjoint(ATOMS)
         if access.indirect or not is_steady or stride == 0 or strides.setdefault(access.buffer, stride) != stride:
             return False

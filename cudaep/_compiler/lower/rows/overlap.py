@@ -13,9 +13,10 @@ from typing import NamedTuple
 from cudaep._compiler.lower import expressions as e
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.expressions import ATOMS, Buffer
-from cudaep._compiler.lower.facts import Facts, Trip, of_atom
+from cudaep._compiler.lower.facts import Facts, Trip
 from cudaep._compiler.lower.rows.dependence import Body, accesses_of, split
 from cudaep._primitives import Dim, Sym, dims
+from cudaep._primitives.dims import of_atom
 
 _MOST_PAIRS = 256
 

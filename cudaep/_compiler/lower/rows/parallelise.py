@@ -12,14 +12,13 @@ from cudaep._compiler.lower.liveness import Liveness
 from cudaep._compiler.lower.rows import collapsing, dependence, overlap, plans, slices
 from cudaep._compiler.lower.rows.statement import Rows
 from cudaep._compiler.lower.rows.unrolling import unroll_and_jam
-from cudaep._compiler.program import Check
 from cudaep._primitives import Dim, Shape, Sym, dims
 from cudaep._primitives.elementwise import TRANSCENDENTAL
 
 
 def parallelise(lowered: s.Lowered, machine: Machine, may_assume: Callable[[str], bool]) -> None:
     """Run by rows each outermost loop that allows it and gains by it, and in the others what stretches allow it."""
-    if not any(isinstance(x, s.While) for x in s.every(lowered.block)):
+    if not s.has_loops(lowered.block):
         return
     # Only then is it plain which buffers are updated in place.
     program = memory.coalesced(lowered.block)
@@ -105,7 +104,7 @@ def _assumed(condition: Dim, loop: s.While) -> s.Block:
     if not isinstance(condition, Sym) and condition:
         return []
     holds = dims.any_of(condition, loop.limit is not None and loop.limit <= 0)
-    return [s.Guard(s.Check(holds, [], Check(_assumption_path(loop), "Loop", (), None)))]
+    return [s.assumption(holds, _assumption_path(loop))]
 
 
 def _along_axes(
@@ -126,7 +125,7 @@ def _along_axes(
         path = body.loop.path or min(s.origins_of(body.statements), default="")
         if not may_assume(path):
             return None
-        assumed.append(s.Guard(s.Check(has_rows, [], Check(path, "Loop", (), None))))
+        assumed.append(s.assumption(has_rows, path))
     block = slices.of_rows(body, axes, plan, machine, local_bytes)
     return None if block is None else [*assumed, *block]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cudaep._compiler.lower import costs
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.costs import GPU, Machine
-from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude, variables_of, walk
+from cudaep._compiler.lower.expressions import Access, Buffer, Variable, magnitude, variables_of
 from cudaep._compiler.lower.rows import scalarising, tiling
 from cudaep._compiler.lower.rows.dependence import Body, RowAxis, accesses_of, is_map
 from cudaep._compiler.lower.rows.workers import CYCLES_PER_CALL, LANES, Plan, is_product, points_of, total
@@ -96,8 +96,7 @@ def _varying(block: s.Block, position: Variable) -> set[s.Resource]:
         known = len(varying)
         for x in (x for x in s.every(block) if not varying.isdisjoint(x.reads)):
             if isinstance(x, s.Assign):
-                pairs = zip(x.targets, x.values, strict=True)
-                varying |= {target for target, value in pairs if not varying.isdisjoint(s.read_by(walk([value])))}
+                varying |= x.derived_from(varying)
             else:
                 varying |= set(s.assigned([x])) if isinstance(x, s.While) else x.writes
     return varying

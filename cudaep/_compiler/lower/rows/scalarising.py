@@ -194,11 +194,5 @@ def hoist_loads(block: s.Block, trip: Variable, positions: Sequence[Variable]) -
     def change(node: Expr) -> Expr:
         return e.variable(held[node]) if node in held else node
 
-    def changed(statement: s.Statement) -> s.Statement:
-        if isinstance(statement, s.Assign):
-            new = e.rewrite(statement.values, change)
-            return replace(statement, values=[new[x] for x in statement.values])
-        return statement.rewritten(change) if isinstance(statement, s.Stage) else statement
-
-    s.edit(loop.body, changed)
+    s.edit(loop.body, lambda x: x.rewritten(change) if isinstance(x, s.Assign | s.Stage) else x)
     return [*block[:at], s.Assign(list(held.values()), list(held)), *block[at:]] if held else block

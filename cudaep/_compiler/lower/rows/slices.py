@@ -55,7 +55,7 @@ def _is_bounded(body: Body, plan: Plan, block: s.Block, machine: Machine) -> boo
     extents = (extent for stage in body.stages for extent in stage.extents)
     if _nested_trips(block) is None or not body.is_invariant(extents):
         return False
-    loops: s.Block = [x for x in block if any(isinstance(inner, s.While) for inner in s.every([x]))]
+    loops: s.Block = [x for x in block if s.has_loops([x])]
     return costs.typical(workers.total(loops, plan.price)) <= _slice(machine)
 
 

@@ -113,7 +113,7 @@ class _Jam:
 
     def _takes(self, stage: s.Stage) -> bool:
         short, reduction = set(_short_axes(stage)), stage.reduction
-        if not short.issuperset(stage.serial) or any(x.combine or x.access.indirect for x in stage.stores):
+        if not short.issuperset(stage.serial) or stage.scatters:
             return False
         if self.reduction is not None and (self.reduction.target in stage.reads or stage.kills):
             return False
