@@ -63,10 +63,10 @@ class Meter:
     With `minds_host`, an allocation is also refused if it would take more than half of what the host has free.
     """
 
-    __slots__ = ("_charges", "_freed", "_held", "_minds_host", "_unquestioned", "limit")
+    __slots__ = ("_charges", "_freed", "_held", "_unquestioned", "limit")
 
     def __init__(self, limit: float = math.inf, minds_host: bool = False) -> None:
-        self.limit, self._minds_host, self._held = limit, minds_host, 0
+        self.limit, self._held = limit, 0
         self._unquestioned = _BYTES_PER_LOOK if minds_host and limit > _BYTES_PER_LOOK else limit
         self._charges: dict[int, _Charge] = {}
         self._freed: list[_Charge] = []

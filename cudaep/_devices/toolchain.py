@@ -24,7 +24,8 @@ from cudaep._errors import DeviceError
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
-_MESSAGE_LIMIT = 4000
+LONGEST_LOG = 4000
+"""The characters of a compiler's messages that an error shows."""
 
 
 class NoCompilerError(DeviceError):
@@ -137,7 +138,7 @@ def _build(
             complaint = log.decode(errors="replace").replace(scratch + os.sep, "").strip() or f"exit status {status}"
     except OSError as error:
         complaint = str(error)
-    raise DeviceError(f"the {language.name} compiler ({shlex.join(command)}) failed:\n{complaint[:_MESSAGE_LIMIT]}")
+    raise DeviceError(f"the {language.name} compiler ({shlex.join(command)}) failed:\n{complaint[:LONGEST_LOG]}")
 
 
 def _run(arguments: Sequence[str], scratch: str, stop: threading.Event) -> tuple[int, bytes]:

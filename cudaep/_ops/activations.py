@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOAT64, FLOATS, INT64
 from cudaep._graph import Node
-from cudaep._ops.operands import choice, expect_floats, on_floats, widen
+from cudaep._ops.operands import choice, expect_floats, on_floats, scaled, widen
 from cudaep._ops.registry import operator
 from cudaep._primitives import Tensor, dims
 
@@ -35,7 +35,7 @@ def elu(x: Tensor, alpha: float) -> Tensor:
 
 
 def swish(x: Tensor, alpha: float) -> Tensor:
-    return x * sigmoid(x if alpha == 1 else x * alpha)
+    return x * sigmoid(scaled(x, alpha))
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -53,6 +53,20 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "ThresholdedRelu": lambda x, alpha: p.where(x > alpha, x, 0),
 }
 """Each takes its operator's attributes by name."""
+
+NAMED: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "Relu": (lambda x: p.maximum(x, 0), {}),
+    "Tanh": (tanh, {}),
+    "Sigmoid": (sigmoid, {}),
+    "LeakyRelu": (FUNCTIONS["LeakyRelu"], {"alpha": 0.01}),
+    "ThresholdedRelu": (FUNCTIONS["ThresholdedRelu"], {"alpha": 1.0}),
+    "ScaledTanh": (lambda x, alpha, beta: tanh(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
+    "HardSigmoid": (hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "Elu": (elu, {"alpha": 1.0}),
+    "Softsign": (FUNCTIONS["Softsign"], {}),
+    "Softplus": (softplus, {}),
+}
+"""Those that both a recurrent operator and a fused one can name, each with the defaults of its parameters."""
 
 
 @operator(*FUNCTIONS)

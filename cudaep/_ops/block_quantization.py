@@ -35,8 +35,7 @@ def matmul_nbits(
         raise OperandError(f"expected a block_size of 16 or a higher power of two, and no negative size, found {found}")
     expect_rank(a, 1, "A", or_more=True)
     leading, blocks = a.shape[:-1], -(-depth // block)
-    rows = p.reshape(p.conform(p.cast(a, FLOAT32), [*leading, depth], "A"), [dims.product(leading), depth])
-    rows = pad_last(rows, [(0, blocks * block - depth)])
+    rows = padded_rows(a, depth, blocks * block)
     packed = _laid_out(b, (columns, blocks, block * bits // 8), "B")
     scales = p.cast(_laid_out(scales, (columns, blocks), "scales"), FLOAT32)
     if zero_points is None:
@@ -51,6 +50,13 @@ def matmul_nbits(
     if bias is not None:
         y = y + p.cast(p.conform(bias, [columns], "bias"), FLOAT32)
     return p.cast(p.reshape(y, [*leading, columns]), a.dtype)
+
+
+def padded_rows(a: Tensor, depth: int, width: p.Dim) -> Tensor:
+    """The first factor of `block_dot`: a float32 matrix, whose rows of `depth` are filled up to whole blocks."""
+    leading = a.shape[:-1]
+    rows = p.reshape(p.conform(p.cast(a, FLOAT32), [*leading, depth], "A"), [dims.product(leading), depth])
+    return pad_last(rows, [(0, width - depth)])
 
 
 def _laid_out(x: Tensor, shape: Shape, what: str) -> Tensor:

@@ -10,13 +10,13 @@ from cudaep import _primitives as p
 from cudaep._dtypes import BOOL, DType, widened
 from cudaep._graph import Node
 from cudaep._ops.operands import (
-    along,
     exact_division,
     expect_count,
     expect_floats,
     expect_rank,
     expect_sizes,
     on_floats,
+    per_channel,
     replaced,
     widen,
 )
@@ -167,7 +167,7 @@ def _correlate(
 
 
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + along(p.conform(bias, [x.shape[1]], "B"), 1, x.rank)
+    return x if bias is None else x + per_channel(bias, x, "B")
 
 
 def _trimmed(node: Node, window: Window, lengths: Sequence[Dim]) -> Widths:

@@ -70,6 +70,6 @@ def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
     axis = p.normalize_axis(node.attributes["axis"], indices.rank + 1)
     indices = p.cast(indices, INT64)
     if node.opset >= 11:
-        indices = p.where(indices < 0, indices + classes, indices)
+        indices = p.from_front(indices, classes)
     hot = p.equal(p.unsqueeze(indices, [axis]), along(p.iota(classes), axis, indices.rank + 1))
     return p.where(hot, p.pick(values, 0, 1), p.pick(values, 0, 0))

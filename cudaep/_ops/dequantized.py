@@ -14,14 +14,13 @@ from cudaep._dtypes import FLOAT32, HALVES, INT8, NARROW, UINT8, DType, widened
 from cudaep._errors import OperandError
 from cudaep._graph import Conversion, Fused, Node
 from cudaep._graph.serialization import PRIVATE_DOMAIN
-from cudaep._ops.block_quantization import unpacked
+from cudaep._ops.block_quantization import padded_rows, unpacked
 from cudaep._ops.casts import cast, computable
 from cudaep._ops.convolution import biased, conv
 from cudaep._ops.linear_algebra import gemm
-from cudaep._ops.operands import along, expect_floats, single, type_attribute, widen
+from cudaep._ops.operands import along, expect_floats, scaled, single, transposed, type_attribute, widen
 from cudaep._ops.quantization import Gathered, Stored, conv_integer, dequantize, is_exact, matmul_integer
 from cudaep._ops.registry import operator
-from cudaep._ops.sliding import pad_last
 from cudaep._primitives import Tensor, dims
 
 
@@ -82,14 +81,10 @@ def _real(operand: _Operand) -> Tensor:
                 y = _real(cast(operand.node, operand.x))
             else:
                 y = dequantize(operand.node, operand.x, operand.scale, operand.zero)
-        return _transposed(y, operand.conversion.transpose is not None)
+        return transposed(y, operand.conversion.transpose is not None)
     if not isinstance(operand, Tensor):
         raise OperandError(f"expected a tensor of a type that can be computed with, found {operand}")
     return operand
-
-
-def _transposed(x: Tensor, is_due: bool) -> Tensor:
-    return p.move_axis(x, -1, -2) if is_due and x.rank > 1 else x
 
 
 @dataclass(frozen=True)
@@ -107,7 +102,7 @@ class _Bytes:
             return self
         last = self.x.rank - 1
         axis = {last: last - 1, last - 1: last}.get(self.axis, self.axis) if self.axis is not None else None
-        return replace(self, x=_transposed(self.x, True), axis=axis)
+        return replace(self, x=transposed(self.x, True), axis=axis)
 
 
 def _bytes(operand: _Operand) -> _Bytes | None:
@@ -140,7 +135,7 @@ def _bytes(operand: _Operand) -> _Bytes | None:
 def _product(node: Node, a: _Operand, b: _Operand, turns_a: bool, turns_b: bool) -> tuple[Tensor, DType] | None:
     """The float32 product of two factors as they are stored, and their type. None if they must be converted."""
     if isinstance(b, _Converted) and b.conversion.packed_length is not None:
-        return _block_product(_transposed(_real(a), turns_a), b)
+        return _block_product(transposed(_real(a), turns_a), b)
     if (left := _bytes(a)) is None or (right := _bytes(b)) is None or left.dtype != right.dtype:
         return None
     left, right = left.transposed(turns_a), right.transposed(turns_b)
@@ -164,7 +159,7 @@ def _blocks(operand: _Converted) -> tuple[Tensor, Tensor, Tensor | None]:
     scales = p.transpose(scales, range(scales.rank)[::-1]) if operand.conversion.has_transposed_scales else scales
     shape = packed.shape[:2][:: -1 if is_turned else 1]
     scales = p.conform(scales, shape, "x_scale") if scales.rank else p.broadcast_to(scales, shape)
-    return packed, _transposed(scales, is_turned), None if operand.zero is None else _real(operand.zero)
+    return packed, transposed(scales, is_turned), None if operand.zero is None else _real(operand.zero)
 
 
 def _bits(operand: _Converted) -> int:
@@ -192,8 +187,7 @@ def _block_product(a: Tensor, b: _Converted) -> tuple[Tensor, DType] | None:
             return None
     leading, columns = a.shape[:-1], packed.shape[0]
     p.require(dims.equal(a.shape[-1], depth), "cannot multiply {} by {}{}", a, a.dtype.name, (depth, columns))
-    rows = p.reshape(p.conform(widen(a), [*leading, depth], "A"), [dims.product(leading), depth])
-    rows = pad_last(rows, [(0, packed.shape[1] * b.node.attributes["block_size"] - depth)])
+    rows = padded_rows(a, depth, packed.shape[1] * b.node.attributes["block_size"])
     y = p.block_dot(rows, packed, p.cast(scales, FLOAT32), zeros, _bits(b))
     return p.reshape(y, [*leading, columns]), a.dtype
 
@@ -221,9 +215,9 @@ def _gemm(node: Node, a: _Operand, b: _Operand, c: _Operand = None) -> Tensor:
     if not is_valid or (found := _product(node, a, b, bool(turns_a), bool(turns_b))) is None:
         return gemm(node, _real(a), _real(b), None if c is None else _real(c))
     total, dtype = found
-    total = total if alpha == 1 else total * alpha
+    total = scaled(total, alpha)
     if (bias := _addend(c, dtype)) is not None and beta != 0:
-        total = total + p.broadcast_to(bias if beta == 1 else bias * beta, total.shape)
+        total = total + p.broadcast_to(scaled(bias, beta), total.shape)
     return p.cast(total, dtype)
 
 

@@ -136,7 +136,7 @@ def gather_block_quantized(
     length, rank, indices = shape[gathered], data.rank + indices.rank - 1, as_integers(indices, "indices")
     p.require(length > 0, "expected data to have rows, found {}", data)
     is_inside = (indices >= -length) & (indices < length)
-    rows = p.where(is_inside, p.where(indices < 0, indices + length, indices), 0)
+    rows = p.where(is_inside, p.from_front(indices, length), 0)
     at = [
         along(rows if axis == gathered else p.iota(size), axis + (indices.rank - 1) * (axis > gathered), rank)
         for axis, size in enumerate(shape)

@@ -14,7 +14,7 @@ import numpy as np
 
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOAT64, DType, HostArray
-from cudaep._ops.operands import along, replaced
+from cudaep._ops.operands import along, replaced, scaled
 from cudaep._ops.padding import pad_or_crop
 from cudaep._primitives import Dim, Tensor, Term, dims
 
@@ -164,7 +164,7 @@ class _Pass(NamedTuple):
         y = p.dot(p.narrow(p.narrow(matrix, 0, 0, self.parts), 2, 0, x.shape[0]), x, 0, 2)
         if twiddles is not None:
             y = _times(y, twiddles)
-        y = y if self.scale == 1 else y * self.scale
+        y = scaled(y, self.scale)
         y = p.move_axis(y if self.dtype is None else p.cast(y, self.dtype), 1, self.axis + 1)
         return p.reshape(y, [*y.shape[: self.axis], n, *y.shape[self.axis + 3 :]])
 

@@ -9,7 +9,7 @@ from cudaep import _primitives as p
 from cudaep._dtypes import widened
 from cudaep._errors import UnsupportedError
 from cudaep._graph import Node
-from cudaep._ops.activations import FUNCTIONS, exact_gelu, softplus, swish, tanh, tanh_gelu
+from cudaep._ops.activations import FUNCTIONS, NAMED, exact_gelu, softplus, swish, tanh_gelu
 from cudaep._ops.convolution import conv
 from cudaep._ops.linear_algebra import gemm
 from cudaep._ops.movement import cut
@@ -19,6 +19,8 @@ from cudaep._ops.operands import (
     expect_one_type,
     expect_rank,
     on_floats,
+    scaled,
+    transposed,
     widen,
     with_bias,
 )
@@ -27,22 +29,12 @@ from cudaep._ops.signatures import NoDefault
 from cudaep._ops.sliding import WINDOW_ATTRIBUTES, channels_first, channels_last
 from cudaep._primitives import Tensor
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Sequence[float]]] = {
-    "": (lambda x: x, ()),
-    "Clip": (lambda x, low, high: p.minimum(p.maximum(x, low), high), (-math.inf, math.inf)),
-    "Elu": (FUNCTIONS["Elu"], (1.0,)),
-    "HardSigmoid": (FUNCTIONS["HardSigmoid"], (0.2, 0.5)),
-    "HardSwish": (FUNCTIONS["HardSwish"], ()),
-    "LeakyRelu": (FUNCTIONS["LeakyRelu"], (0.01,)),
-    "ParametricSoftplus": (lambda x, alpha, beta: softplus(x * beta) * alpha, (1.0, 1.0)),
-    "Relu": (lambda x: p.maximum(x, 0), ()),
-    "ScaledTanh": (lambda x, alpha, beta: tanh(x * beta) * alpha, (1.0, 1.0)),
-    "Selu": (FUNCTIONS["Selu"], (1.6732632, 1.050701)),
-    "Sigmoid": (FUNCTIONS["Sigmoid"], ()),
-    "Softplus": (softplus, ()),
-    "Softsign": (FUNCTIONS["Softsign"], ()),
-    "Tanh": (tanh, ()),
-    "ThresholdedRelu": (FUNCTIONS["ThresholdedRelu"], (1.0,)),
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = NAMED | {
+    "": (lambda x: x, {}),
+    "Clip": (lambda x, low, high: p.minimum(p.maximum(x, low), high), {"low": -math.inf, "high": math.inf}),
+    "HardSwish": (FUNCTIONS["HardSwish"], {}),
+    "ParametricSoftplus": (lambda x, alpha, beta: softplus(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
+    "Selu": (FUNCTIONS["Selu"], {"alpha": 1.6732632, "gamma": 1.050701}),
 }
 """Each function, and the defaults of its parameters."""
 
@@ -51,7 +43,7 @@ def _activated(node: Node, x: Tensor, given: Sequence[float | None]) -> Tensor:
     if (name := node.attributes["activation"]) not in _ACTIVATIONS:
         raise UnsupportedError(f"cudaep lacks it with the activation {name!r}")
     function, defaults = _ACTIVATIONS[name]
-    values = (default if k >= len(given) or given[k] is None else given[k] for k, default in enumerate(defaults))
+    values = (usual if k >= len(given) or given[k] is None else given[k] for k, usual in enumerate(defaults.values()))
     return p.cast(function(widen(x), *values), x.dtype)
 
 
@@ -91,7 +83,7 @@ def _arranged(node: Node, x: Tensor, name: str) -> Tensor:
     if node.attributes[f"transBatch{name}"]:
         expect_rank(x, 3, f"{name}, under transBatch{name},", or_more=True)
         x = p.move_axis(x, 0, -2)
-    return p.move_axis(x, -1, -2) if node.attributes[f"trans{name}"] and x.rank > 1 else x
+    return transposed(x, node.attributes[f"trans{name}"])
 
 
 @operator(
@@ -102,8 +94,8 @@ def _arranged(node: Node, x: Tensor, name: str) -> Tensor:
 )
 def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     expect_floats(a)
-    y, alpha = p.matmul(_arranged(node, a, "A"), _arranged(node, b, "B"), widened(a.dtype)), node.attributes["alpha"]
-    return p.cast(y if alpha == 1 else y * alpha, a.dtype)
+    y = p.matmul(_arranged(node, a, "A"), _arranged(node, b, "B"), widened(a.dtype))
+    return p.cast(scaled(y, node.attributes["alpha"]), a.dtype)
 
 
 @operator(

@@ -14,7 +14,6 @@ from cudaep._ops.dynamic_quantization import scaled_product
 from cudaep._ops.movement import cut
 from cudaep._ops.operands import (
     along,
-    as_extent,
     as_integers,
     exact_division,
     expect_count,
@@ -217,7 +216,7 @@ def multi_head_attention(
         else:
             earlier = read_single(past_length, "past_sequence_length")
             present = [_written(past_key, k, earlier), _written(past_value, v, earlier)]
-            used = as_extent(earlier) + k.shape[2]
+            used = dims.as_extent(earlier) + k.shape[2]
             k, v = (p.narrow(cache, 2, 0, used) for cache in present)
         if indirection is not None:
             k, v = (_along_beams(cache, indirection, earlier) for cache in (k, v))

@@ -10,7 +10,7 @@ from cudaep._ops.normalization import inverse_root, inverse_root_mean_square, mo
 from cudaep._ops.operands import expect_floats, expect_rank, on_floats, type_attribute, wants, widen, with_bias
 from cudaep._ops.registry import MICROSOFT, operator
 from cudaep._ops.signatures import Only
-from cudaep._ops.sliding import channels_first, channels_last
+from cudaep._ops.sliding import from_layout, to_layout
 from cudaep._primitives import Tensor
 
 _EPSILON = {"epsilon": 1e-12}
@@ -65,10 +65,8 @@ def skip_simplified_layer_normalization(
 
 
 def _group_norm(node: Node, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    is_last = node.attributes["channels_last"]
-    y = normalized_groups(node, channels_first(x) if is_last else x, gamma, beta, node.attributes["groups"])
-    y = swish(y, 1) if node.attributes["activation"] else y
-    return channels_last(y) if is_last else y
+    y = normalized_groups(node, from_layout(node, x), gamma, beta, node.attributes["groups"])
+    return to_layout(node, swish(y, 1) if node.attributes["activation"] else y)
 
 
 @operator("GroupNorm", domain=MICROSOFT, attributes=_GROUPS)

@@ -13,7 +13,6 @@ from cudaep._ops.attention import attend, capped, join_heads, rotate, scores_of,
 from cudaep._ops.movement import cut
 from cudaep._ops.operands import (
     along,
-    as_extent,
     as_integers,
     exact_division,
     expect_floats,
@@ -56,7 +55,7 @@ def _step(seqlens_k: Tensor, batch: Dim, length: Dim, total: Dim, held: Dim) -> 
     high = dims.minimum(dims.maximum(held, total), held + length) - 1
     for last in found:
         p.require(dims.all_of(last >= low, last <= high), "expected seqlens_k in [{}, {}], found {}", low, high, last)
-    least, most = (as_extent(dims.select(is_prompt, 0, last + 1 - length)) for last in (found[0], found[-1]))
+    least, most = (dims.as_extent(dims.select(is_prompt, 0, last + 1 - length)) for last in (found[0], found[-1]))
     if least == most:
         # The compiler sees that a view of an iota is consecutive, and stores the rows in parallel.
         places = p.broadcast_to(p.narrow(p.iota(least + length), 0, least, length), [batch, length])

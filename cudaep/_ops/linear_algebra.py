@@ -5,8 +5,8 @@ from __future__ import annotations
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOAT64, INT64, INTEGERS, DType, HostArray, widened
 from cudaep._graph import Node
-from cudaep._ops.operands import expect_one_type, expect_rank, on_floats
-from cudaep._ops.registry import operator
+from cudaep._ops.operands import expect_one_type, expect_rank, on_floats, scaled, transposed
+from cudaep._ops.registry import MICROSOFT, operator
 from cudaep._primitives import Dim, Tensor, Term, dims
 
 _MOST_BYTES_IN_REGISTERS = 200
@@ -25,22 +25,15 @@ def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     dtype = expect_one_type(a, b, c)
     expect_rank(a, 1 if node.opset >= 29 else 2, "A", or_more=node.opset >= 29)
     expect_rank(b, 2, "B")
-    if node.attributes["transA"] and a.rank > 1:
-        a = p.move_axis(a, -1, -2)
-    if node.attributes["transB"]:
-        b = p.transpose(b, [1, 0])
+    a, b = transposed(a, node.attributes["transA"]), transposed(b, node.attributes["transB"])
     alpha, beta = node.attributes["alpha"], node.attributes["beta"]
     result = p.matmul(a, b, widened(dtype))
     # Integers stay exact unless a factor has to be applied.
     working = FLOAT64 if dtype in INTEGERS and (alpha != 1 or beta not in (0, 1)) else result.dtype
-    result = _scaled(p.cast(result, working), alpha)
+    result = scaled(p.cast(result, working), alpha)
     if c is not None and beta != 0:
-        result = result + p.broadcast_to(_scaled(p.cast(c, working), beta), result.shape)
+        result = result + p.broadcast_to(scaled(p.cast(c, working), beta), result.shape)
     return p.cast(result, dtype)
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
 
 
 def _square(x: Tensor) -> Tensor:
@@ -110,7 +103,7 @@ def det(node: Node, x: Tensor) -> Tensor:
     return p.reshape(p.cast(product, x.dtype), x.shape[:-2])
 
 
-@operator("Inverse", domain="com.microsoft")
+@operator("Inverse", domain=MICROSOFT)
 @on_floats
 def inverse(node: Node, x: Tensor) -> Tensor:
     """Gauss-Jordan elimination in place, with partial pivoting. A pivot of 0 gives infinities and NaN, and no error."""
@@ -159,10 +152,10 @@ def _inverse_by_loop(x: Tensor) -> Tensor:
         best = p.reduce("maximum", p.where(used(steps) < k, -1, sizes & ~_ROW_BITS | index), [1]) & _ROW_BITS
         pivot_row = p.gather(a, [matrix, best])
         scale = p.unsqueeze(1 / p.gather(p.pick(a, 2, k), [matrix, best]), [1])
-        scaled, best = p.unsqueeze(p.where(p.equal(index, k), 1, pivot_row) * scale, [1]), p.unsqueeze(best, [1])
+        unit_row, best = p.unsqueeze(p.where(p.equal(index, k), 1, pivot_row) * scale, [1]), p.unsqueeze(best, [1])
         steps, pivots = p.where(p.equal(slot, best), k, steps), p.where(p.equal(slot, k), p.cast(best, x.dtype), pivots)
-        reduced = p.where(p.equal(index, k), 0, a) - p.narrow(a, 2, k, 1) * scaled
-        return stored(p.where(p.unsqueeze(p.equal(used(steps), k), [2]), scaled, reduced), steps, pivots)
+        reduced = p.where(p.equal(index, k), 0, a) - p.narrow(a, 2, k, 1) * unit_row
+        return stored(p.where(p.unsqueeze(p.equal(used(steps), k), [2]), unit_row, reduced), steps, pivots)
 
     # For each row the step whose pivot it was, and for each step that row. As floats they fill the same vectors.
     unset = p.full([batch, length], size, x.dtype)

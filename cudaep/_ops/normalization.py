@@ -14,6 +14,7 @@ from cudaep._ops.operands import (
     expect_floats,
     expect_rank,
     on_floats,
+    per_channel,
     replaced,
     type_attribute,
     wants,
@@ -47,10 +48,6 @@ def inverse_root_mean_square(node: Node, x: Tensor, axes: Sequence[int]) -> Tens
     return inverse_root(node, mean(x * x, axes))
 
 
-def _per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
-    return along(p.conform(values, [x.shape[1]], what), 1, x.rank)
-
-
 def trailing_axes(node: Node, x: Tensor) -> Sequence[int]:
     expect_floats(x)
     return range(p.normalize_axis(node.attributes["axis"], x.rank), x.rank)
@@ -80,23 +77,23 @@ def rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
 def instance_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     expect_rank(x, 3, "the input", or_more=True)
     _, deviation, variance = moments(x, range(2, x.rank))
-    return deviation * (inverse_root(node, variance) * _per_channel(scale, x, "scale")) + _per_channel(bias, x, "B")
+    return deviation * (inverse_root(node, variance) * per_channel(scale, x, "scale")) + per_channel(bias, x, "B")
 
 
 @operator("GroupNormalization")
 @on_floats
 def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     # Opset 18 has a scale and a bias for each group, and opset 21 for each channel.
-    return normalized_groups(node, x, scale, bias, node.attributes["num_groups"], per_channel=node.opset >= 21)
+    return normalized_groups(node, x, scale, bias, node.attributes["num_groups"], by_channel=node.opset >= 21)
 
 
 def normalized_groups(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor, groups: int, per_channel: bool = True
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, groups: int, by_channel: bool = True
 ) -> Tensor:
     expect_rank(x, 2, "the input", or_more=True)
     channels = exact_division(x.shape[1], groups, "the number of channels")
     grouped = p.reshape(x, replaced(x.shape, 1, groups, channels))
-    each = channels if per_channel else 1
+    each = channels if by_channel else 1
     scale, bias = (
         along(p.reshape(p.conform(values, [groups * each], what), [groups, each]), 1, grouped.rank)
         for values, what in ((scale, "scale"), (bias, "bias"))

@@ -77,11 +77,6 @@ def as_integers(x: Tensor, what: str) -> Tensor:
     return p.cast(x, INT64)
 
 
-def as_extent(size: Dim) -> Dim:
-    """A size that a check has shown to be valid, under bounds that tell the compiler so."""
-    return dims.minimum(dims.maximum(size, 0), dims.MAX_EXTENT)
-
-
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     """The tensor plus a vector along its last axis, if there is one."""
     if bias is None:
@@ -128,6 +123,21 @@ def wants(node: Node, position: int) -> bool:
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """The tensor with its first axis at `axis` and 1s after its last, to broadcast against one of `rank`."""
     return p.unsqueeze(x, range(x.rank, rank - axis))
+
+
+def per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
+    """A vector with an element for each channel of `x`, to broadcast against that."""
+    return along(p.conform(values, [x.shape[1]], what), 1, x.rank)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """The product with an attribute, which costs nothing if that is 1."""
+    return x if factor == 1 else x * factor
+
+
+def transposed(x: Tensor, is_due: object) -> Tensor:
+    """A factor of a product, with its last two axes exchanged if an attribute such as `transA` asks for that."""
+    return p.move_axis(x, -1, -2) if is_due and x.rank > 1 else x
 
 
 def flattened(x: Tensor) -> Tensor:

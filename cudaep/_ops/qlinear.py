@@ -9,11 +9,11 @@ from cudaep._dtypes import FLOAT32, INT64, INTEGERS, DType
 from cudaep._errors import OperandError
 from cudaep._graph import Node
 from cudaep._ops.activations import FUNCTIONS, sigmoid
-from cudaep._ops.operands import expect_one_type, expect_rank, single
+from cudaep._ops.operands import expect_one_type, expect_rank, single, transposed
 from cudaep._ops.pooling import average_pool, window_maxima
 from cudaep._ops.quantization import matmul_integer, qlinear_conv, saturated, sum_type
 from cudaep._ops.registry import MICROSOFT, operator
-from cudaep._ops.sliding import WINDOW_ATTRIBUTES, channels_first, channels_last
+from cudaep._ops.sliding import WINDOW_ATTRIBUTES, channels_first, channels_last, from_layout, to_layout
 from cudaep._primitives import Tensor, dims
 
 
@@ -138,14 +138,6 @@ def qlinear_where(
     return _coded(chosen / _scale(y_scale), y_zero, expect_one_type(a, b))
 
 
-def _to_channels_first(node: Node, x: Tensor) -> Tensor:
-    return channels_first(x) if node.attributes["channels_last"] else x
-
-
-def _in_layout(node: Node, y: Tensor) -> Tensor:
-    return channels_last(y) if node.attributes["channels_last"] else y
-
-
 @operator(
     "QLinearAveragePool",
     domain=MICROSOFT,
@@ -159,8 +151,8 @@ def qlinear_average_pool(
     y_scale: Tensor | None = None,
     y_zero: Tensor | None = None,
 ) -> Tensor:
-    y = average_pool(node, _real(_to_channels_first(node, x), x_scale, x_zero))
-    return _in_layout(node, _coded_with_zero(y / _scale(y_scale), y_zero, x.dtype))
+    y = average_pool(node, _real(from_layout(node, x), x_scale, x_zero))
+    return to_layout(node, _coded_with_zero(y / _scale(y_scale), y_zero, x.dtype))
 
 
 @operator("QLinearGlobalAveragePool", domain=MICROSOFT, attributes={"channels_last": 0})
@@ -168,11 +160,11 @@ def qlinear_global_average_pool(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor, y_scale: Tensor, y_zero: Tensor
 ) -> Tensor:
     expect_rank(x, 3, "X", or_more=True)
-    image = _to_channels_first(node, x)
+    image = from_layout(node, x)
     count = dims.product(image.shape[2:])
     total = p.reduce("add", p.cast(image, INT64), range(2, x.rank), keepdims=True)
     centred = p.cast(total - p.cast(_zero(x_zero, x.dtype), INT64) * count, FLOAT32)
-    return _in_layout(node, _coded(centred * (_scale(x_scale) / (_scale(y_scale) * count)), y_zero, x.dtype))
+    return to_layout(node, _coded(centred * (_scale(x_scale) / (_scale(y_scale) * count)), y_zero, x.dtype))
 
 
 @operator("NhwcMaxPool", domain=MICROSOFT, attributes={**WINDOW_ATTRIBUTES, "ceil_mode": 0})
@@ -193,8 +185,8 @@ def qlinear_conv_in_layout(
     y_zero: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    image = _to_channels_first(node, x)
-    return _in_layout(node, qlinear_conv(node, image, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias))
+    image = from_layout(node, x)
+    return to_layout(node, qlinear_conv(node, image, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias))
 
 
 @operator("QGemm", domain=MICROSOFT, attributes={"alpha": 1.0, "transA": 0, "transB": 0})
@@ -213,7 +205,7 @@ def quantized_gemm(
     """Gemm with an int32 `c` on the scale of the product. Without `y_scale` the result is float32."""
     expect_rank(a, 2, "A")
     expect_rank(b, 2, "B")
-    a, b = (p.transpose(x, [1, 0]) if node.attributes[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
+    a, b = transposed(a, node.attributes["transA"]), transposed(b, node.attributes["transB"])
     total = matmul_integer(node, a, b, single(a_zero, "a_zero_point"), b_zero)
     if c is not None:
         total = p.cast(total, sum_type(total, b.shape[:1], c))

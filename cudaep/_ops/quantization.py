@@ -66,7 +66,7 @@ def _spread(node: Node, parameter: Tensor, shape: Shape, what: str, part: Gather
         return along(parameter, axis + more * (axis > part.axis), rank + more)
     parameter = p.conform(parameter, replaced(shape, axis, dims.ceil_divide(length, block)), what)
     if part is not None and axis == part.axis:
-        return p.gather(parameter, [p.where(part.indices < 0, part.indices + length, part.indices) / block], axis)
+        return p.gather(parameter, [p.from_front(part.indices, length) / block], axis)
     if part is not None:
         parameter = p.gather(parameter, [part.indices], part.axis)
         axis += (part.indices.rank - 1) * (axis > part.axis)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cudaep import _primitives as p
 from cudaep._errors import OperandError
 from cudaep._graph import Node
-from cudaep._ops.activations import FUNCTIONS, tanh
+from cudaep._ops.activations import NAMED
 from cudaep._ops.movement import cut, sequence_lengths
 from cudaep._ops.operands import choice, expect_count, expect_rank, on_floats, wants
 from cudaep._ops.registry import operator
@@ -22,19 +22,8 @@ Cell = Callable[[Tensor, list[Tensor]], list[Tensor]]
 Multiply = Callable[[Tensor, Tensor, str, int], Tensor]
 """The product of some rows and a transposed matrix, which is the "W" or the "R" of the direction with this index."""
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
-    "relu": (lambda x: p.maximum(x, 0), {}),
-    "tanh": (tanh, {}),
-    "sigmoid": (FUNCTIONS["Sigmoid"], {}),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
-    "leakyrelu": (FUNCTIONS["LeakyRelu"], {"alpha": 0.01}),
-    "thresholdedrelu": (FUNCTIONS["ThresholdedRelu"], {"alpha": 1.0}),
-    "scaledtanh": (lambda x, alpha, beta: tanh(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
-    "hardsigmoid": (FUNCTIONS["HardSigmoid"], {"alpha": 0.2, "beta": 0.5}),
-    "elu": (FUNCTIONS["Elu"], {"alpha": 1.0}),
-    "softsign": (FUNCTIONS["Softsign"], {}),
-    "softplus": (FUNCTIONS["Softplus"], {}),
-}
+_ACTIVATIONS = {name.lower(): entry for name, entry in NAMED.items()}
+_ACTIVATIONS["affine"] = (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0})
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudaep import _primitives as p
-from cudaep._dtypes import BOOL, FLOAT64, FLOATS, INT64
+from cudaep._dtypes import FLOAT64, FLOATS, INT64
 from cudaep._graph import Node
 from cudaep._ops.operands import listed, on_floats, read_single, saturating_cast, widen
 from cudaep._ops.registry import operator
@@ -48,21 +48,13 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 def _product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    """The product over `axes`.
-
-    Lanes and threads each take a part, which may overflow though the whole does not. Logarithms then give it.
-    """
     if x.dtype not in FLOATS:
         return p.reduce("multiply", x, axes, keepdims)
     wide = p.cast(x, FLOAT64)
     direct = p.reduce("multiply", wide, axes, keepdims)
     if math.prod(dims.bounds(x.shape[axis])[1] for axis in axes) <= (2 if x.dtype == FLOAT64 else _SAFE_FACTORS):
         return direct
-    size = p.apply("exp", p.reduce("add", p.apply("log", p.apply("absolute", wide)), axes, keepdims))
-    is_negative = p.cast(p.reduce("add", p.cast(wide < 0, INT64), axes, keepdims) & 1, BOOL)
-    found = p.apply("absolute", direct)
-    is_right = ((found > 0) & (found < math.inf)) | p.equal(found, size)
-    return p.where(is_right, direct, p.where(is_negative, -size, size))
+    return p.mended_product(direct, wide, lambda terms: p.reduce("add", terms, axes, keepdims), INT64)
 
 
 def _sum_square(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -186,9 +186,7 @@ def _cropped(axes: list[_ResizedAxis], roi: Tensor | None) -> list[_ResizedAxis]
         raise OperandError(f"expected a roi for {_CROP}, found none")
     bounds = p.cast(p.conform(roi, [2 * len(axes)], "roi"), FLOAT32)
     regions = [(p.pick(bounds, 0, k), p.pick(bounds, 0, k + len(axes))) for k in range(len(axes))]
-    return [
-        _ResizedAxis(a.index, a.length, a.resized, a.ratio, region) for a, region in zip(axes, regions, strict=True)
-    ]
+    return [replace(axis, region=region) for axis, region in zip(axes, regions, strict=True)]
 
 
 def _changed(axes: Sequence[_ResizedAxis]) -> list[_ResizedAxis]:
@@ -289,8 +287,12 @@ def _widened_radius(axis: _ResizedAxis, radius: int) -> Dim:
     return dims.maximum(dims.ceil_divide(radius * denominator, dims.maximum(numerator, 1)), radius)
 
 
-def _cubic(distance: Tensor, a: float) -> Tensor:
-    """Keys's kernel."""
+def cubic_pieces(distance: Tensor, a: float) -> tuple[Tensor, Tensor]:
+    """Keys's kernel as it is up to a distance of 1, and as it is from there to 2."""
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return near, (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    near, far = cubic_pieces(distance, a)
     return p.where(distance <= 1, near, p.where(distance < 2, far, 0))

@@ -11,7 +11,7 @@ from cudaep import _primitives as p
 from cudaep._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, widened
 from cudaep._errors import OperandError
 from cudaep._graph import Node
-from cudaep._ops.operands import expect_floats, expect_rank, expect_sizes, single, type_attribute, widen
+from cudaep._ops.operands import expect_floats, expect_rank, expect_sizes, scaled, single, type_attribute, widen
 from cudaep._ops.registry import operator
 from cudaep._primitives import Dim, Tensor, dims
 
@@ -53,7 +53,7 @@ def _requested(node: Node, like: Tensor | None) -> tuple[Sequence[Dim], DType]:
 
 
 def _stretched(x: Tensor, scale: float, offset: float) -> Tensor:
-    x = x if scale == 1 else x * scale
+    x = scaled(x, scale)
     return x if offset == 0 else x + offset
 
 

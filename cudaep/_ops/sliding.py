@@ -25,6 +25,15 @@ def channels_last(x: Tensor) -> Tensor:
     return p.move_axis(x, 1, -1)
 
 
+def from_layout(node: Node, x: Tensor) -> Tensor:
+    """An image with its channels first, from one that lies as the node's attribute `channels_last` says."""
+    return channels_first(x) if node.attributes["channels_last"] else x
+
+
+def to_layout(node: Node, y: Tensor) -> Tensor:
+    return channels_last(y) if node.attributes["channels_last"] else y
+
+
 def per_axis(node: Node, name: str, count: int, least: int) -> Sequence[int]:
     """An attribute of `count` integers, for which `least` is both the lowest value allowed and the default."""
     values: Sequence[int] = node.attributes.get(name) or (least,) * count

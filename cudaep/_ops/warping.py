@@ -12,7 +12,6 @@ from cudaep._graph import Node
 from cudaep._ops.convolution import biased, kernel_window
 from cudaep._ops.operands import (
     along,
-    as_extent,
     choice,
     exact_division,
     expect_count,
@@ -28,6 +27,7 @@ from cudaep._ops.operands import (
 )
 from cudaep._ops.padding import fold
 from cudaep._ops.registry import operator
+from cudaep._ops.resize import cubic_pieces
 from cudaep._primitives import Dim, Tensor, dims
 
 _FARTHEST = 2.0**30
@@ -50,7 +50,7 @@ def _taps(coordinate: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     d = p.apply("absolute", coordinate - base - p.cast(steps, coordinate.dtype))
     if mode == "linear":
         return index, 1 - d
-    return index, p.where(d <= 1, (d * (_CUBIC + 2) - (_CUBIC + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * _CUBIC)
+    return index, p.where(d <= 1, *cubic_pieces(d, _CUBIC))
 
 
 def _inside(index: Tensor, length: Dim, padding: str) -> Tensor:
@@ -168,7 +168,7 @@ def roi_align(node: Node, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Ten
     """
     expect_rank(x, 4, "X")
     expect_one_type(x, rois)
-    image = along(p.check_indices(p.reshape(batch_indices, [batch_indices.size]), x.shape[0]), 0, 3)
+    image = along(p.check_indices(flattened(batch_indices), x.shape[0]), 0, 3)
     shape = [image.shape[0], node.attributes["output_height"], node.attributes["output_width"]]
     p.require(min(shape[1:]) > 0, "expected a positive output_height and output_width, found {}", shape[1:])
     is_mean = choice(node, "mode", ("avg", "max")) == "avg"
@@ -223,7 +223,7 @@ def _lanes(samples: Tensor) -> tuple[Dim, Tensor, Tensor]:
     mean = p.maximum((p.reduce("add", whole) - 1) / dims.maximum(regions, _FEWEST_LANES) + 1, 1)
     shares = p.maximum((whole + mean - 1) / mean, 1)
     found = p.read_dims(p.reduce("minimum", is_valid), mean, p.reduce("add", shares))
-    are_valid, steps, lanes = (as_extent(value) for (value,) in found)
+    are_valid, steps, lanes = (dims.as_extent(value) for (value,) in found)
     p.require(are_valid, "expected regions of a finite size, with fewer than 2**24 samples in a bin")
     leaders = p.cumulative("add", shares, 0) - shares
     owners = p.cumulative("add", p.scatter(p.full([lanes], 0, INT64), [leaders], p.full([regions], 1, INT64)), 0) - 1
@@ -239,7 +239,7 @@ def max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
     p.require(min(pooled) > 0, "expected a positive pooled_shape, found {}", pooled)
     rois = p.conform(rois, [rois.shape[0], 5], "rois")
     images = p.check_indices(p.cast(p.pick(rois, 1, 0), INT64), x.shape[0])
-    images = p.where(images < 0, images + x.shape[0], images)
+    images = p.from_front(images, x.shape[0])
     # Halves round away from zero.
     scaled = rois * node.attributes["spatial_scale"]
     corners = p.where(scaled < 0, p.apply("ceil", scaled - 0.5), p.apply("floor", scaled + 0.5))
@@ -253,8 +253,8 @@ def max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
     def step(index: Dim, state: list[Tensor]) -> list[Tensor]:
         (image,), low, high = p.read_dims(*(p.pick(values, 0, index) for values in (images, lows, highs)))
         y, region, filled = p.pick(x, 0, image), p.pick(corners, 0, index), []
-        firsts = [as_extent(first) for first in reversed(low)]
-        spans = [as_extent(last - first) for first, last in zip(firsts, reversed(high), strict=True)]
+        firsts = [dims.as_extent(first) for first in reversed(low)]
+        spans = [dims.as_extent(last - first) for first, last in zip(firsts, reversed(high), strict=True)]
         y = p.narrow(p.narrow(y, 1, firsts[0], spans[0]), 2, firsts[1], spans[1])
         for axis, bins in enumerate(pooled):
             start, end = p.pick(region, 0, 2 - axis), p.pick(region, 0, 4 - axis)

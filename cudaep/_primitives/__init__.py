@@ -31,7 +31,7 @@ from cudaep._primitives.guards import (
     same_dim,
 )
 from cudaep._primitives.higher_order import foreign, repeat, stay_eager
-from cudaep._primitives.indexing import check_indices, gather, nonzero, scatter, take
+from cudaep._primitives.indexing import check_indices, from_front, gather, nonzero, scatter, take
 from cudaep._primitives.movement import (
     broadcast_shapes,
     broadcast_to,
@@ -52,7 +52,7 @@ from cudaep._primitives.movement import (
     unsqueeze,
     windows,
 )
-from cudaep._primitives.reduction import argreduce, argsort, block_dot, cumulative, dot, matmul, reduce
+from cudaep._primitives.reduction import argreduce, argsort, block_dot, cumulative, dot, matmul, mended_product, reduce
 from cudaep._primitives.sequences import (
     Datum,
     HostSequence,
@@ -103,6 +103,7 @@ __all__ = [
     "fma",
     "foreign",
     "from_dims",
+    "from_front",
     "full",
     "gather",
     "iota",
@@ -111,6 +112,7 @@ __all__ = [
     "known",
     "matmul",
     "maximum",
+    "mended_product",
     "minimum",
     "move_axis",
     "narrow",

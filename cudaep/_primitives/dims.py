@@ -280,6 +280,17 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return a if low >= 0 else b if high <= 0 else _compound("maximum", (a, b), *map(max, bounds(a), bounds(b)))
 
 
+def as_extent(size: Dim) -> Dim:
+    """A size that a check has shown to be valid, under bounds that tell the compiler so."""
+    return minimum(maximum(size, 0), MAX_EXTENT)
+
+
+def is_empty(shape: Iterable[Dim]) -> Dim:
+    """The condition that a tensor of this shape has no elements."""
+    condition = any_of(*(equal(dim, 0) for dim in shape))
+    return condition if isinstance(condition, Sym) else bool(condition)
+
+
 def ceil_divide(a: Dim, b: Dim) -> Dim:
     return -(-a // b)
 

@@ -46,7 +46,7 @@ def apply(op: str, *operands: Operand) -> Tensor:
     if op in DIVISIONS and dtype in INTEGERS and 0 not in shape:
         divisor = known(tensors[1])
         if divisor is None or not divisor.all():
-            is_empty = dims.any_of(*(dims.equal(dim, 0) for dim in shape))
+            is_empty = dims.is_empty(shape)
             check_range(cast(equal(tensors[1], 0), INT64), 0, dims.select(is_empty, 1, 0), "integer division by zero")
     return current().apply(op, tensors, BOOL if op in COMPARISONS else dtype, shape)
 

@@ -9,7 +9,7 @@ from cudaep._errors import OperandError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim
-from cudaep._primitives.elementwise import cast, equal
+from cudaep._primitives.elementwise import cast, equal, where
 from cudaep._primitives.guards import check_range, conform, normalize_axis, require, require_rank
 from cudaep._primitives.movement import broadcast_shapes, full
 
@@ -27,6 +27,11 @@ def check_indices(indices: Tensor, length: Dim) -> Tensor:
     require(dims.any_of(length > 0, dims.equal(indices.size, 0)), "an index is out of range: the axis is empty")
     check_range(indices, -length, length - 1, OUT_OF_RANGE)
     return indices
+
+
+def from_front(indices: Tensor, length: Dim) -> Tensor:
+    """Indices of which the negative ones count from the end, as ones that all count from the start."""
+    return where(indices < 0, indices + length, indices)
 
 
 def gather(x: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:

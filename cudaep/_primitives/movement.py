@@ -135,7 +135,7 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return narrow(x, axis, length - 1, length, -1)
 
 
-def slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim = 1) -> Tensor:
+def slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim) -> Tensor:
     """ONNX's Slice on one axis: negative bounds count from the end, and bounds are clamped."""
     length = x.shape[normalize_axis(axis, x.rank)]
     require(dims.negate(dims.equal(step, 0)), "a slice's step cannot be 0")
@@ -221,23 +221,23 @@ def concat_skipping_empty(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len({(part.rank, part.shape[:k], part.shape[k + 1 :]) for part in parts}) == 1:
         return concat(parts, axis)
     for part in parts:
-        may_fit = part.dtype == lowest.dtype and (part.rank == lowest.rank or _is_empty(part.shape))
+        may_fit = part.dtype == lowest.dtype and (part.rank == lowest.rank or dims.is_empty(part.shape))
         require(may_fit, message, lowest, part, axis)
     axis = normalize_axis(axis, lowest.rank)
     peers = [part for part in parts if part.rank == lowest.rank]
-    if (leader := next((part for part in peers if _is_empty(part.shape) is False), None)) is not None:
+    if (leader := next((part for part in peers if dims.is_empty(part.shape) is False), None)) is not None:
         shape = leader.shape
     elif len(peers) == len(parts) and assume(dims.all_of(*(_agrees(part, lowest.shape, axis) for part in peers))):
         return concat(parts, axis)
     else:
         shape = lowest.shape
         for part in reversed(peers):
-            is_empty = _is_empty(part.shape)
+            is_empty = dims.is_empty(part.shape)
             shape = tuple(dims.select(is_empty, old, new) for old, new in zip(shape, part.shape, strict=True))
     fitted = []
     for part in parts:
         place, agrees = (*shape[:axis], part.shape[axis], *shape[axis + 1 :]), _agrees(part, shape, axis)
-        fits = dims.any_of(agrees, _is_empty(place))
+        fits = dims.any_of(agrees, dims.is_empty(place))
         require(fits, "cannot concatenate {}{} and {} on axis {}", part.dtype.name, shape, part, axis)
         fitted.append(_laid_out(part, place, axis) if isinstance(agrees, Sym) or agrees else full(place, 0, part.dtype))
     return concat(fitted, axis)
@@ -252,11 +252,6 @@ def _laid_out(part: Tensor, shape: Shape, axis: int) -> Tensor:
         return part
     rows = current().reshape(move_axis(part, axis, 0), (shape[axis], *shape[:axis], *shape[axis + 1 :]))
     return move_axis(rows, 0, axis)
-
-
-def _is_empty(shape: Shape) -> Dim:
-    is_empty = dims.any_of(*(dims.equal(dim, 0) for dim in shape))
-    return is_empty if isinstance(is_empty, Sym) else bool(is_empty)
 
 
 def _agrees(part: Tensor, shape: Shape, axis: int) -> Dim:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudaep._dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, NUMBERS, UINT8, DType, extremes, widened
@@ -10,7 +11,7 @@ from cudaep._errors import OperandError
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
 from cudaep._primitives.dims import Dim
-from cudaep._primitives.elementwise import cast
+from cudaep._primitives.elementwise import apply, cast, equal, where
 from cudaep._primitives.guards import normalize_axes, normalize_axis, refine, require, require_rank, same_dim
 from cudaep._primitives.movement import broadcast_shapes, broadcast_to, full, squeeze, unsqueeze
 
@@ -53,6 +54,19 @@ def cumulative(op: str, x: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     wide = cast(x, FLOAT64) if x.dtype in FLOATS else _widen(x)
     return x if 0 in x.shape else cast(current().cumulative(op, wide, axis), x.dtype)
+
+
+def mended_product(direct: Tensor, x: Tensor, add: Callable[[Tensor], Tensor], counter: DType) -> Tensor:
+    """A `direct` product of the floats `x`, or where that has overflowed, the one that their logarithms give.
+
+    Lanes and threads each take a part, which may overflow though the whole does not. `add` sums what the product
+    multiplies, and the negative factors are counted in the type `counter`.
+    """
+    size = apply("exp", add(apply("log", apply("absolute", x))))
+    is_negative = cast(add(cast(x < 0, counter)) & 1, BOOL)
+    found = apply("absolute", direct)
+    is_right = ((found > 0) & (found < math.inf)) | equal(found, size)
+    return where(is_right, direct, where(is_negative, -size, size))
 
 
 def argsort(x: Tensor, count: Dim, descending: bool) -> Tensor:

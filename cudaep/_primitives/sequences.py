@@ -85,7 +85,7 @@ class TensorSequence(ABC):
     @abstractmethod
     def insert(self, item: Tensor, position: Dim | None = None) -> TensorSequence: ...
     @abstractmethod
-    def erase(self, position: Dim = -1) -> TensorSequence: ...
+    def erase(self, position: Dim) -> TensorSequence: ...
     @abstractmethod
     def concat(self, axis: int, new_axis: bool) -> Tensor: ...
     @abstractmethod
@@ -174,7 +174,7 @@ class ListSequence(TensorSequence):
         result._shared.insert(index if self._length else 0, item)
         return result
 
-    def erase(self, position: Dim = -1) -> TensorSequence:
+    def erase(self, position: Dim) -> TensorSequence:
         if isinstance(position, Sym):
             return self._indexable(position).erase(position)
         result = ListSequence(self.dtype)
@@ -222,7 +222,7 @@ class StackedSequence(TensorSequence):
         index = self.length if position is None else self._index(position, self.length)
         return self._splice(index, [unsqueeze(item, [0])], index)
 
-    def erase(self, position: Dim = -1) -> TensorSequence:
+    def erase(self, position: Dim) -> TensorSequence:
         index = self._index(position, self.length - 1)
         return self._splice(index, [], index + 1)
 
@@ -297,7 +297,7 @@ class RaggedSequence(TensorSequence):
         index = self.length if position is None else self._index(position, self.length)
         return self.ragged([item.shape])._splice(index, [item], index)
 
-    def erase(self, position: Dim = -1) -> TensorSequence:
+    def erase(self, position: Dim) -> TensorSequence:
         index = self._index(position, self.length - 1)
         return self._splice(index, [], index + 1)
 
@@ -336,7 +336,7 @@ class RaggedSequence(TensorSequence):
         else:
             (total,) = current().read_dims([reduce("add", lengths)])[0]
             _require_extent(total)
-            shape[k] = dims.minimum(dims.maximum(total, 0), dims.MAX_EXTENT)
+            shape[k] = dims.as_extent(total)
         return segments.join(self.elements, lengths, tuple(shape), k)
 
     def _agreed_shape(self, partial: PartialShape, axes: Sequence[int], lengths: Tensor, axis: int) -> Shape:
@@ -434,7 +434,7 @@ class HostSequence:
         items.insert(self.length if position is None else _index(position, self.length, self.length), item.value)
         return HostValue(items, self._type)
 
-    def erase(self, position: Dim = -1) -> HostValue:
+    def erase(self, position: Dim) -> HostValue:
         items = list(self._items)
         del items[_index(position, self.length, self.length - 1)]
         return HostValue(items, self._type)

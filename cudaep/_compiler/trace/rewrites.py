@@ -6,7 +6,6 @@ other primitives, which vectorise on a CPU and run in parallel on a GPU.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -146,18 +145,6 @@ def argsort(builder: Builder, x: Op, count: Dim, descending: bool) -> Tensor:
     for _ in range(count - 1):
         best.append(p.reduce("maximum", p.where(unique < best[-1], unique, dims.INT64_MIN), [-1], keepdims=True))
     return _POSITIONS - (p.concat(best, -1) & _POSITIONS)
-
-
-def mended_product(direct: Op, x: Op, axis: int) -> Tensor:
-    """A running product of floats that threads have shared.
-
-    One thread's part may overflow though no prefix does, as after a zero. Logarithms then give the result.
-    """
-    size = p.apply("exp", p.cumulative("add", p.apply("log", p.apply("absolute", x)), axis))
-    is_negative = p.cast(p.cumulative("add", p.cast(x < 0, INT32), axis) & 1, BOOL)
-    found = p.apply("absolute", direct)
-    is_right = ((found > 0) & (found < math.inf)) | p.equal(found, size)
-    return p.where(is_right, direct, p.where(is_negative, -size, size))
 
 
 def least_and_most(x: Op) -> tuple[Dim, Dim]:

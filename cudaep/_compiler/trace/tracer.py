@@ -181,7 +181,7 @@ class Tracer(Backend):
         if x.count <= _ALWAYS_SCALARS:
             extremes = [(dim, dim) for dim in p.to_dims(x)]
         elif x.kind == "view" and (same := views.uniform(x)) is not None:
-            extremes, is_empty = [(same, same)], dims.any_of(*(dims.equal(dim, 0) for dim in x.shape))
+            extremes, is_empty = [(same, same)], dims.is_empty(x.shape)
         else:
             extremes = [rewrites.least_and_most(x)]
         for least, most in extremes:
@@ -276,7 +276,7 @@ class Tracer(Backend):
     def _from_front(self, indices: Sequence[Op], lengths: Shape) -> list[Any]:
         shape = p.broadcast_shapes(*(index.shape for index in indices))
         pairs = zip(indices, lengths, strict=False)
-        return [p.broadcast_to(i if self._ranges.of(i).low >= 0 else p.where(i < 0, i + n, i), shape) for i, n in pairs]
+        return [p.broadcast_to(i if self._ranges.of(i).low >= 0 else p.from_front(i, n), shape) for i, n in pairs]
 
     def gather(self, x: Op, indices: Sequence[Op], axis: int, shape: Shape) -> Op:
         indices = self._from_front(indices, x.shape[axis:])
@@ -342,8 +342,9 @@ class Tracer(Backend):
         if folded is not None or x.shape[axis] == 1:
             return x if folded is None else folded
         direct = self.builder.add("cumulative", [x], (op, axis), x.dtype, x.shape)
-        may_overflow = self._is_gpu and op == "multiply" and x.dtype in FLOATS
-        return traced(rewrites.mended_product(direct, x, axis)) if may_overflow else direct
+        if self._is_gpu and op == "multiply" and x.dtype in FLOATS:  # Only there do threads share a running product.
+            return traced(p.mended_product(direct, x, lambda terms: p.cumulative("add", terms, axis), INT32))
+        return direct
 
     def argsort(self, x: Op, count: Dim, descending: bool) -> Tensor:
         return rewrites.argsort(self.builder, x, count, descending)

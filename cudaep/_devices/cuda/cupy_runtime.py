@@ -84,7 +84,7 @@ class CupyRuntime(Runtime):
 
     array_type = cupy.ndarray
 
-    def __init__(self, index: int | None, given_stream: ForeignStream | None = None) -> None:
+    def __init__(self, index: int | None, given_stream: ForeignStream | None) -> None:
         """Open a GPU and a stream. None stands for the caller's current GPU, and for a stream of our own."""
         self.library = cupy
         self.erf = _erf

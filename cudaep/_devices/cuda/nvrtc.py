@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudaep._devices import cache
-from cudaep._devices.toolchain import usable_cores
+from cudaep._devices.toolchain import LONGEST_LOG, usable_cores
 from cudaep._errors import DeviceError
 
 # A product is rounded before the next node adds to it. Generated code asks for each fused multiply-add by name.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
-_MESSAGE_LIMIT = 4000
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def _compile(source: str, architecture: str) -> tuple[bytes, bytes]:
         (status,) = _bindings().nvrtcCompileProgram(program, len(options), options)
         log = _output("nvrtcGetProgramLog", program).rstrip(b"\0")
         if status:
-            details = log.decode(errors="replace")[:_MESSAGE_LIMIT]
+            details = log.decode(errors="replace")[:LONGEST_LOG]
             raise DeviceError(f"NVRTC failed for {architecture} ({status.name}):\n{details}")
         return _output("nvrtcGetCUBIN" if architecture.startswith("sm_") else "nvrtcGetPTX", program), log
     finally:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from cudaep._devices.base import BLOCK_THREADS, STATIC_SHARED_BYTES
+from cudaep._devices.base import BLOCK_THREADS, STATIC_SHARED_BYTES, WARP
 from cudaep._devices.cuda.runtime import BlockShape
 from cudaep._errors import DeviceError
 
 SHARED_BYTES = 227 * 1024
 """What a block may have in all, as on an H100."""
-MOST_THREADS, WARP_THREADS = 1024, 32
+MOST_THREADS = 1024
 PARAMETER_BYTES = 4096
 """What every GPU and driver takes. CUDA 12.1 raised it to 32,764, from Volta on."""
 MOST_REGISTERS = 255
@@ -38,7 +38,7 @@ def check_kernel(name: str, shared_bytes: int, parameter_bytes: int) -> None:
 
 def check_shape(name: str, shape: BlockShape, static_bytes: int, allowed_bytes: int) -> None:
     """Refuse a launch as CUDA would. `allowed_bytes` is the dynamic shared memory that has been asked for."""
-    if not 0 < shape.threads <= MOST_THREADS or shape.threads % WARP_THREADS:
+    if not 0 < shape.threads <= MOST_THREADS or shape.threads % WARP:
         raise DeviceError(f"sim: {name} has blocks of {shape.threads} threads, not whole warps up to {MOST_THREADS}")
     if shape.shared_bytes > (limit := allowed_bytes or STATIC_SHARED_BYTES - static_bytes):
         raise DeviceError(f"sim: {name} has {shape.shared_bytes} bytes of dynamic shared memory, but may have {limit}")
