@@ -27,13 +27,20 @@ def device(request):
 
 @pytest.fixture
 def measure(request, benchmark, cudaep_benchmark, device):  # noqa: F811
-    """Check a runner's outputs, and only then time it. With a `column`, its time goes into its module's table."""
+    """Check a runner's outputs, and only then time it. With a `column`, its time goes into its module's table.
 
-    def measure(group, run, expected, column=None, to_host=list):
+    A runner that takes seconds can be timed `once`.
+    """
+
+    def measure(group, run, expected, column=None, to_host=list, once=False):
         assert_agree(to_host(run()), expected)
         benchmark.group = group
+        if column:
+            benchmark.extra_info["column"] = column
         if isinstance(run, Cudaep):
             cudaep_benchmark(run.session, run.feeds)
+        elif once:
+            benchmark.pedantic(run)
         else:
             benchmark(run)
         if column and benchmark.stats:

@@ -1,10 +1,13 @@
-"""The workloads as one would write them in JAX. Importing this needs JAX.
+"""The workloads, and the functions of test_jit.py, as one would write them in JAX. Importing this needs JAX.
 
 Each takes `unroll`, the trips in one pass of XLA's loop. A product that needs no state is lifted out of the loop.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 UNROLL = 8
@@ -210,3 +213,109 @@ def compile_peer(name, workload, platform, unroll=1):
     # On a GPU the default rounds a product's operands to fewer bits than the others use.
     jax.config.update("jax_default_matmul_precision", "highest")
     return run
+
+
+def wave(unroll, start, steps):
+    def step(state):
+        before, u = state
+        bend = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        return u, before.at[1:-1, 1:-1].set(2 * u[1:-1, 1:-1] - before[1:-1, 1:-1] + 0.2 * bend)
+
+    return _repeat(step, (start, start), steps, unroll)[1]
+
+
+def lu(unroll, matrix):
+    """A slice cannot shrink from trip to trip, so the whole matrix is updated under a mask, as in JAX's own LU."""
+    index = jnp.arange(len(matrix))
+
+    def step(k, a):
+        column = jnp.where(index > k, a[:, k] / a[k, k], a[:, k])
+        update = jnp.outer(jnp.where(index > k, column, 0), jnp.where(index > k, a[k], 0))
+        return (a - update).at[:, k].set(column)
+
+    return lax.fori_loop(0, len(matrix) - 1, step, matrix, unroll=unroll)
+
+
+def lorenz(unroll, y, steps):
+    def slope(s):
+        return jnp.array([10 * (s[1] - s[0]), s[0] * (28 - s[2]) - s[1], s[0] * s[1] - 8 / 3 * s[2]])
+
+    def step(y, _, h=0.002):
+        k1 = slope(y)
+        k2 = slope(y + h / 2 * k1)
+        k3 = slope(y + h / 2 * k2)
+        y = y + h / 6 * (k1 + 2 * k2 + 2 * k3 + slope(y + h * k3))
+        return y, y
+
+    return lax.scan(step, y, length=steps, unroll=unroll)[1]
+
+
+def neurons(unroll, drive, steps):
+    def step(state):
+        voltage, spikes = state
+        voltage += 0.1 * (drive - voltage)
+        fired = voltage > 1
+        return jnp.where(fired, voltage - drive, voltage), spikes + fired
+
+    return _repeat(step, (jnp.zeros_like(drive), jnp.zeros(len(drive), int)), steps, unroll)[1]
+
+
+def forward(unroll, emissions, transitions):
+    def step(alpha, emission):
+        alpha = emission * (alpha @ transitions)
+        alpha /= alpha.sum()
+        return alpha, alpha
+
+    return jnp.concatenate([emissions[:1], lax.scan(step, emissions[0], emissions[1:], unroll=unroll)[1]])
+
+
+def knapsack(unroll, weights, values, capacity):
+    """The inner loop reads only what it has not yet written, so it is one array expression."""
+
+    def step(best, item):
+        weight, value = item
+        padded = jnp.pad(best, (capacity + 1, 0), constant_values=-jnp.inf)
+        return jnp.maximum(best, lax.dynamic_slice_in_dim(padded, capacity + 1 - weight, capacity + 1) + value), None
+
+    return lax.scan(step, jnp.zeros(capacity + 1), (weights, values), unroll=unroll)[0]
+
+
+def gauss_seidel(unroll, start, sweeps):
+    def row(i, u):
+        def point(j, u):
+            return u.at[i, j].set(0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]))
+
+        return lax.fori_loop(1, u.shape[1] - 1, point, u, unroll=unroll)
+
+    return _repeat(lambda u: lax.fori_loop(1, u.shape[0] - 1, row, u), start, sweeps, 1)
+
+
+def _escape_time(unroll, size, most, pixel):
+    i, j = divmod(pixel, size)
+
+    def goes_on(state):
+        x, y, count = state
+        return (count < most) & (x * x + y * y <= 4)
+
+    def step(state):
+        x, y, count = state
+        return x * x - y * y + 3 * j / size - 2, 2 * x * y + 3 * i / size - 1.5, count + 1
+
+    return _while(goes_on, step, (0.0, 0.0, 0), unroll)[2]
+
+
+def mandelbrot(unroll, size, most):
+    """All pixels step together until the last has escaped."""
+    return jax.vmap(functools.partial(_escape_time, unroll, size, most))(jnp.arange(size * size)).reshape(size, size)
+
+
+def mandelbrot_map(unroll, size, most):
+    """One pixel after another, which wastes no step."""
+    return lax.map(functools.partial(_escape_time, unroll, size, most), jnp.arange(size * size)).reshape(size, size)
+
+
+def compile_twin(name, arguments, unroll=1):
+    """A function from NumPy's arrays to one, with the integers among `arguments` built in. It needs `enable_x64`."""
+    counts = [place for place, x in enumerate(arguments) if isinstance(x, int)]
+    function = jax.jit(functools.partial(globals()[name], unroll), static_argnums=counts)
+    return lambda *arguments: np.asarray(function(*arguments))

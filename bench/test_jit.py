@@ -1,13 +1,15 @@
-"""Loops in plain NumPy under `cudaep.jit`, beside NumPy itself and, if it is installed, Numba."""
+"""Loops in plain NumPy under `cudaep.jit`, beside NumPy itself, onnxruntime and, if installed, JAX and Numba."""
 
 import numpy as np
 import pytest
 
 import cudaep
+from bench.runners import onnxruntime_on_cpu
+from bench.workloads import Workload
 
 pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=3)
 
-OURS, RIVALS = "`jit`", ("NumPy", "Numba")
+OURS, RIVALS = "`jit`", ("NumPy", "onnxruntime", "JAX", "Numba")
 
 
 def wave(start, steps):
@@ -102,7 +104,11 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("column", [OURS, *RIVALS], ids=["jit", "numpy", "numba"])
+JAX_TWINS = {function.__name__: function for function in ARGUMENTS} | {"mandelbrot_map": mandelbrot}
+"""The function that each twin in jax_peers.py computes."""
+
+
+@pytest.mark.parametrize("column", [OURS, "NumPy", "Numba"], ids=["jit", "numpy", "numba"])
 @pytest.mark.parametrize("function", ARGUMENTS)
 def test_loop(measure, device, function, column):
     """Each way starts from NumPy's arrays and ends with one."""
@@ -112,6 +118,31 @@ def test_loop(measure, device, function, column):
     elif column == "Numba":
         run = pytest.importorskip("numba").njit(function)
     measure(function.__name__, lambda: [run(*arguments)], [function(*arguments)], column)
+
+
+@pytest.mark.parametrize("function", ARGUMENTS)
+def test_onnxruntime_on_cpu(measure, function):
+    arguments = ARGUMENTS[function]
+    model = cudaep.jit(function, "cpu").onnx(*arguments)
+    feeds = {value.name: np.asarray(x) for value, x in zip(model.graph.input, arguments, strict=True)}
+    run = onnxruntime_on_cpu(Workload(model, feeds, {}))
+    is_slow = function in (knapsack, gauss_seidel, mandelbrot)  # Each has a trip for every element.
+    measure(function.__name__, run, [function(*arguments)], "onnxruntime", once=is_slow)
+
+
+@pytest.mark.parametrize("variant", ["plain", "unrolled"])
+@pytest.mark.parametrize("twin", JAX_TWINS)
+def test_jax(measure, benchmark, device, twin, variant):
+    jax = pytest.importorskip("jax", reason="JAX is not installed; it comes with the jax extra")
+    from bench.jax_peers import UNROLL, compile_twin
+
+    platform = "gpu" if device.startswith("cuda") and jax.default_backend() == "gpu" else "cpu"
+    benchmark.extra_info["device"] = platform
+    function = JAX_TWINS[twin]
+    arguments = ARGUMENTS[function]
+    run = compile_twin(twin, arguments, UNROLL if variant == "unrolled" else 1)
+    with jax.enable_x64(True), jax.default_device(jax.devices(platform)[0]):
+        measure(function.__name__, lambda: [run(*arguments)], [function(*arguments)], "JAX")
 
 
 @pytest.mark.parametrize("way", ["jitted", "session"])
