@@ -1,4 +1,6 @@
-"""The exceptions. Only `Error` is public; the subclasses tell the layers, and a traceback, who is at fault."""
+"""The exceptions. Each class says who is at fault, and those that name the module `cudaep` are public."""
+
+from typing import TypeVar
 
 
 def printable(text: str) -> str:
@@ -7,9 +9,19 @@ def printable(text: str) -> str:
 
 
 class Error(Exception):
-    """The base of everything that cudaep raises. Its message is plain text, whatever a model's names hold."""
+    """The base of cudaep's errors. Its message is plain text, whatever a model's names hold.
+
+    `node` is the path of the node at fault, `loop` that of the innermost loop around it, and `trip` that loop's trip,
+    counted from 0. A run that was stopped has the outermost loop. Each is None where it does not apply.
+    """
 
     __module__ = "cudaep"
+
+    def __init__(
+        self, *args: object, node: str | None = None, loop: str | None = None, trip: int | None = None
+    ) -> None:
+        super().__init__(*args)
+        self.node, self.loop, self.trip = node, loop, trip
 
     def __str__(self) -> str:
         return printable(super().__str__())
@@ -18,17 +30,25 @@ class Error(Exception):
 class ModelError(Error):
     """The model cannot be read, or breaks the ONNX specification."""
 
+    __module__ = "cudaep"
+
 
 class UnsupportedError(Error):
-    """The model is valid, but uses something that cudaep lacks."""
+    """The model or the call is valid, but uses something that cudaep lacks."""
+
+    __module__ = "cudaep"
 
 
 class FeedError(Error):
-    """An argument of a session or a run does not fit the model."""
+    """A feed or another argument does not fit the model."""
+
+    __module__ = "cudaep"
 
 
 class DeviceError(Error):
     """A device, its toolchain or its memory is missing or has failed."""
+
+    __module__ = "cudaep"
 
     def __str__(self) -> str:
         # A compiler's log keeps its lines, and holds no text from a model. A subclass's message may name a node.
@@ -38,11 +58,15 @@ class DeviceError(Error):
 
 
 class RunError(Error):
-    """A node failed. The message holds its path and the trip."""
+    """A node has failed, a run has outgrown its memory, or `check_finite` has found a NaN or an infinity."""
+
+    __module__ = "cudaep"
 
 
 class StoppedError(Error):
     """A run was cancelled, or has reached its timeout or its most trips."""
+
+    __module__ = "cudaep"
 
 
 class OperandError(Error):
@@ -51,3 +75,11 @@ class OperandError(Error):
 
 class UncompilableError(Error):
     """The compiled tier cannot express something that the eager tier can run."""
+
+
+Kind = TypeVar("Kind", bound=Error)
+
+
+def reworded(error: Kind, message: str) -> Kind:
+    """The same error with another message."""
+    return type(error)(message, node=error.node, loop=error.loop, trip=error.trip)

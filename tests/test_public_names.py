@@ -9,15 +9,19 @@ import cudaep
 from tests.session.support import accumulator, parse, python
 
 SUBPACKAGES = ["backend", "interop", "ort"]
-LAZY = {"Generator", "JittedFunction", "jit"}
+ERRORS = ["DeviceError", "FeedError", "ModelError", "RunError", "StoppedError", "UnsupportedError"]
+ANNOTATIONS = ["Counters", "Explanation", "FunctionSteps", "KernelDevice", "ModelMetadata", "NodeArg", "Profile"]
+ANNOTATIONS += ["ProfileRow", "Progress", "Step", "Steps", "Tier"]
+"""Types that users name, but never make."""
+LAZY = {"FunctionSteps", "Generator", "JittedFunction", "jit"}
 FEEDS = {"n": 2, "x": [0, 0, 0]}
 
 EXPORTS = {
     "cudaep": {
-        "Error": None,
+        **dict.fromkeys(["Error", *ERRORS, *ANNOTATIONS]),
         "Generator": "(model, encoder=None, device='auto')",
         "InferenceSession": "(model, device='auto', tier='auto', *, launch='auto', stream=None, fallback=True, "
-        "memory_limit=None)",
+        "memory_limit=None, seed=None, providers=None)",
         "JittedFunction": "(function, device, tier)",
         "asnumpy": "(value)",
         "jit": "(function=None, device='auto', tier='auto')",
@@ -77,37 +81,41 @@ def test_a_subpackage_needs_no_import_of_its_own():
 def test_what_a_module_exports(name):
     module = pkgutil.resolve_name(name)
     found = {x: getattr(module, x) for x in module.__all__}
-    assert {x: None if value is cudaep.Error else parameters(value) for x, value in found.items()} == EXPORTS[name]
+    assert {x: EXPORTS[name].get(x, "") and parameters(value) for x, value in found.items()} == EXPORTS[name]
     defined = [x for x, value in vars(module).items() if inspect.getmodule(value) is module]
     assert set(public(vars(module) if hasattr(module, "__path__") else defined)) - {*SUBPACKAGES} == set(found) - LAZY
 
 
 def test_an_error():
     assert cudaep.Error.__bases__ == (Exception,)
-    assert members(cudaep.Error(), Exception) == []
+    assert members(cudaep.Error(), Exception) == ["loop", "node", "trip"]
+    assert {getattr(cudaep, name).__bases__ for name in ERRORS} == {(cudaep.Error,)}
 
 
 def test_a_session(session):
+    limits = "seed=None, timeout=None, max_trips=None"
     assert members(session) == [
         "cancel(self)",
         "device",
         "explain(self, input_feed=None, *, source=False)",
         "get_inputs(self)",
+        "get_modelmeta(self)",
         "get_outputs(self)",
         "get_overridable_initializers(self)",
+        "get_providers(self)",
         "last_run",
-        "map(self, output_names, input_feed, over, *, timeout=None, max_trips=None, progress=False)",
-        "plot(self, input_feed, watch, every=1, ax=None)",
-        "profile(self, input_feed)",
-        "run(self, output_names, input_feed, *, out=None, timeout=None, max_trips=None, progress=False, "
+        f"map(self, output_names, input_feed, over, *, {limits}, progress=False)",
+        f"plot(self, input_feed, watch, every=1, ax=None, *, {limits})",
+        f"profile(self, input_feed, *, {limits})",
+        f"run(self, output_names, input_feed, run_options=None, *, out=None, {limits}, progress=False, "
         "check_finite=False)",
-        "steps(self, input_feed, every=1, watch=None)",
+        f"steps(self, input_feed, every=1, watch=None, *, {limits})",
     ]
 
 
 def test_what_a_session_returns(session):
     assert members(session.get_inputs()[0]) == ["name", "shape", "type"]
-    assert members(session.last_run) == ["bytes_to_device", "bytes_to_host", "host_syncs", "launches", "trips"]
+    assert members(session.last_run) == ["bytes_to_device", "bytes_to_host", "host_syncs", "launches", "seed", "trips"]
     steps = session.steps(FEEDS)
     assert members(steps) == ["close(self)", "outputs"]
     assert members(next(steps)) == ["loop", "trip", "values"]

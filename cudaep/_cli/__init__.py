@@ -8,10 +8,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from cudaep import __version__
 from cudaep._cli import bench, demo, doctor, explain, run
 from cudaep._errors import Error
 from cudaep._graph import printable
+from cudaep._version import __version__
 
 _COMMANDS = {"run": run, "explain": explain, "bench": bench, "demo": demo, "doctor": doctor}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from cudaep._devices.meter import LEAST_METERED_BYTES, Meter
@@ -36,13 +36,15 @@ _NOTHING_TO_TURN = nullcontext()
 
 @dataclass
 class Counters:
-    """What a run cost. On `cpu` nothing crosses a bus and the host never waits."""
+    """What a run cost, and its seed. On `cpu` nothing crosses a bus and the host never waits."""
 
     trips: int = 0
     launches: int = 0
     host_syncs: int = 0
     bytes_to_device: int = 0
     bytes_to_host: int = 0
+    seed: int | None = field(default=None, compare=False)
+    """The `seed=` that repeats the run. It is None if none was given and the model has no random operator."""
 
 
 class Helper(ABC):

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Protocol, overload
 
 import numpy as np
 
 from cudaep._devices import dlpack
+from cudaep._dtypes import HostArray
 from cudaep._errors import DeviceError
 
 
+class _Array(Protocol):
+    """An array of any library."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+@overload
+def asnumpy(value: _Array) -> HostArray: ...
+@overload
+def asnumpy(value: list[Any] | tuple[Any, ...]) -> list[Any]: ...
+@overload
+def asnumpy(value: object) -> Any: ...
 def asnumpy(value: Any) -> Any:
     """A value on the host: any device's array as NumPy's, a sequence as a list of them, a map or None as it is.
 

@@ -1,6 +1,6 @@
 """Running a model on a device: the executor chooses a tier for it, and the orchestrator drives the eager loops."""
 
-from cudaep._execution.executor import TIERS, Executor
+from cudaep._execution.executor import TIERS, Executor, Tier
 from cudaep._execution.profiler import Profiler
 from cudaep._execution.program_cache import LAUNCHES, Decision
 from cudaep._execution.run import EagerState, LoopRecord, Position, Run, RunLock, ValueInfo
@@ -24,6 +24,7 @@ __all__ = [
     "Run",
     "RunLock",
     "Snapshot",
+    "Tier",
     "ValueInfo",
     "Work",
     "for_caller",

@@ -6,12 +6,12 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from cudaep._compiler import Spec
 from cudaep._devices import Array, Device, OutOfMemoryError
 from cudaep._dtypes import describe
-from cudaep._errors import DeviceError, FeedError, UncompilableError
+from cudaep._errors import DeviceError, FeedError, RunError, UnsupportedError
 from cudaep._execution import instances, partitioning, tiering
 from cudaep._execution.compiled import BrokenAssumption
 from cudaep._execution.eager.interpreter import EagerModel, Interpreter
@@ -23,9 +23,10 @@ from cudaep._execution.values import Raw, Trips, Work, finish
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Map, Model, Node, Value
 from cudaep._primitives import Datum
-from cudaep._primitives.randomness import Draws
+from cudaep._primitives.randomness import Draws, Seeds
 
-TIERS = ("auto", "compiled", "eager")
+Tier: TypeAlias = Literal["auto", "compiled", "eager"]
+TIERS: tuple[Tier, ...] = get_args(Tier)
 
 
 class Executor:
@@ -42,7 +43,7 @@ class Executor:
         launch: str = "auto",
         fallback: bool = True,
         memory_limit: int | None = None,
-        draws: Draws | None = None,
+        seeds: Seeds | None = None,
     ) -> None:
         assert tier in TIERS and launch in ("auto", *LAUNCHES)
         self.graph, self.device, self.tier = model.graph, device, tier
@@ -52,7 +53,7 @@ class Executor:
         self.partitions = PartitionedGraphs(model.graph, self.programs, self._eager.constants.known, tier == "compiled")
         self._warned: set[str] = set()
         self._instances: dict[Any, Any] = {}
-        self._draws, self._runs = draws or Draws(), 0
+        self._seeds, self._numbered_runs = seeds or Seeds(model.graph), 0
         self.require_weights = model.stored.require_unchanged
         """The check of mapped files, for whatever goes on to read weights."""
         self.defaults = self._eager.constants.defaults
@@ -77,7 +78,7 @@ class Executor:
             try:
                 _copy_to_bound(results, bound, graph.outputs, self.device)
             except FeedError:
-                self._runs -= 1  # Not even a seeded node's draws have moved on.
+                self._numbered_runs -= run.seed is None  # Not even the session's seeds have moved on.
                 raise
         return results
 
@@ -102,8 +103,14 @@ class Executor:
 
     def _start(self, run: Run) -> None:
         self.require_weights()
-        self._runs += 1
-        run.first_draws, run.number = self._draws, self._runs
+        if run.seed is not None or self._seeds.nodes:
+            run.draws = self.next_draws() if run.seed is None else Draws(run.seed)
+            run.counters.seed = run.draws.seed
+
+    def next_draws(self) -> Draws:
+        """The draws of the next run that has no seed of its own. One that has leaves this sequence as it is."""
+        self._numbered_runs += 1
+        return self._seeds.draws(self._numbered_runs)
 
     def _whole(
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
@@ -205,7 +212,9 @@ class Executor:
             found = programs.find(unit, inputs) if run.profiler is None else self._timed(run, unit, inputs)
             if isinstance(found, str):
                 if self.tier == "compiled" and isinstance(unit, Node):
-                    raise UncompilableError(f"the loop '{unit.path}' cannot be compiled: {found}")
+                    inner = partitioning.named_node([unit], found) or unit
+                    message = f"the loop '{unit.path}' cannot be compiled: {found}"
+                    raise UnsupportedError(message, node=inner.path, loop=unit.path)
                 break
             # Only an instance whose run has succeeded goes back, so none is ever found in an unknown state.
             instance = run.instances.pop(found, None)
@@ -225,8 +234,9 @@ class Executor:
                 if may_start_again and programs.decline(unit, inputs, f"its program ran out of memory: {error}"):
                     run.counters.trips, run.snapshots = trips, snapshots
                     break
-                at = None if around else run.position
-                raise OutOfMemoryError(f"{at}: {error}" if at else str(error)) from None
+                if around:  # The eager tier adds its node.
+                    raise
+                raise run.located(RunError(f"{run.position}: {error}" if run.position else str(error))) from None
             except DeviceError as error:
                 may_retry = programs.give_up(unit, found.program.strategy, error)
                 if not may_retry or (instance is not None and instance.writes_to_input):

@@ -11,7 +11,7 @@ import numpy as np
 
 from cudaep._devices import Array, Device
 from cudaep._dtypes import SUPPORTED
-from cudaep._errors import RunError
+from cudaep._errors import RunError, reworded
 from cudaep._execution.run import Run
 from cudaep._execution.values import Raw, Work, for_caller
 from cudaep._graph import MAP, Map
@@ -32,7 +32,7 @@ def one_by_one(
         try:
             columns.append(for_caller((yield from work(own))))
         except RunError as error:
-            raise RunError(f"instance {k}: {error}") from error.__cause__
+            raise reworded(error, f"instance {k}: {error}") from error.__cause__
         finally:
             run.is_in_instance = False
     run.reach(MAP, count, count)

@@ -20,7 +20,6 @@ from cudaep._errors import DeviceError, RunError, StoppedError, UncompilableErro
 from cudaep._execution.compiled import BrokenAssumption, Executable
 from cudaep._execution.run import Run, RunLock
 from cudaep._execution.values import Raw, finish
-from cudaep._primitives.randomness import Draws
 
 Verdict = tuple[tuple[str, str], ...]
 """The paths of some outermost loops, each with its quickest strategy."""
@@ -155,7 +154,6 @@ class _Trials:
     def _time(self, executable: Executable, trips: int) -> _Timing:
         cancellation.poll()
         run, device, loop = _Trial(self._lock, max_trips=trips), self._device, None
-        run.first_draws = Draws("trial")
 
         def go() -> None:
             nonlocal loop

@@ -50,12 +50,18 @@ def holds_loop(node: Node) -> bool:
     return any(inner.subgraphs and not bodies.is_branch(inner) for inner in _with_inner(node))
 
 
-def culprit(nodes: Iterable[Node], reason: str) -> Node | None:
-    """The node that is, or holds, the one that the compiler's reason for declining names."""
-    paths = [(f"node '{printable(inner.path)}", node) for node in nodes for inner in _with_inner(node)]
+def named_node(nodes: Iterable[Node], reason: str) -> Node | None:
+    """The node, at any depth, that the compiler's reason for declining names."""
+    paths = [(f"node '{printable(inner.path)}", inner) for node in nodes for inner in _with_inner(node)]
     # The nodes of an operator's function body have paths below the operator's own.
     named = [(len(start), node) for start, node in paths if reason.startswith((f"{start}' (", f"{start}/"))]
     return max(named, key=lambda pair: pair[0])[1] if named else None
+
+
+def culprit(nodes: Sequence[Node], reason: str) -> Node | None:
+    """The one of these nodes that is, or holds, the `named_node`."""
+    named = named_node(nodes, reason)
+    return next((node for node in nodes if any(named is x for x in _with_inner(node))), None)
 
 
 def evident_obstacles(graph: Graph) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 import warnings
 import weakref
 from collections import Counter
@@ -416,11 +417,14 @@ def _as_graph(unit: Unit) -> Graph:
 
 @contextmanager
 def _compiling() -> Iterator[None]:
+    start = time.monotonic()
     try:
         yield
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("cudaep was compiling the model")
         raise
+    if isinstance(run := cancellation.current_run.get(), Run):
+        run.compiling_seconds += time.monotonic() - start
 
 
 _warned: set[str] = set()

@@ -69,10 +69,7 @@ class Run:
     The tiers come back to `poll` many times a second, and that is where a run is stopped. Its time starts now.
     """
 
-    number = 0
-    """Its place among the runs of its executor, counted from 1."""
-    first_draws: Draws
-    """The draws before that executor's first run."""
+    compiling_seconds = 0.0
     profiler: Profiler | None = None
     on_progress: Callable[[Position], None] | None = None
     instances: dict[Any, Any]
@@ -90,7 +87,11 @@ class Run:
     _set_aside = 0.0
     """The seconds spent in `half_of_time`."""
 
-    def __init__(self, lock: RunLock, max_trips: int | None = None, timeout: float | None = None) -> None:
+    def __init__(
+        self, lock: RunLock, max_trips: int | None = None, timeout: float | None = None, seed: int | None = None
+    ) -> None:
+        self.seed = seed
+        """The caller's, for this run alone."""
         self.counters, self.meter = Counters(), Meter(lock.memory_limit, lock.minds_host)
         self.records: dict[str, LoopRecord] = {}
         self.max_trips = _UNLIMITED if max_trips is None else max_trips
@@ -99,7 +100,8 @@ class Run:
 
     @cached_property
     def draws(self) -> Draws:
-        return self.first_draws.later(self.number)
+        """The executor sets them, unless nothing depends on them."""
+        return Draws()
 
     @property
     def position(self) -> Position | None:
@@ -129,12 +131,25 @@ class Run:
             why = f"it needs more than max_trips={self.max_trips} trips"
         elif self.timeout is not None and time.monotonic() > self._deadline:
             why = f"it took longer than timeout={self.timeout:g} s"
+            if self.compiling_seconds and not is_compiling:
+                why += f", of which compiling took {self.compiling_seconds:.2g} s; the next run finds that code ready"
         elif self._lock.epoch is not self._epoch:
             why = "it was cancelled"
         else:
             return
         where = "" if self.position is None else f" at {self.position}"
-        raise StoppedError(f"the run was stopped{' while compiling' * is_compiling}{where}, because {why}")
+        message = f"the run was stopped{' while compiling' * is_compiling}{where}, because {why}"
+        raise self.located(StoppedError(message))
+
+    def located(self, error: Error) -> Error:
+        """An error, with the outermost loop that the run is in and its trip."""
+        if (at := self.position) is not None and at.path != MAP:
+            error.loop, error.trip = at.path, at.trips
+        return error
+
+    def extend_deadline(self, seconds: float) -> None:
+        """Leave time out of the timeout, or with a negative number count time that has passed before the run."""
+        self._deadline += seconds
 
     @contextmanager
     def half_of_time(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from cudaep._devices import asnumpy
 from cudaep._dtypes import INT64, HostArray
 from cudaep._errors import FeedError
 from cudaep._generation.decoding import Sampling
-from cudaep._session.session import whole_number
+from cudaep._session.arguments import whole_number
 
 _EOS_SLOTS = 8
 """The end tokens are filled up to a multiple of this, so that their number compiles nothing."""
@@ -92,5 +92,5 @@ def sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> Sampling:
         float(temperature),
         0 if top_k is None else whole_number("top_k", top_k, 0),
         1.0 if top_p is None else float(top_p),
-        np.uint64(secrets.randbits(64) if seed is None else int(seed)),
+        np.uint64(secrets.randbits(63) if seed is None else int(seed)),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from cudaep._devices import Counters, asnumpy, open_device
 from cudaep._devices.forking import Lock
 from cudaep._dtypes import INT64, HostArray
-from cudaep._errors import Error, FeedError, UnsupportedError
+from cudaep._errors import Error, FeedError, UnsupportedError, reworded
 from cudaep._generation import arguments
 from cudaep._generation.decoding import Models, decode
 from cudaep._generation.last_position import keep_last_position
@@ -23,7 +24,8 @@ from cudaep._graph.loader import load_parts
 from cudaep._jit.python.outside import History
 from cudaep._jit.specialization import Specialization
 from cudaep._session import InferenceSession
-from cudaep._session.session import bind_feeds, expect_changes, model_of, steps_showing, whole_number
+from cudaep._session.arguments import whole_number
+from cudaep._session.session import bind_feeds, expect_changes, model_of, steps_showing
 
 _Call = tuple[list[int], tuple[Any, ...]]
 """Some rows of a batch, and `decode` with its arguments for them."""
@@ -67,6 +69,7 @@ class Generator:
         self._loops: dict[Specialization, tuple[Any, ...]] = {}
         """Each loop, and the call that it was built for."""
         self._latest: InferenceSession | None = None
+        self._seed: int | None = None
 
     @property
     def device(self) -> str:
@@ -75,8 +78,8 @@ class Generator:
 
     @property
     def last_run(self) -> Counters:
-        """What the latest run cost, as for a session."""
-        return Counters() if self._latest is None else self._latest.last_run
+        """What the latest run cost, as for a session, and if it has sampled, the `seed` that repeats it."""
+        return Counters() if self._latest is None else dataclasses.replace(self._latest.last_run, seed=self._seed)
 
     def generate(
         self,
@@ -137,6 +140,7 @@ class Generator:
         prompts, count = arguments.prompts(input_ids, mask), whole_number("max_new_tokens", count, 0)
         ends = arguments.end_tokens(next(x for x in (eos, self._eos, ()) if x is not None))
         sampling, source = arguments.sampling(*options), self._encoder_feeds(encoder_feeds, len(prompts))
+        self._seed = int(sampling.seed) if sampling.temperature else None
         layout, groups, calls = self._models.layout, dict[int, list[int]](), list[_Call]()
         for row, prompt in enumerate(prompts):
             groups.setdefault(row if layout.takes_one_row else 0 if layout.padding else len(prompt), []).append(row)
@@ -227,7 +231,7 @@ class Generator:
             encoder = self._models.encoder
             source = model_of(encoder).source if encoder and "encoder.run" in place[0] else self._source
             problem = _TRIP.sub(r"step \1", _PLACE.sub("", text)).replace("in the called model's node", "node")
-            raise type(error)(f"{source}: {problem}") from None
+            raise reworded(error, f"{source}: {problem}") from None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loops": {}, "_latest": None}

@@ -4,7 +4,7 @@ from cudaep._errors import printable
 from cudaep._graph.declared import NodeArg, node_arg
 from cudaep._graph.external import Bundle, Parts
 from cudaep._graph.loader import ModelLike, load
-from cudaep._graph.model import MAP, Conversion, Fused, Graph, Map, Model, Node, Value, ValueType, Watch
+from cudaep._graph.model import MAP, Conversion, Fused, Graph, Map, Model, ModelMetadata, Node, Value, ValueType, Watch
 from cudaep._graph.names import plural
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Map",
     "Model",
     "ModelLike",
+    "ModelMetadata",
     "Node",
     "NodeArg",
     "Parts",

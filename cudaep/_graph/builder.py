@@ -246,8 +246,15 @@ class GraphBuilder:
                 scope.upcoming[name] = results.get(name) or Value(name, types.get(name))
             entries.append((proto, path, names))
         for proto, path, names in entries:
-            inputs = tuple(scope.lookup(text(name), path) if name else None for name in proto.input)
-            self._add_node(proto, path, inputs, tuple(map(scope.upcoming.get, names)), scope, contents)
+            try:
+                inputs = tuple(scope.lookup(text(name), path) if name else None for name in proto.input)
+                self._add_node(proto, path, inputs, tuple(map(scope.upcoming.get, names)), scope, contents)
+            except (ModelError, UnsupportedError) as error:
+                if error.node is None:
+                    error.node = path
+                elif error.loop is None and proto.op_type in ("Loop", "Scan"):
+                    error.loop = path
+                raise
             for name in filter(None, names):
                 scope.defined[name] = scope.upcoming.pop(name)
         self._depth -= 1

@@ -13,7 +13,7 @@ import onnx
 
 from cudaep._dtypes import ON_HOST, SUPPORTED, DType
 from cudaep._errors import ModelError, UnsupportedError
-from cudaep._graph.model import Value, ValueType
+from cudaep._graph.model import ModelMetadata, Value, ValueType
 from cudaep._graph.names import text
 
 DTYPES: dict[int, DType] = {
@@ -134,3 +134,15 @@ def node_arg(value: Value) -> NodeArg:
         spelled, shape = f"seq({spelled})", []
     spelled = declared.host or spelled
     return NodeArg(value.name, f"optional({spelled})" if declared.optional else spelled, shape)
+
+
+def metadata(model: onnx.ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        producer_name=text(model.producer_name),
+        graph_name=text(model.graph.name),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        graph_description=text(model.graph.doc_string),
+        version=model.model_version,
+        custom_metadata_map={text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )

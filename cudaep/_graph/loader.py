@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 
 from cudaep._dtypes import NUMBERS, HostArray
 from cudaep._errors import ModelError, UnsupportedError
-from cudaep._graph import tensors, wire
+from cudaep._graph import declared, tensors, wire
 from cudaep._graph.builder import GraphBuilder
 from cudaep._graph.external import LFS_POINTER, Bundle, ExternalData, Parts, Stored, is_lfs_pointer
 from cudaep._graph.model import Model
@@ -28,8 +28,23 @@ from cudaep._graph.names import text
 if TYPE_CHECKING:
     import onnx_ir
 
+
+class Exported(Protocol):
+    """PyTorch's `ONNXProgram`."""
+
+    @property
+    def model_proto(self) -> onnx.ModelProto: ...
+
+
+class Scripted(Protocol):
+    """An onnxscript function."""
+
+    def to_model_proto(self) -> onnx.ModelProto: ...
+
+
 ModelLike: TypeAlias = (
-    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto | onnx_ir.Model | Parts"
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto | onnx_ir.Model | Exported "
+    "| Scripted | Parts"
 )
 
 BINARY = "protobuf"
@@ -47,13 +62,13 @@ _MOST_QUOTED = 300
 
 
 def load(model: ModelLike | Bundle) -> Model:
-    """Load a path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`, which is left as it was."""
+    """Load a model from any form that a session takes. The caller's object is left as it was."""
     source = _source_name(model)
     with _naming(source):
         proto, external = _own_proto(model)
         stored = Stored(proto, tensors.extract_weights(proto, external), tuple(external.mapped.values()))
         external = dataclasses.replace(external, decoded=stored.arrays)
-        return Model(source, GraphBuilder(proto, external).main_graph(), stored)
+        return Model(source, GraphBuilder(proto, external).main_graph(), stored, declared.metadata(proto))
 
 
 def load_parts(model: ModelLike) -> Parts:
@@ -88,7 +103,7 @@ def _naming(source: str) -> Iterator[None]:
 def _source_name(model: object) -> str:
     """What messages call the model."""
     path = model.source if isinstance(model, Bundle | Parts) else _path_of(model)
-    return f"<{type(model).__name__}>" if path is None else path
+    return path if path is not None else "<text>" if isinstance(model, str) else f"<{type(model).__name__}>"
 
 
 def format_of(file: object) -> str:
@@ -102,14 +117,19 @@ def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
     path, inline = _path_of(model), dict[bytes, HostArray]()
     if isinstance(model, onnx.ModelProto):
         proto = model
+    elif isinstance(model, str) and path is None:
+        proto = _parse(model.removeprefix("\ufeff").encode(errors="replace"), "onnxtxt", reason="")
     elif (found := _read_large(model)) is not None:
         proto, inline = found
     elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
         proto = _parse(_contents(model), format_of(model))
     elif isinstance(model, bytes | bytearray | memoryview):
         proto = _parse(bytes(model), BINARY)
+    elif hasattr(type(model), "to_model_proto"):
+        proto = _from_script(model)
     else:
-        return _from_ir(model)
+        # An ONNXProgram's own proto would copy the weights, and could not hold more than 2 GiB of them.
+        return _from_ir(getattr(model, "model", model) if hasattr(type(model), "model_proto") else model)
     if not proto.HasField("graph"):
         raise ModelError("expected an ONNX model but found no graph in it; it is truncated or in another format")
     return proto, ExternalData(None if path is None else Path(path), inline=inline)
@@ -128,6 +148,8 @@ def _read_large(model: object) -> tuple[onnx.ModelProto, dict[bytes, HostArray]]
 
 
 def _path_of(model: object) -> str | None:
+    if isinstance(model, str) and ("=>" in model or "\n" in model.strip()) and not os.path.exists(model):
+        return None  # ONNX's text, in which every graph has an arrow.
     if isinstance(model, str | os.PathLike):
         return os.fsdecode(model)
     name = getattr(model, "name", None) if hasattr(model, "read") else None
@@ -150,7 +172,7 @@ def _contents(file: Any) -> bytes:
     return bytes(data)
 
 
-def _parse(data: bytes, file_format: str) -> onnx.ModelProto:
+def _parse(data: bytes, file_format: str, reason: str = ", as its extension says") -> onnx.ModelProto:
     if not data:
         raise ModelError("expected an ONNX model but the file is empty")
     if is_lfs_pointer(data):
@@ -164,10 +186,10 @@ def _parse(data: bytes, file_format: str) -> onnx.ModelProto:
         raise
     except Exception as error:  # The parsers' exceptions have no common base.
         # Not chained: a traceback would print the file's text as it is.
-        raise ModelError(_unparsed(len(data), file_format, error)) from None
+        raise ModelError(_unparsed(len(data), file_format, reason, error)) from None
 
 
-def _unparsed(size: int, file_format: str, error: Exception) -> str:
+def _unparsed(size: int, file_format: str, reason: str, error: Exception) -> str:
     if file_format == BINARY:
         return (
             f"expected an ONNX model but its {size} bytes do not parse as one; the file is truncated, damaged or in "
@@ -178,7 +200,14 @@ def _unparsed(size: int, file_format: str, error: Exception) -> str:
     complaint = " ".join(complaint.split())
     if len(complaint) > _MOST_QUOTED:
         complaint = f"{complaint[: _MOST_QUOTED // 2]} ... {complaint[-_MOST_QUOTED // 2 :]}"
-    return f"expected an ONNX model in the format {file_format}, as its extension says, but found a fault: {complaint}"
+    return f"expected an ONNX model in the format {file_format}{reason}, but found a fault: {complaint}"
+
+
+def _from_script(function: Any) -> onnx.ModelProto:
+    try:
+        return function.to_model_proto()  # type: ignore[no-any-return]
+    except Exception as error:  # onnxscript's exceptions have no common base.
+        raise ModelError(f"onnxscript cannot make a model of the function: {error}") from error
 
 
 def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
@@ -186,7 +215,10 @@ def _from_ir(model: object) -> tuple[onnx.ModelProto, ExternalData]:
     onnx_ir = sys.modules.get("onnx_ir")
     if onnx_ir is None or not isinstance(model, onnx_ir.Model):
         raise ModelError(
-            f"expected a path, bytes, a binary file, a ModelProto or an onnx_ir.Model but found {type(model).__name__}"
+            "expected a path, bytes, a binary file, a ModelProto, an onnx_ir.Model, an ONNXProgram or an onnxscript "
+            f"function but found {type(model).__name__}"
+            + "; export a framework's model to ONNX first, or give a NumPy function to cudaep.jit"
+            * callable(model)
         )
     proto, arrays = serialized(model)
     folders: dict[str, Path] = {}

@@ -174,6 +174,19 @@ class Graph:
                 yield from graph.walk()
 
 
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says about itself, under onnxruntime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str] = field(hash=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A loaded model: its graph, and the form in which it is pickled.
@@ -184,3 +197,4 @@ class Model:
     source: str
     graph: Graph
     stored: Stored
+    metadata: ModelMetadata

@@ -18,11 +18,12 @@ from cudaep._jit.python import syntax
 from cudaep._jit.python.outside import READERS, History
 from cudaep._jit.specialization import Specialization
 from cudaep._jit.watching import FunctionSteps
-from cudaep._session import InferenceSession
-from cudaep._session.session import as_names, require_tier
+from cudaep._session import TIERS, InferenceSession, Tier
+from cudaep._session.arguments import as_names, require_choice
 from cudaep._watch.explain import Explanation
 from cudaep._watch.plot import plot
 from cudaep._watch.profile import Profile
+from cudaep._watch.progress import ProgressOption
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -31,15 +32,15 @@ _MOST_SPECIALIZATIONS = 32
 
 
 @overload
-def jit(function: Callable[_P, _R], device: str = "auto", tier: str = "auto") -> JittedFunction[_P, _R]: ...
+def jit(function: Callable[_P, _R], device: str = "auto", tier: Tier = "auto") -> JittedFunction[_P, _R]: ...
 @overload
-def jit(*, device: str = "auto", tier: str = "auto") -> Callable[[Callable[_P, _R]], JittedFunction[_P, _R]]: ...
-def jit(function: Any = None, device: str = "auto", tier: str = "auto") -> Any:
+def jit(*, device: str = "auto", tier: Tier = "auto") -> Callable[[Callable[_P, _R]], JittedFunction[_P, _R]]: ...
+def jit(function: Any = None, device: str = "auto", tier: Tier = "auto") -> Any:
     """A function of NumPy or CuPy as an ONNX model, which a session with this `device` and `tier` runs.
 
     It gives NumPy's result, or raises an `Error` with the line that it cannot express. It is a decorator too.
     """
-    require_tier(tier)
+    require_choice("tier", tier, TIERS)
     return (
         functools.partial(jit, device=device, tier=tier) if function is None else JittedFunction(function, device, tier)
     )
@@ -50,7 +51,7 @@ class JittedFunction(Generic[_P, _R]):
 
     __module__ = "cudaep"
 
-    def __init__(self, function: Callable[_P, _R], device: str, tier: str) -> None:
+    def __init__(self, function: Callable[_P, _R], device: str, tier: Tier) -> None:
         function = function.__wrapped__ if isinstance(function, JittedFunction) else function
         self._options, self._history = {"device": device, "tier": tier}, History()
         self._specializations: list[Specialization] = []
@@ -114,10 +115,10 @@ class JittedFunction(Generic[_P, _R]):
         *arguments: Any,
         timeout: float | None = None,
         max_trips: int | None = None,
-        progress: bool = False,
+        progress: ProgressOption = False,
         **keywords: Any,
     ) -> _R:
-        """A call with the limits and the progress bar of a session's `run`."""
+        """A call with the limits and the `progress` of a session's `run`."""
         found, objects = self._find(self._root(arguments, keywords))
         return found.call(objects, {"timeout": timeout, "max_trips": max_trips, "progress": progress})  # type: ignore[no-any-return]
 
@@ -133,7 +134,7 @@ class JittedFunction(Generic[_P, _R]):
         over: str | Iterable[str],
         timeout: float | None = None,
         max_trips: int | None = None,
-        progress: bool = False,
+        progress: ProgressOption = False,
         **keywords: Any,
     ) -> Any:
         """The results for many instances, from one program. The parameters in `over` get an array or a list of them.

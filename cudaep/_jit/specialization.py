@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from cudaep._building import inlining
 from cudaep._devices import asnumpy
-from cudaep._errors import Error, FeedError
+from cudaep._errors import Error, FeedError, reworded
 from cudaep._jit.converting import convert
 from cudaep._jit.exporting import portable
 from cudaep._jit.python import guards
@@ -22,7 +22,7 @@ from cudaep._jit.python.outside import History, Input, is_device_array
 from cudaep._jit.results import Outcome
 from cudaep._jit.variables import ShownVariables
 from cudaep._session import InferenceSession
-from cudaep._session.session import expect_changes, lock_of
+from cudaep._session.session import expect_changes, lock_of, next_seed
 
 _NODE = re.compile(
     r"node '(?:[^']*/)?(?P<name>(?P<label>[^/' ]+:\d+) [^']*)' \(\w+\)(?P<trips>(?:, trip \d+ of '[^']*')*)"
@@ -64,6 +64,7 @@ class Specialization:
         self.session = InferenceSession(inlining.linked(self._model), **options)
         is_for_device = outside.uses_cupy or any(is_device_array(objects[k]) for k in self._arrays)
         self._goes_to_host = not is_for_device and self.session.device != "cpu"
+        self._called = [k for k, x in enumerate(objects) if isinstance(x, InferenceSession)]
         expect_changes(self.session, self.feeds_without_draws(objects))
 
     def feeds_without_draws(self, objects: Sequence[Any]) -> dict[str, Any]:
@@ -82,6 +83,8 @@ class Specialization:
     def call(self, objects: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
         if self.changed:
             self.require_writable(objects)
+        if self._called:
+            options = {**(options or {}), "seed": self.next_seed(objects)}
         try:
             feeds = self.feeds(objects)
             outputs = self.session.run(None, feeds, **options) if options else self.session.run(None, feeds)
@@ -91,6 +94,11 @@ class Specialization:
         if self.changed:
             self.write_back(outcome, objects)
         return self.decode(outcome)
+
+    def next_seed(self, objects: Sequence[Any]) -> int | None:
+        """A call's seed, which follows from those of the seeded sessions whose models it runs."""
+        seeds = [seed for k in self._called if (seed := next_seed(objects[k])) is not None]
+        return sum(seeds) % 2**63 if seeds else None
 
     def for_caller(self, outputs: Any) -> Any:
         """Some outputs, in host memory unless the function or its arguments are CuPy's."""
@@ -147,7 +155,7 @@ class Specialization:
         if inner := found["name"].partition("/")[2]:
             rest = f": in the called model's node '{inner}'{rest}"
         where = f"{text[: found.start()]}{trips[2:]}".removesuffix(": ")
-        return type(error)(place.message(f"{where}{rest}".removeprefix(": ")))
+        return reworded(error, place.message(f"{where}{rest}".removeprefix(": ")))
 
     def onnx(self) -> onnx.ModelProto:
         """The model, with constants for what the function captures."""

@@ -60,7 +60,8 @@ def sweep(find: Find, root: tuple[Any, ...], swept: Mapping[int, Any], options: 
         raise FeedError("map cannot change an argument that is shared, or given as a list; change a copy of it")
     found.require_writable(stacked)
     with found.explaining():
-        outcome = Outcome(found.for_caller(found.session.map(None, feeds, over, **options)), None, count)
+        outputs = found.session.map(None, feeds, over, seed=found.next_seed(objects), **options)
+    outcome = Outcome(found.for_caller(outputs), None, count)
     found.write_back(outcome, stacked)
     return found.decode(outcome)
 

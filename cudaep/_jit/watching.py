@@ -23,7 +23,9 @@ class FunctionSteps:
                 f"cannot watch `{name}`, since no loop gives it a number or an array; the loops assign {close}"
             )
         with specialization.explaining():
-            self._steps = specialization.session.steps(specialization.feeds(objects), every)
+            self._steps = specialization.session.steps(
+                specialization.feeds(objects), every, seed=specialization.next_seed(objects)
+            )
 
     def __iter__(self) -> FunctionSteps:
         return self

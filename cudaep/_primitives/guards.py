@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cudaep._devices.meter import too_large
 from cudaep._dtypes import MAX_RANK, DType, describe
-from cudaep._errors import OperandError
+from cudaep._errors import Error, OperandError, RunError
 from cudaep._graph import MAP
 from cudaep._primitives import dims
 from cudaep._primitives.backend import Tensor, current
@@ -24,10 +24,13 @@ class Location(NamedTuple):
     op_type: str = ""
     trips: tuple[tuple[str, int], ...] = ()
 
-    def explain(self, problem: str) -> str:
-        trips = "".join(f", trip {trip} of '{loop}'" for loop, trip in self.trips if loop != MAP)
+    def error(self, problem: str, kind: type[Error] = RunError) -> Error:
+        loops = [(loop, int(trip)) for loop, trip in self.trips if loop != MAP]
+        trips = "".join(f", trip {trip} of '{loop}'" for loop, trip in loops)
         instance = "".join(f"instance {trip}: " for loop, trip in self.trips if loop == MAP)
-        return f"{instance}node '{self.path}' ({self.op_type}){trips}: {problem}"
+        loop, trip = loops[-1] if loops else (None, None)
+        message = f"{instance}node '{self.path}' ({self.op_type}){trips}: {problem}"
+        return kind(message, node=self.path, loop=loop, trip=trip)
 
 
 def require(condition: Dim, message: str, *details: Any) -> None:

@@ -1,4 +1,4 @@
-"""Where each random node's series of draws starts. The tiers share it, so they draw the same numbers."""
+"""The seed of each run, and where that starts each random node's draws. The tiers share it, so they draw alike."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ import hashlib
 import secrets
 
 from cudaep._devices.forking import after_fork
+from cudaep._graph import Graph, Node
+from cudaep._graph.schemas import find_schema
 
 INSTANCE_DISTANCE, LAST_START = 0x278DDE6E5FD29F05, 2**62 - 1
 """How far apart the series of a map's instances start, modulo the starts. The golden ratio spreads them evenly."""
+
+_RUN_NUMBER_SHIFT = 64
 
 _process = ""
 """What sets a forked child's draws apart from those of its parent and its siblings."""
@@ -20,35 +24,53 @@ def _renew_process() -> None:
     _process = secrets.token_hex(16)
 
 
-class Draws:
-    """A run's draws. As in onnxruntime, a seeded node repeats from session to session, not from run to run.
+def is_random(node: Node) -> bool:
+    """Whether a node may draw. Dropout does only in training."""
+    schema = find_schema(node.op_type, node.domain, node.opset)
+    has_seed = schema is not None and "seed" in schema.attribute_types
+    return has_seed and (node.op_type != "Dropout" or any(node.inputs[2:]))
 
-    The other nodes follow `entropy` if it is given, and otherwise differ in every session and every process.
+
+class Seeds:
+    """The seeds of a session's runs. They follow `seed` if it is given, and else differ in every session and process.
+
+    Without one, a node with a `seed` attribute must still repeat from session to session, as in onnxruntime, and go by
+    the run's number alone. The seeds for a graph with such a node therefore have that number in their upper bits.
     """
 
-    def __init__(self, entropy: str = "", run: int = 0, session: str = "", instance: int = 0) -> None:
-        self._entropy, self._run, self._session = entropy, run, session or entropy or secrets.token_hex(16)
-        self._instance = instance
-        self._counts: dict[str, int] = {}
-        self._process = _process  # A run that is under way keeps to its series.
+    def __init__(self, graph: Graph, seed: int | None = None, entropy: str = "") -> None:
+        """`entropy` stands in for the system's."""
+        self.nodes = list(filter(is_random, graph.walk()))
+        self._has_run_numbers = seed is None and any("seed" in node.attributes for node in self.nodes)
+        self._entropy, self._secret = entropy if seed is None else f"{seed:x} {entropy}", secrets.token_hex(16)
 
-    def later(self, runs: int) -> Draws:
-        """Those of the same session so many runs on."""
-        return Draws(self._entropy, self._run + runs, self._session)
+    def draws(self, run: int) -> Draws:
+        """Those of the session's run of this number, counted from 1."""
+        seed = _hashed(self._entropy or self._secret + _process, run)
+        return Draws(run << _RUN_NUMBER_SHIFT | seed if self._has_run_numbers else seed)
+
+
+class Draws:
+    """A run's draws, which all follow from its `seed`."""
+
+    def __init__(self, seed: int = 0, instance: int = 0) -> None:
+        self.seed, self._instance = seed, instance
+        self._counts: dict[str, int] = {}
 
     def of_instance(self, instance: int) -> Draws:
         """Those of one instance of this run, if it is a map."""
-        return Draws(self._entropy, self._run, self._session, instance)
+        return Draws(self.seed, instance)
 
-    def peek(self, path: str, seed: float | None) -> int:
-        """The next draw of the node at `path`, below 2**63. The one after it is one more."""
-        digest = hashlib.blake2b(repr(self._origin(path, seed)).encode(), digest_size=8).digest()
-        start = (int.from_bytes(digest) >> 2) + self._instance * INSTANCE_DISTANCE
+    def peek(self, path: str, attribute: float | None) -> int:
+        """The next draw of the node at `path`, with this `seed` attribute. It is below 2**63, and goes up by one."""
+        start = _hashed(*self._origin(path, attribute)) + self._instance * INSTANCE_DISTANCE
         return (start & LAST_START) + self._counts.get(path, 0)
 
-    def _origin(self, path: str, seed: float | None) -> object:
-        """All that the node's first draw in this run depends on."""
-        return (self._entropy or self._session + self._process, path) if seed is None else float(seed), self._run
+    def _origin(self, path: str, attribute: float | None) -> tuple[object, object]:
+        """All that the node's first draw depends on."""
+        return (
+            (self.seed, path) if attribute is None else (float(attribute), self.seed >> _RUN_NUMBER_SHIFT or self.seed)
+        )
 
     def checkpoint(self) -> dict[str, int]:
         """How far each node has drawn, for `rewind`."""
@@ -59,3 +81,7 @@ class Draws:
 
     def advance(self, path: str, count: int) -> None:
         self._counts[path] = self._counts.get(path, 0) + count
+
+
+def _hashed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2

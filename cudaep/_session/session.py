@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
+import copy
 import functools
-import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from cudaep._devices import Counters, open_device
 from cudaep._devices.forking import cached_property
 from cudaep._errors import FeedError
-from cudaep._execution import LAUNCHES, TIERS, Executor, Raw, Run, RunLock, for_caller
-from cudaep._graph import Graph, Model, ModelLike, NodeArg, load, node_arg
-from cudaep._session import pickling
+from cudaep._execution import LAUNCHES, TIERS, Executor, Raw, Run, RunLock, Tier, for_caller
+from cudaep._graph import Graph, Model, ModelLike, ModelMetadata, NodeArg, load, node_arg
+from cudaep._primitives.randomness import Seeds
+from cudaep._session import compatibility, pickling
+from cudaep._session.arguments import as_names, as_seconds, as_seed, require_choice, whole_number
 from cudaep._session.binding import bind_outputs
 from cudaep._session.feeds import Feeds, quoted
 from cudaep._session.mapping import MappedModel
@@ -23,7 +23,7 @@ from cudaep._watch import instruments
 from cudaep._watch.explain import Explanation, explain, is_settled
 from cudaep._watch.plot import plot
 from cudaep._watch.profile import Profile, profile
-from cudaep._watch.progress import progress_bar
+from cudaep._watch.progress import ProgressOption, showing_progress
 from cudaep._watch.steps import Steps
 
 _MOST_DERIVED_GRAPHS = 4
@@ -33,9 +33,11 @@ _MOST_DERIVED_GRAPHS = 4
 class InferenceSession:
     """An ONNX model, ready to run on one device.
 
-    `model` is a path, bytes, a binary file, a ModelProto or an onnx_ir.Model.
+    `model` is a path, bytes, a binary file, ONNX's text, a ModelProto, an onnx_ir.Model, PyTorch's ONNXProgram or an
+    onnxscript function.
 
-    `device` is "cuda", "cuda:N", "cpu", "sim", or "auto": a GPU if there is one, else "cpu".
+    `device` is "cuda", "cuda:N", "cpu", "sim", or "auto": a GPU if there is one, else "cpu". Or `providers` chooses
+    it, as in onnxruntime.
 
     `tier` is "eager", "compiled" (a loop that cannot be compiled is an error), or "auto": compiled where possible,
     from the first run if the graph is mostly loops, and otherwise from the second.
@@ -47,28 +49,40 @@ class InferenceSession:
     `fallback` lets an operator that cudaep lacks run on onnxruntime's CPU provider, with a warning.
 
     `memory_limit` is the most bytes that a run may hold. By default that is the GPU's memory, or half of the host's.
+
+    `seed` makes the random draws of the session's runs repeat: they differ from run to run, but every session with that
+    seed has the same sequence.
     """
 
     __module__ = "cudaep"
 
+    @compatibility.taking_onnxruntime_arguments
     def __init__(
         self,
         model: ModelLike,
         device: str = "auto",
-        tier: str = "auto",
+        tier: Tier = "auto",
         *,
-        launch: str = "auto",
+        launch: Literal["auto", "block", "grid", "staged"] = "auto",
         stream: Any = None,
         fallback: bool = True,
         memory_limit: int | None = None,
+        seed: int | None = None,
+        providers: compatibility.Providers | None = None,
     ) -> None:
+        seed, providers = as_seed("seed", seed), compatibility.listed(providers) or None
         self._options = pickling.options_among(locals())
-        require_tier(tier)
-        _require_choice("launch", launch, ("auto", *LAUNCHES))
+        require_choice("tier", tier, TIERS)
+        require_choice("launch", launch, ("auto", *LAUNCHES))
         memory_limit = None if memory_limit is None else whole_number("memory_limit", memory_limit, 1)
+        if providers and device != "auto":
+            raise FeedError(f"expected either device or providers, found both, with device={device!r}")
+        provider, device = compatibility.choose(providers) if providers else ("", device)
         self._device = open_device(device, stream)
+        self._providers = compatibility.in_use(self.device, provider)
         self._model = load(model)
-        self._executor = Executor(self._model, self._device, tier, launch, fallback, memory_limit)
+        seeds = Seeds(self._model.graph, seed)
+        self._executor = Executor(self._model, self._device, tier, launch, fallback, memory_limit, seeds)
         self._feeds = Feeds(self._model.graph.inputs, self._executor.defaults, self._device)
         self._positions = {value.name: k for k, value in enumerate(self._model.graph.outputs)}
         with_watches = functools.partial(instruments.with_watches, self._model.graph)
@@ -83,7 +97,7 @@ class InferenceSession:
 
     @property
     def last_run(self) -> Counters:
-        """What the latest run cost: `trips`, `launches`, `host_syncs`, `bytes_to_device` and `bytes_to_host`."""
+        """What the latest run cost, even if it failed, and the `seed` that repeats it."""
         return self._executor.lock.last_run
 
     def get_inputs(self) -> list[NodeArg]:
@@ -95,17 +109,28 @@ class InferenceSession:
         return [node_arg(value) for value in self._model.graph.inputs if value in self._model.graph.constants]
 
     def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` gives them."""
         return list(map(node_arg, self._model.graph.outputs))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, descriptions, version and `custom_metadata_map`."""
+        return copy.deepcopy(self._model.metadata)
+
+    def get_providers(self) -> list[str]:
+        """onnxruntime's names for the device, the one in use first."""
+        return list(self._providers)
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
+        run_options: None = None,
         *,
         out: Mapping[str, Any] | None = None,
+        seed: int | None = None,
         timeout: float | None = None,
         max_trips: int | None = None,
-        progress: bool = False,
+        progress: ProgressOption = False,
         check_finite: bool = False,
     ) -> list[Any]:
         """The named outputs, or all for None: CuPy arrays on a GPU, and NumPy arrays on "cpu".
@@ -115,19 +140,19 @@ class InferenceSession:
 
         `out` binds outputs, by name, to C-contiguous arrays in the device's memory. One may be a feed as well.
 
-        The run ends with an `Error` after `timeout` seconds, or rather than start more than `max_trips` trips.
+        `seed` decides this run's random draws, and `last_run.seed` is the one that an unseeded run has used.
 
-        `progress` shows a bar. `check_finite` makes it an error for a node to produce NaN or an infinity.
+        The run ends with a `StoppedError` after `timeout` seconds, or rather than start more than `max_trips` trips.
+
+        `progress` shows a bar, or is a function to call with each `Progress`. `check_finite` makes it a `RunError` for
+        a NaN or an infinity to reach a loop's state or an output, and names the node that made it.
         """
+        if run_options is not None:
+            raise compatibility.refusal("the argument run_options")
         chosen = None if output_names is None else self._choose(output_names)
-        executor = self._executor
-        run = Run(
-            executor.lock,
-            None if max_trips is None else whole_number("max_trips", max_trips, 0),
-            None if timeout is None else _seconds(timeout),
-        )
+        executor, run = self._executor, self._new_run(seed, timeout, max_trips)
         if progress:
-            with progress_bar(run):
+            with showing_progress(run, progress):
                 outputs = executor.lock.hold(run, self._run, run, input_feed, out, check_finite)
         else:
             outputs = executor.lock.hold(run, self._run, run, input_feed, out, check_finite)
@@ -135,6 +160,14 @@ class InferenceSession:
             self._hand_out_unbound(for_caller(outputs), out) if out else self._device.hand_out(for_caller(outputs))
         )
         return [outputs[k] for k in chosen] if chosen else outputs
+
+    def _new_run(self, seed: Any, timeout: Any = None, max_trips: Any = None) -> Run:
+        return Run(
+            self._executor.lock,
+            None if max_trips is None else whole_number("max_trips", max_trips, 0),
+            None if timeout is None else as_seconds("timeout", timeout),
+            None if seed is None else as_seed("seed", seed),
+        )
 
     def _run(self, run: Run, input_feed: Mapping[str, Any], out: Any, check_finite: bool) -> list[Raw]:
         graph, inputs = self._checked_graph if check_finite else self._model.graph, self._feeds.bind(input_feed)
@@ -147,26 +180,22 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         over: str | Iterable[str],
         *,
+        seed: int | None = None,
         timeout: float | None = None,
         max_trips: int | None = None,
-        progress: bool = False,
+        progress: ProgressOption = False,
     ) -> list[Any]:
         """Run the model for many instances in one program, such as the parameters of a sweep.
 
         The feeds named in `over` have the instances on one more leading axis, and all instances share the others. Each
         output has that axis too, or is a list if its shape differs between instances. An instance gives what `run`
-        would, and draws its own random numbers. `timeout` and `max_trips` are for all the instances together.
+        would, and draws its own random numbers. The options are `run`'s, and are for all the instances together.
         """
         chosen = None if output_names is None else self._choose(output_names)
         if not (names := frozenset(as_names("over", over))):
             raise FeedError("expected over to name at least one input")
-        executor, mapped = self._executor, self._mapped(names)
-        run = Run(
-            executor.lock,
-            None if max_trips is None else whole_number("max_trips", max_trips, 0),
-            None if timeout is None else _seconds(timeout),
-        )
-        with progress_bar(run) if progress else contextlib.nullcontext():
+        executor, mapped, run = self._executor, self._mapped(names), self._new_run(seed, timeout, max_trips)
+        with showing_progress(run, progress) if progress else contextlib.nullcontext():
             outputs = executor.lock.hold(run, lambda: executor.map(run, mapped.graph, mapped.bind(input_feed)))
         outputs = self._device.hand_out(outputs)
         return [outputs[k] for k in chosen] if chosen else outputs
@@ -180,19 +209,30 @@ class InferenceSession:
         bound = set(map(names.index, out))
         return [x if k in bound else self._device.hand_out([x])[0] for k, x in enumerate(outputs)]
 
-    def steps(self, input_feed: Mapping[str, Any], every: int = 1, watch: Iterable[str] | None = None) -> Steps:
+    def steps(
+        self,
+        input_feed: Mapping[str, Any],
+        every: int = 1,
+        watch: Iterable[str] | None = None,
+        *,
+        seed: int | None = None,
+        timeout: float | None = None,
+        max_trips: int | None = None,
+    ) -> Steps:
         """Run the model, and pause whenever some loop has made a multiple of `every` trips.
 
         Each step has the `loop`'s path, its `trip` count, and `values`: the carried values under the names of the
         body's inputs, and the body's values that are named in `watch`. At the end the iterator has `outputs`.
         The feeds are copied now, so the caller may change them.
+
+        The options are `run`'s. `timeout` leaves out the time for which the run is paused.
         """
         names, every, executor = as_names("watch", watch), whole_number("every", every, 1), self._executor
-        graph, run = self._watched_graph(every, names), Run(executor.lock)
+        graph, run = self._watched_graph(every, names), self._new_run(seed, timeout, max_trips)
         return executor.lock.hold(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
 
     def cancel(self) -> None:
-        """End, with an `Error`, every run that has begun or is waiting for its turn. Any thread may call it."""
+        """End, with a `StoppedError`, every run that has begun or is waiting for its turn. Any thread may call it."""
         self._executor.lock.cancel()
 
     def _choose(self, names: Sequence[str]) -> list[int]:
@@ -227,21 +267,38 @@ class InferenceSession:
             return look()  # It need not wait for a run in another thread.
         return self._executor.lock.aside(look)
 
-    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
+    def profile(
+        self,
+        input_feed: Mapping[str, Any],
+        *,
+        seed: int | None = None,
+        timeout: float | None = None,
+        max_trips: int | None = None,
+    ) -> Profile:
         """Run the model once, and give the time and the calls of each node or fused stage, summed over the trips.
 
         The result prints as a table. It has `rows`, the run's `seconds`, and `save_trace(path)` for a Chrome trace.
         """
-        executor, run = self._executor, Run(self._executor.lock)
+        executor, run = self._executor, self._new_run(seed, timeout, max_trips)
         return executor.lock.hold(run, lambda: profile(executor, self._title, self._feeds.bind(input_feed), run))
 
-    def plot(self, input_feed: Mapping[str, Any], watch: str | Iterable[str], every: int = 1, ax: Any = None) -> Any:
+    def plot(
+        self,
+        input_feed: Mapping[str, Any],
+        watch: str | Iterable[str],
+        every: int = 1,
+        ax: Any = None,
+        *,
+        seed: int | None = None,
+        timeout: float | None = None,
+        max_trips: int | None = None,
+    ) -> Any:
         """Run the model, and plot the named values of its loops' bodies against the trips. It needs matplotlib.
 
         `ax` is one Axes for all the values, or one for each. It gives the Axes, or a list of them for a list of names.
         """
         names = as_names("watch", watch)
-        axes = plot(self.steps(input_feed, every, names), names, ax)
+        axes = plot(self.steps(input_feed, every, names, seed=seed, timeout=timeout, max_trips=max_trips), names, ax)
         return axes[0] if isinstance(watch, str) else axes
 
     @property
@@ -253,6 +310,9 @@ class InferenceSession:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         pickling.restore(self, InferenceSession.__init__, state)
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name for valid.
+        __getattr__ = compatibility.missing_attribute
 
     def __repr__(self) -> str:
         return f"<cudaep.InferenceSession of {self._title}>"
@@ -290,33 +350,6 @@ def expect_changes(session: InferenceSession, input_feed: Mapping[str, Any]) -> 
     session._executor.programs.expect_changes(session._feeds.bind(input_feed))
 
 
-def require_tier(tier: str) -> None:
-    _require_choice("tier", tier, TIERS)
-
-
-def _require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise FeedError(f"expected {name} to be one of {quoted(list(choices))}, found {value!r}")
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """An argument as an `int`. 1e6 is as good as 1_000_000."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not (is_number and value == int(value) and value >= least):
-        raise FeedError(f"expected {name} to be a whole number, {least} or more, found {value!r}")
-    return min(int(value), 2**62)
-
-
-def as_names(argument: str, given: Any) -> tuple[str, ...]:
-    is_listed = isinstance(given, Iterable) and not isinstance(given, str)
-    names = () if given is None else tuple(given) if is_listed else (given,)
-    if not all(isinstance(name, str) for name in names):
-        raise FeedError(f"expected {argument} as a list of names, found {given!r}")
-    return names
-
-
-def _seconds(timeout: Any) -> float:
-    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
-    if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
-        raise FeedError(f"expected timeout to be a number of seconds, 0 or more, found {timeout!r}")
-    return float(seconds)
+def next_seed(session: InferenceSession) -> int | None:
+    """The seed of a seeded session's next run, for a run that takes its place. None for an unseeded session."""
+    return None if session._options["seed"] is None else session._executor.next_draws().seed

@@ -25,7 +25,7 @@ _NAMELESS = {"copy": "(carrying a value over)", "stage": "(laying out a value)",
 
 
 @dataclass(frozen=True)
-class Row:
+class ProfileRow:
     """A "node" of the eager tier, or a compiled "stage", "copy" or run of "scalars", with the paths of its `nodes`.
 
     The kind is "onnxruntime" where that ran the node. `loop` is the path of the innermost loop that it runs in.
@@ -42,14 +42,16 @@ class Row:
 class Profile:
     """One run's `rows`, slowest first, and its whole `seconds` without compiling, which are None on `sim`."""
 
-    def __init__(self, title: str, graph: Graph, rows: list[Row], seconds: float | None, notes: list[str]) -> None:
+    def __init__(
+        self, title: str, graph: Graph, rows: list[ProfileRow], seconds: float | None, notes: list[str]
+    ) -> None:
         self.rows = sorted(rows, key=lambda row: -(row.calls if row.seconds is None else row.seconds))
         self.seconds = seconds
         self._title, self._in_order, self._notes = title, rows, notes
         self._operators = {node.path: node.op_type for node in graph.walk()}
         self._parents = dict(_parents(graph, None))
 
-    def _name(self, row: Row, most: int | None = None) -> str:
+    def _name(self, row: ProfileRow, most: int | None = None) -> str:
         names = []
         for path in row.nodes[:most]:
             name, operator = path.removeprefix(f"{row.loop}/body/" if row.loop else ""), self._operators[path]
@@ -92,7 +94,7 @@ class Profile:
         except (OSError, TypeError, ValueError) as error:
             raise FeedError(f"cannot write the trace to {path!r}: {error}") from None
 
-    def _event(self, row: Row) -> dict[str, Any]:
+    def _event(self, row: ProfileRow) -> dict[str, Any]:
         details = {"calls": row.calls, "loop": row.loop, "nodes": row.nodes}
         return {"name": printable(self._name(row)), "cat": row.kind, "args": details}
 
@@ -100,7 +102,7 @@ class Profile:
         return [self._event(row) | {"ph": "i", "ts": 0} for row in self._in_order]
 
     def _slices(self) -> list[dict[str, Any]]:
-        inside: defaultdict[str | None, list[Row | str]] = defaultdict(list)
+        inside: defaultdict[str | None, list[ProfileRow | str]] = defaultdict(list)
         for row in self._in_order:
             inside[loop := row.loop].append(row)
             while loop is not None and loop not in inside[self._parents[loop]]:
@@ -111,7 +113,7 @@ class Profile:
         def lay(loop: str | None, start: int) -> int:
             """In whole nanoseconds, so that rounding lets no slice out of its loop's."""
             for part in inside[loop]:
-                if isinstance(part, Row):
+                if isinstance(part, ProfileRow):
                     event, end = self._event(part), start + round((part.seconds or 0) * 1e9)
                 else:
                     event, end = {"name": printable(f"{self._operators[part]} {part}"), "cat": "loop"}, lay(part, start)
@@ -142,7 +144,7 @@ def profile(executor: Executor, title: str, inputs: Sequence[Raw], run: Run) -> 
         if loop is not None and loop not in order:  # It lies in the function body of an operator.
             loop = parents[nodes[0]] if nodes else None
         if total.calls:
-            rows.append(Row(kind, loop, nodes, total.calls, total.seconds if has_time else None))
+            rows.append(ProfileRow(kind, loop, nodes, total.calls, total.seconds if has_time else None))
     trips = plural(run.counters.trips, "trip")
     if not has_time:
         return Profile(f"{title}: {trips}", graph, rows, None, ["sim is no GPU, so this has counts and no times."])
@@ -158,7 +160,7 @@ def _parents(graph: Graph, loop: Node | None) -> Iterator[tuple[str, str | None]
             yield from _parents(inner, node if bodies.is_loop(node) else loop)
 
 
-def _sum(rows: Sequence[Row]) -> float:
+def _sum(rows: Sequence[ProfileRow]) -> float:
     return math.fsum(row.seconds or 0 for row in rows)
 
 

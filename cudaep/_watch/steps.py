@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections import UserDict
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
@@ -52,8 +53,14 @@ class Steps:
         return self
 
     def __next__(self) -> Step:
-        walk = self._walk
-        if walk is None or (step := walk.executor.lock.hold(walk.run, self._advance)) is None:
+        if (walk := self._walk) is None:
+            raise StopIteration
+        walk.run.extend_deadline(time.monotonic() - walk.paused_at)
+        try:
+            step = walk.executor.lock.hold(walk.run, self._advance)
+        finally:
+            walk.paused_at = time.monotonic()
+        if step is None:
             raise StopIteration
         return step
 
@@ -79,7 +86,7 @@ class _Walk:
 
     def __init__(self, executor: Executor, run: Run, work: Work[list[Raw]], every: int) -> None:
         self.executor, self.run, self._work, self._every = executor, run, work, every
-        self._shown = 0
+        self._shown, self.paused_at = 0, time.monotonic()
         self._steady: dict[str, dict[str, Any]] = {}
         self._from_branches: dict[str, dict[str, Any]] = {}
         self._histories: dict[str, dict[str, _History]] = {}

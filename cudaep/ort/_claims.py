@@ -27,7 +27,7 @@ class Claims:
     """One session's choice of nodes, which logs why it leaves any to other providers."""
 
     def __init__(self, options: Options, is_host: bool, rebuilder: Rebuilder) -> None:
-        self._as_kernels, self._is_host = options.loop == "kernel", is_host
+        self._as_kernels, self._spares_calls = options.loop == "kernel", is_host and not options.needs_every_node
         self._support = Support(rebuilder.fused)
         self._choices = None if options.claims_all else Choices(is_host, self._support, rebuilder)
         self._logged: set[str] = set()
@@ -75,7 +75,7 @@ class Claims:
             for node in (node for region in regions for node in region if node.bodies):
                 reason = "no kernel can give a sequence or an optional" if node in clustered else "it has no kernel"
                 self._log(f"{node} is fused, because {reason}")
-        elif self._is_host and graph.parent is not None:
+        elif self._spares_calls and graph.parent is not None:
             regions = list(filter(self._repays_a_call, regions))
         return Claim(regions, kernels)
 

@@ -18,6 +18,7 @@ import onnx
 from cudaep import _ops
 from cudaep._dtypes import BOOL, INT64, SUPPORTED, DType, describe
 from cudaep._errors import DeviceError, OperandError, RunError, UnsupportedError
+from cudaep._execution import RunLock
 from cudaep._execution.eager.backend import EagerBackend, EagerTensor
 from cudaep._graph import load
 from cudaep._primitives.backend import using
@@ -66,9 +67,13 @@ class OperatorKernel(Releasable):
     def __init__(self, target: EpTarget, info: int) -> None:
         graph = load(kernel_model(info)).graph
         (self._node,) = graph.nodes
-        self._target, self._backend = target, EagerBackend(target.device)
+        provider = live[api.KernelInfo_GetEp(info)]
+        self._poll: Callable[[], object] = bool
+        if provider.timeout.seconds is not None:
+            self._poll = functools.partial(provider.timeout.run, RunLock(target.device))
+        self._target, self._backend = target, EagerBackend(target.device, poll=self._poll)
         self._backend.place = Location(self._node.path, self._node.op_type)
-        self._backend.draws = live[api.KernelInfo_GetEp(info)].seeds.draws(graph, [self._node.path])
+        self._seeds, self._runs = provider.seeding.seeds(graph, [self._node.path]), 0
         self._known = self._small_constants(info)
         super().__init__()
 
@@ -91,7 +96,10 @@ class OperatorKernel(Releasable):
         target, backend, node, known = self._target, self._backend, self._node, self._known
         with target.working(target.stream_of(context)), using(backend), np.errstate(all="ignore"):
             backend.forget_checks()
-            backend.draws = backend.draws.later(1)
+            self._poll()
+            if self._seeds.nodes:
+                self._runs += 1
+                backend.draws = self._seeds.draws(self._runs)
             inputs = [
                 known[k] if k in known else value and self._tensor(api.KernelContext_GetInput(context, k))
                 for k, value in enumerate(node.inputs)
@@ -103,7 +111,7 @@ class OperatorKernel(Releasable):
                     if value is not None and (output := target.output(context, k, result.shape, result.dtype)).size:
                         backend.device.xp.assign(output, ..., backend.on_device(result))
             except (OperandError, UnsupportedError) as error:
-                raise RunError(backend.place.explain(str(error))) from error
+                raise backend.place.error(str(error)) from error
             backend.settle()
 
 

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx
 
-from cudaep import __version__
 from cudaep._errors import DeviceError, FeedError
+from cudaep._version import __version__
 from cudaep.interop import _context
 from cudaep.ort._abi import (
     CPU,

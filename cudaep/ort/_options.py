@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from typing import NamedTuple
+import ast
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from cudaep._errors import FeedError
-from cudaep._execution import LAUNCHES
+from cudaep._execution import LAUNCHES, TIERS
+from cudaep._session.arguments import as_seconds, as_seed, require_choice, whole_number
+from cudaep._session.compatibility import CUPY
 from cudaep._session.feeds import quoted
 from cudaep.ort._abi import api, read_pairs
 
-PROVIDER = "CuPyExecutionProvider"
+PROVIDER = CUPY
 
 _PREFIX = f"ep.{PROVIDER.lower()}."
 _NO_FALLBACK = "session.disable_cpu_ep_fallback"
 _CHOICES = {
     "loop": ("fused", "kernel"),
     "claim": ("faster", "all"),
-    "tier": ("auto", "compiled", "eager"),
+    "tier": TIERS,
     "launch": ("auto", *LAUNCHES),
+}
+_NUMBERS: dict[str, Callable[[str, Any], Any]] = {
+    "memory_limit": functools.partial(whole_number, least=1),
+    "seed": as_seed,
+    "timeout": as_seconds,
 }
 
 
@@ -32,11 +40,18 @@ class Options(NamedTuple):
     tier: str = "auto"
     launch: str = "auto"
     memory_limit: int | None = None
+    seed: int | None = None
+    timeout: float | None = None
+
+    @property
+    def needs_every_node(self) -> bool:
+        """Whether an option would fail to act on a node that is left to another provider."""
+        return self.seed is not None or self.timeout is not None
 
     @property
     def claims_all(self) -> bool:
         """Whether speed is no concern. Kernels and tiers are asked for in order to see them run."""
-        return self.claim == "all" or self.loop == "kernel" or self.tier != "auto"
+        return self.claim == "all" or self.loop == "kernel" or self.tier != "auto" or self.needs_every_node
 
 
 def given_options(session_options: int) -> dict[str, str]:
@@ -54,13 +69,20 @@ def given_options(session_options: int) -> dict[str, str]:
 
 def parse_options(given: Mapping[str, str], selected_device: str) -> Options:
     # onnxruntime has already selected the device by `device_id`.
-    options = {"device": selected_device} | {key: value for key, value in given.items() if key != "device_id"}
+    options: dict[str, Any] = {"device": selected_device} | {key: x for key, x in given.items() if key != "device_id"}
     if unknown := [key for key in options if key not in Options._fields]:
         raise FeedError(f"{PROVIDER} has no option {quoted(unknown)}; its options are {quoted(list(Options._fields))}")
-    for key, choices in _CHOICES.items():
-        if key in options and options[key] not in choices:
-            raise FeedError(f"expected the option '{key}' to be one of {quoted(list(choices))}, found {options[key]!r}")
-    limit = options.pop("memory_limit", None)
-    if limit is not None and not re.fullmatch(r"[1-9][0-9]{0,17}", limit):
-        raise FeedError(f"expected the option 'memory_limit' to be a whole number of bytes, found {limit!r}")
-    return Options(**options, memory_limit=int(limit) if limit else None)
+    for key in options.keys() & _CHOICES.keys():
+        require_choice(f"the option '{key}'", options[key], _CHOICES[key])
+    for key in options.keys() & _NUMBERS.keys():
+        value = _literal(options[key])
+        options[key] = None if value is None else _NUMBERS[key](f"the option '{key}'", value)
+    return Options(**options)
+
+
+def _literal(text: str) -> Any:
+    """An option's value again, of which onnxruntime has made a string."""
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return text

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from cudaep._graph.serialization import as_model
 from cudaep.ort._abi import STRUCTS, VERSION, api, array, put, words
 from cudaep.ort._claims import Claim, Claims
@@ -10,9 +12,10 @@ from cudaep.ort._kernels import kernel_registry
 from cudaep.ort._memory import allocator_for, begin_run, end_run
 from cudaep.ort._options import PROVIDER, Options
 from cudaep.ort._regions import FusedNode
-from cudaep.ort._seeds import Seeds
+from cudaep.ort._seeds import Seeding
 from cudaep.ort._shim import CallbackKind, Native, implements, release
 from cudaep.ort._targets import EpStream, EpTarget, GpuTarget
+from cudaep.ort._timeout import Timeout
 
 _DROP_CONSTANTS = array([VERSION | 1 << 32])
 """An OrtNodeFusionOptions: a region keeps its own copy of its weights, so onnxruntime need not."""
@@ -33,12 +36,12 @@ class Provider(Native):
     def __init__(self, target: EpTarget, memory: GpuTarget, options: Options, failure: Exception | None = None) -> None:
         """Serve `target`. `memory` is the same, unless that is the host: onnxruntime asks for an allocator even so."""
         self.target, self._memory, self._options, self._failure = target, memory, options, failure
-        self.seeds = Seeds()
+        self.seeding, self.timeout = Seeding(options.seed), Timeout(options.timeout)
         self._rebuilder = Rebuilder()
         self._claims = Claims(options, target.is_host, self._rebuilder)
         self._is_in_body = False
         super().__init__()
-        if target.is_host:
+        if target.is_host and options.timeout is None:
             self.omit("OnRunStart", "OnRunEnd", "Sync")
 
     @implements("GetDefaultMemoryDevice")
@@ -91,7 +94,9 @@ class Provider(Native):
                 self._rebuilder.fused[fused.op_type] = region
             put(
                 results + 8 * k,
-                FusedNode(as_model(region, view.opsets), self.target, self._options, self.seeds).address,
+                FusedNode(
+                    as_model(region, view.opsets), self.target, self._options, self.seeding, self.timeout
+                ).address,
             )
 
     @implements("ReleaseNodeComputeInfos", CallbackKind.PLAIN)
@@ -102,11 +107,13 @@ class Provider(Native):
     @implements("OnRunStart")
     def on_run_start(self, run_options: int) -> None:
         begin_run()
+        self.timeout.start = time.monotonic()
 
     @implements("OnRunEnd")
     def on_run_end(self, run_options: int, must_wait: int) -> None:
         """Wait if asked to. This is where a device's fault becomes the run's: onnxruntime only logs a failed flush."""
         end_run()
+        self.timeout.start = None
         if must_wait & 0xFF:
             self.synchronize()
 

@@ -15,9 +15,10 @@ from cudaep._watch.explain import explain
 from cudaep.ort._abi import STRUCTS, api
 from cudaep.ort._operands import host_operands
 from cudaep.ort._options import Options
-from cudaep.ort._seeds import Seeds
+from cudaep.ort._seeds import Seeding
 from cudaep.ort._shim import CallbackKind, Native, implements, logger
 from cudaep.ort._targets import EpTarget
+from cudaep.ort._timeout import Timeout
 
 _MOST_COPIED_BYTES = 1 << 18
 """On the host, copying an output of this size takes about as long as binding it."""
@@ -29,12 +30,15 @@ class FusedNode(Native):
     layout = STRUCTS["OrtNodeComputeInfo"]
     constants = {"CreateState": 0, "ReleaseState": 0}  # noqa: RUF012
 
-    def __init__(self, model: onnx.ModelProto, target: EpTarget, options: Options, seeds: Seeds) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, target: EpTarget, options: Options, seeding: Seeding, timeout: Timeout
+    ) -> None:
+        self._timeout = timeout
         self._target, self._device = target, open_device(target.name, target.stream)
         loaded = load(model)
-        draws = seeds.draws(loaded.graph, (value.name for value in loaded.graph.outputs))
+        seeds = seeding.seeds(loaded.graph, (value.name for value in loaded.graph.outputs))
         self._executor = Executor(
-            loaded, self._device, options.tier, options.launch, False, options.memory_limit, draws
+            loaded, self._device, options.tier, options.launch, False, options.memory_limit, seeds
         )
         self._is_explained, self._operands = False, host_operands()
         self._has_large_outputs = True
@@ -48,7 +52,7 @@ class FusedNode(Native):
     @implements("Compute", CallbackKind.WORK)
     def compute(self, state: int, context: int) -> None:
         lock = self._executor.lock
-        run = Run(lock)
+        run = self._timeout.run(lock)
         if self._target.is_host:
             lock.hold(run, self._run_on_host, run, context)
         else:

@@ -1,6 +1,6 @@
-"""Random draws that follow `onnxruntime.set_seed`.
+"""Random draws that follow the option `seed`, or else `onnxruntime.set_seed`.
 
-No API gives that seed, so it is read through what small models draw on the CPU provider.
+No API gives onnxruntime's seed, so it is read through what small models draw on the CPU provider.
 """
 
 from __future__ import annotations
@@ -12,9 +12,8 @@ from typing import Any
 import onnx.parser
 
 from cudaep._devices.forking import cached_property
-from cudaep._graph import Graph, Node
-from cudaep._graph.schemas import find_schema
-from cudaep._primitives.randomness import Draws
+from cudaep._graph import Graph
+from cudaep._primitives.randomness import Draws, Seeds, is_random
 from cudaep.ort._support import open_on_cpu
 
 _HEADER = '<ir_version: 10, opset_import: ["": 21]>'
@@ -35,50 +34,53 @@ _SEEDED_AT_EACH_RUN = """probe () => (float[64] a, float[64] b, float[64] c)
 }"""
 
 
-class Seeds:
-    """The source of one onnxruntime session's draws. It is asked while the session opens."""
+class Seeding:
+    """The source of one onnxruntime session's seeds, which is asked while the session opens.
 
-    def __init__(self) -> None:
-        self._named: Counter[tuple[str, ...]] = Counter()
+    `seed` is the provider's option, which takes the place of onnxruntime's seed.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed, self._named = seed, Counter[tuple[str, ...]]()
 
     @cached_property
     def _entropy(self) -> str:
         return _sample(_open(_SEEDED_AT_OPENING))
 
-    def draws(self, graph: Graph, outputs: Iterable[str]) -> Draws:
-        """The draws of a region or a kernel. The names of its `outputs` set it apart from the session's others."""
-        unseeded = list(filter(_draws_without_a_seed, graph.walk()))
-        if not unseeded:
-            return Draws()
+    def seeds(self, graph: Graph, outputs: Iterable[str]) -> Seeds:
+        """The seeds of a region or a kernel. The names of its `outputs` set it apart from the session's others."""
         self._named[names := tuple(outputs)] += 1  # Two bodies may use the same names.
-        entropy = repr((self._entropy, names, self._named[names]))
-        dropouts = {node.path for node in unseeded if node.op_type == "Dropout"}
-        return _DrawsWithDropout(entropy, 0, dropouts, _open(_SEEDED_AT_EACH_RUN)) if dropouts else Draws(entropy)
+        place = repr((names, self._named[names]))
+        unseeded = [node for node in graph.walk() if is_random(node) and "seed" not in node.attributes]
+        if self._seed is not None or not unseeded:
+            return Seeds(graph, self._seed, place)
+        if dropouts := {node.path for node in unseeded if node.op_type == "Dropout"}:
+            return _SeedsWithDropout(graph, self._entropy + place, dropouts)
+        return Seeds(graph, None, self._entropy + place)
+
+
+class _SeedsWithDropout(Seeds):
+    """Seeds under which Dropout follows the process's generator, which `set_seed` restarts, as onnxruntime's does."""
+
+    def __init__(self, graph: Graph, entropy: str, dropouts: Collection[str]) -> None:
+        super().__init__(graph, None, entropy)
+        self._dropouts, self._probe = dropouts, _open(_SEEDED_AT_EACH_RUN)
+
+    def draws(self, run: int) -> Draws:
+        return _DrawsWithDropout(super().draws(run).seed, self._dropouts, self._probe)
 
 
 class _DrawsWithDropout(Draws):
-    """Draws in which Dropout follows the process's generator, which `set_seed` restarts, as onnxruntime's does."""
-
-    def __init__(self, entropy: str, run: int, dropouts: Collection[str], probe: Any) -> None:
-        super().__init__(entropy, run)
+    def __init__(self, seed: int, dropouts: Collection[str], probe: Any) -> None:
+        super().__init__(seed)
         self._dropouts, self._probe = dropouts, probe
-
-    def later(self, runs: int) -> Draws:
-        return _DrawsWithDropout(self._entropy, self._run + runs, self._dropouts, self._probe)
 
     @cached_property
     def _shared(self) -> str:
         return _sample(self._probe)
 
-    def _origin(self, path: str, seed: float | None) -> object:
-        return (self._shared, path) if path in self._dropouts else super()._origin(path, seed)
-
-
-def _draws_without_a_seed(node: Node) -> bool:
-    schema = find_schema(node.op_type, node.domain, node.opset)
-    if schema is None or "seed" not in schema.attribute_types or "seed" in node.attributes:
-        return False
-    return node.op_type != "Dropout" or any(node.inputs[2:])
+    def _origin(self, path: str, attribute: float | None) -> tuple[object, object]:
+        return (self._shared, path) if path in self._dropouts else super()._origin(path, attribute)
 
 
 def _open(graph: str) -> Any:

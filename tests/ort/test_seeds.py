@@ -76,3 +76,15 @@ for _ in range(2):
 """
     (unseeded, seeded), (other_unseeded, other_seeded) = (python("-c", code).stdout.split() for _ in range(2))
     assert (unseeded == other_unseeded, seeded == other_seeded) == (False, True)
+
+
+@pytest.mark.parametrize("node", ["RandomNormalLike(x)", "RandomUniformLike<seed = 3.0>(x)", "Dropout(x, half, yes)"])
+def test_the_option_takes_the_place_of_onnxruntime_s_seed(loop, node):
+    def runs(seed):
+        onnxruntime.set_seed(int(np.random.default_rng().integers(2**31)))
+        # Left to itself, the provider would not claim so short a loop.
+        session = plugin(drawing(node), "cpu", loop, alone=False, claim="faster", seed=seed)
+        return [session.run(None, FEEDS)[0].tobytes() for _ in range(2)]
+
+    assert runs(0) == runs(0)
+    assert len({*runs(0), *runs(1)}) == 4

@@ -56,7 +56,7 @@ def test_the_memory_limit_reaches_the_region(device):
         ({"devise": "cpu"}, "no option 'devise'; its options are 'device', 'loop'"),
         ({"loop": "fast"}, "'loop' to be one of 'fused', 'kernel', found 'fast'"),
         ({"claim": "most"}, "'claim' to be one of 'faster', 'all', found 'most'"),
-        ({"memory_limit": "1GB"}, "whole number of bytes, found '1GB'"),
+        ({"memory_limit": "1GB"}, "whole number, 1 or more, found '1GB'"),
         ({"device": "tpu"}, "unknown device 'tpu'"),
         ({"device": "cuda:99"}, "'cuda:99' cannot be used"),
     ],

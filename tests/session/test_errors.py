@@ -1,5 +1,6 @@
 """A mistake raises cudaep.Error, which says where it is, what was expected and what was found."""
 
+import pickle
 import traceback
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import cudaep
 from cudaep._devices.meter import OutOfMemoryError
 from cudaep._errors import DeviceError
-from tests.session.support import assert_fails, assert_same, f32, lookup, parse, ramp, run
+from tests.session.support import accumulator, assert_fails, assert_same, f32, lookup, parse, ramp, rank_changer, run
 
 GOOD = {"n": 5, "table": ramp(4, 2), "at": np.array([0, 1, 2, 3, 0])}
 TOTAL = [f32(17, 22)]
@@ -77,6 +78,43 @@ def test_a_bad_model_is_named(tmp_path, tier, case):
     path = tmp_path / "broken.onnx"
     path.write_bytes(content)
     assert_fails(lambda: cudaep.InferenceSession(path, tier=tier), str(path), *words)
+
+
+def fields(call):
+    """An error's class and fields, which must survive pickling."""
+    with pytest.raises(cudaep.Error) as caught:
+        call()
+    copy = pickle.loads(pickle.dumps(error := caught.value))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+    return type(error), error.node, error.loop, error.trip
+
+
+def test_an_error_of_a_run_has_a_class_and_a_place(load):
+    session, bad = load(lookup()), GOOD | {"at": [0, 1, 7, 3, 0]}
+    failed = cudaep.RunError, "walk/body/fetch", "walk", 2
+    assert fields(lambda: session.run(None, bad)) == failed
+    assert fields(lambda: session.map(None, bad | {"n": [1, 5]}, "n")) == failed
+    assert fields(lambda: list(session.steps(bad))) == failed
+    assert fields(lambda: session.run(None, GOOD, max_trips=3)) == (cudaep.StoppedError, None, "walk", 3)
+    assert fields(lambda: session.run(None, {})) == (cudaep.FeedError, None, None, None)
+
+
+def test_so_has_one_of_a_model_or_a_device():
+    def opening(case):
+        return fields(lambda: cudaep.InferenceSession(BAD_FILES[case][0]))
+
+    assert opening("empty") == (cudaep.ModelError, None, None, None)
+    assert opening("undefined name") == (cudaep.ModelError, "walk/body/fetch", "walk", None)
+    assert opening("unknown operator")[:2] == (cudaep.UnsupportedError, "walk/body/fetch")
+    assert fields(lambda: cudaep.InferenceSession(lookup(), "gpu")) == (cudaep.DeviceError, None, None, None)
+    session = cudaep.InferenceSession(rank_changer(), "cpu", "compiled")
+    assert fields(lambda: run(session, n=9, x=[0, 0])) == (cudaep.UnsupportedError, "deepen", "deepen", None)
+
+
+def test_outgrowing_the_memory_is_a_run_error_in_either_tier(tier):
+    session = cudaep.InferenceSession(accumulator(), "cpu", tier, memory_limit=2**20)
+    kind, _, loop, _ = fields(lambda: run(session, n=10**6, x=[0, 0, 0]))
+    assert (kind, loop) == (cudaep.RunError, "add_up")
 
 
 CODES, SPELLED = "é\x1b[2J\r\n\x9b\u202e", r"é\x1b[2J\r\n\x9b\u202e"

@@ -14,7 +14,6 @@ from cudaep._compiler.program import Check, Delivery, Known, Program, SequenceSp
 from cudaep._devices import Array, Device
 from cudaep._devices.cpu.device import CpuDevice
 from cudaep._dtypes import INT64, DType
-from cudaep._errors import RunError
 from cudaep._execution.compiled import packing
 from cudaep._execution.run import Run
 from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Trips, Work
@@ -41,7 +40,7 @@ def failure(check: Check, numbers: Sequence[int], around: Trips) -> Exception:
     details = numbers[len(check.loops) :]
     problem = "".join(piece if isinstance(piece, str) else str(details[piece]) for piece in check.problem)
     trips = around + tuple(zip(check.loops, numbers, strict=False))
-    return RunError(Location(check.path, check.op_type, trips).explain(problem))
+    return Location(check.path, check.op_type, trips).error(problem)
 
 
 class Executable(ABC):

@@ -120,7 +120,7 @@ class EagerBackend(Backend):
             ticket, value = self._status.tolist()
             self._status[0] = 0
             place, message, low, high = pending[ticket - 1]
-            raise RunError(place.explain(message.format(value, low, high)))
+            raise place.error(message.format(value, low, high))
 
     def _run(self, rule: Callable[..., Array], inputs: Sequence[EagerTensor], dtype: DType, shape: Any) -> EagerTensor:
         """The result of `rule(xp, *arrays)`, computed on the host if it is small and derived."""

@@ -47,7 +47,8 @@ class Fallback:
             first = {name: node.path for node, name in reversed(missing)}
             listed = ", ".join(f"{name} (node '{path}')" for name, path in sorted(first.items()))
             advice = obstacle or "onnxruntime lacks them too"
-            raise UnsupportedError(f"{model.source}: these operators are not supported: {listed}; {advice}")
+            message = f"{model.source}: these operators are not supported: {listed}; {advice}"
+            raise UnsupportedError(message, node=missing[0][0].path)
         self._announce({title(node) for node, _ in lacking})
 
     def _obstacle(self) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 from cudaep import _ops
 from cudaep._devices import Device, OutOfMemoryError
 from cudaep._dtypes import BOOL
-from cudaep._errors import OperandError, RunError, UnsupportedError
+from cudaep._errors import OperandError, UnsupportedError
 from cudaep._execution.eager.backend import EagerBackend
 from cudaep._execution.eager.boundary import Boundary, Constants
 from cudaep._execution.eager.fallback import Fallback
@@ -123,13 +123,11 @@ class Interpreter:
                 # An earlier failure on the device may be the cause of this one.
                 backend.settle()
                 problem = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
-                raise RunError(
-                    (backend.place if backend.place.path == node.path else place).explain(problem)
-                ) from error.__cause__
+                raise (backend.place if backend.place.path == node.path else place).error(problem) from error.__cause__
             except UnsupportedError as error:
                 if operator is None:
                     raise
-                raise UnsupportedError(place.explain(str(error))) from None
+                raise place.error(str(error), UnsupportedError) from None
             for value, result in zip(node.outputs, results, strict=False):
                 if value is not None:
                     values[value] = result
@@ -148,7 +146,7 @@ class Interpreter:
             try:
                 return self._model.fallback.run(self.backend, node, values, lack)
             except UnsupportedError as error:
-                raise UnsupportedError(self.backend.place.explain(str(error))) from None
+                raise self.backend.place.error(str(error), UnsupportedError) from None
         values.update(self._model.constants.of_function(body))
         values.update(zip(body.inputs, operands, strict=True))
         yield from self.nodes(body, values, around)
