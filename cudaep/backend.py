@@ -1,8 +1,8 @@
 """ONNX's backend interface. Pass this module wherever an `onnx.backend.base.Backend` is wanted.
 
 A device is "CPU", "CUDA" or "CUDA:N", as ONNX spells them, or any that `InferenceSession` takes. Outputs are NumPy
-arrays on every device. The options `tier`, `launch` and `fallback` go to the session; as the interface asks, options
-meant for others, such as a test's tolerances, are ignored.
+arrays on every device. The options `tier`, `launch`, `fallback`, `memory_limit` and `seed` go to the session. As the
+interface asks, options meant for others, such as a test's tolerances, are ignored.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from cudaep._devices import asnumpy, open_device
 from cudaep._errors import DeviceError, FeedError
 from cudaep._graph import ModelLike
 from cudaep._session import InferenceSession
+from cudaep._session.arguments import whole_number
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
-_SESSION_OPTIONS = ("tier", "launch", "fallback")
+_SESSION_OPTIONS = ("tier", "launch", "fallback", "memory_limit", "seed")
 
 
 class _Prepared(BackendRep):
@@ -58,12 +59,18 @@ def run_node(
 
     A sequence is a list of arrays. `outputs_info` is not needed.
     """
-    feeds = _named(inputs, [name for name in node.input if name])
+    if not isinstance(node, onnx.NodeProto):
+        raise FeedError(f"expected node to be an onnx.NodeProto, found {type(node).__name__}")
+    names = [name for name in node.input if name]
+    feeds = _named(inputs, names)
+    if feeds.keys() != set(names):
+        raise FeedError(f"expected a value for each of the inputs {names}, found {list(feeds)}")
     declared = [onnx.ValueInfoProto(name=name, type=_type_of(name, feed)) for name, feed in feeds.items()]
     graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=x) for x in node.output if x])
     opsets = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
     domain = "" if node.domain == "ai.onnx" else node.domain
-    opsets[domain] = options.get("opset_version", opsets.get(domain, 1))
+    version = options.get("opset_version")
+    opsets[domain] = opsets.get(domain, 1) if version is None else whole_number("opset_version", version, 1)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()])
     return run_model(model, feeds, device, **options)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import POINTER, byref, c_int32, c_uint32, c_void_p
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cudaep.interop import _fields
 from cudaep.interop._fields import FieldError
@@ -43,6 +43,17 @@ class GraphicsInteropConfig:
     command_queue: int | None = field(default=None, kw_only=True)
     additional_options: Mapping[str, str] = field(default_factory=dict, hash=False, kw_only=True)
     version: int = field(default=_fields.API_VERSION, kw_only=True)
+
+    if TYPE_CHECKING:  # The fields are given in more forms than they are kept in.
+
+        def __init__(
+            self,
+            graphics_api: str | int,
+            *,
+            command_queue: object = None,
+            additional_options: Mapping[str, str] | Iterable[tuple[str, str]] | None = ...,
+            version: int = ...,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         vars(self).update(

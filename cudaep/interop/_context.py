@@ -10,7 +10,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 from cudaep._devices import CudaDevice, Device, open_device
 from cudaep._devices.forking import cached_property
@@ -18,10 +18,24 @@ from cudaep._session import InferenceSession, lock_of
 from cudaep.interop import _driver
 from cudaep.interop._config import GraphicsInteropConfig, identity, luid_of_queue
 from cudaep.interop._driver import Driver, HandleKind, HostDriver, kind_named, platform_refusal
-from cudaep.interop._fields import FieldError
+from cudaep.interop._fields import FieldError, Refused
 
-DeviceLike: TypeAlias = Any
-"""A device's name, a cudaep.InferenceSession, an onnxruntime.OrtEpDevice of the plugin, or a `Device`."""
+
+class OrtEpDevice(Protocol):
+    """onnxruntime's class of this name, for type checkers. onnxruntime itself has no annotations."""
+
+    @property
+    def ep_name(self) -> str: ...
+
+
+class OrtSyncStream(Protocol):
+    """onnxruntime's class of this name, for type checkers."""
+
+    def get_handle(self) -> int: ...
+
+
+DeviceLike: TypeAlias = str | InferenceSession | OrtEpDevice | Device
+"""A device's name, a session on it, an EP device of the plugin, or the device itself."""
 
 _lock = threading.RLock()
 _contexts: dict[str | int, Context] = {}
@@ -72,17 +86,14 @@ class Context:
                 raise FieldError("device", f"interop on {self.name} is in use; first close {listed}")
             self.config = None
 
-    def refusal(self, kind: HandleKind) -> str | None:
-        """Why a handle of this kind cannot be imported now, if it cannot."""
-        config = self.config
-        if config and kind.api not in (None, config.graphics_api):
-            return f"its interop was initialised for {config.graphics_api!r}"
-        return platform_refusal(kind) or self.driver.refusal(kind)
-
     def importable(self, kinds: Mapping[str, HandleKind], name: object) -> HandleKind:
-        kind = kind_named(kinds, name)
-        if reason := self.refusal(kind):
-            raise FieldError("handle_type", f"{self.name} cannot import {kind.name!r}: {reason}")
+        """The kind of handle that has this name, or an error that says why it cannot be imported now."""
+        kind, config = kind_named(kinds, name), self.config
+        problem = f"{self.name} cannot import {kind.name!r}"
+        if config and kind.api not in (None, config.graphics_api):
+            raise FieldError("handle_type", f"{problem}: its interop was initialised for {config.graphics_api!r}")
+        if reason := platform_refusal(kind) or self.driver.refusal(kind):
+            raise Refused("handle_type", f"{problem}: {reason}")
         return kind
 
 

@@ -16,7 +16,8 @@ from cudaep._devices.cuda.cupy_pool import GuardedMemory
 from cudaep._devices.cuda.driver import LIBRARY
 from cudaep._dtypes import DType, HostArray
 from cudaep._errors import DeviceError
-from cudaep.interop._driver import Driver, HandleKind, Mapped, Refused, Timeline
+from cudaep.interop._driver import Driver, HandleKind, Mapped, Timeline
+from cudaep.interop._fields import Refused
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:

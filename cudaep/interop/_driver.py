@@ -18,7 +18,7 @@ import numpy as np
 from cudaep._devices import Array, Device
 from cudaep._dtypes import UINT8, DType, HostArray
 from cudaep.interop import _fields
-from cudaep.interop._fields import FieldError
+from cudaep.interop._fields import FieldError, Refused
 
 ON_WINDOWS = sys.platform == "win32"
 
@@ -109,7 +109,7 @@ class Driver(ABC):
 
     def import_timeline(self, kind: HandleKind, handle: int) -> Timeline:
         """Import an exported semaphore, which only a GPU can."""
-        raise FieldError("handle_type", f"{self.name} cannot import {kind.name!r}")
+        raise Refused("handle_type", f"{self.name} cannot import {kind.name!r}")
 
 
 @contextlib.contextmanager
@@ -131,10 +131,6 @@ def lent(kind: HandleKind, handle: Any) -> Iterator[int]:
     except Refused:
         os.close(duplicate)
         raise
-
-
-class Refused(FieldError):
-    """The error of a driver that has not taken the handle that it was given."""
 
 
 class HostDriver(Driver):

@@ -7,7 +7,7 @@ import operator
 import sys
 from typing import Any
 
-from cudaep._errors import Error
+from cudaep._errors import DeviceError, FeedError
 
 API_VERSION = 32
 """The newest ORT_API_VERSION that is known to keep the interop structures as they were."""
@@ -15,7 +15,7 @@ API_VERSION = 32
 LARGEST = 2**64 - 1
 
 
-class FieldError(Error):
+class FieldError(FeedError):
     """A configuration, a handle or a range is invalid."""
 
     def __init__(self, field: str, problem: str) -> None:
@@ -23,6 +23,10 @@ class FieldError(Error):
 
     def __str__(self) -> str:
         return ": ".join(self.args)
+
+
+class Refused(FieldError, DeviceError):
+    """A device's driver has not taken a handle. Either of the two may be at fault."""
 
 
 def integer(field: str, value: Any, low: int = 0, high: int = LARGEST) -> int:

@@ -7,17 +7,26 @@ import dataclasses
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from cudaep._devices import Array, Counters, CudaDevice, Device
 from cudaep._dtypes import SUPPORTED, DType, describe
 from cudaep._session import InferenceSession, lock_of
 from cudaep.interop import _fields
 from cudaep.interop._config import GraphicsInteropConfig
-from cudaep.interop._context import DeviceLike, Resource, as_ep_device, as_sync_stream, context_of
+from cudaep.interop._context import (
+    DeviceLike,
+    OrtEpDevice,
+    OrtSyncStream,
+    Resource,
+    as_ep_device,
+    as_sync_stream,
+    context_of,
+)
 from cudaep.interop._driver import MEMORY, SEMAPHORES, Mapped, Timeline, host_bytes, lent
 from cudaep.interop._fields import FieldError
 from cudaep.interop._vulkan import HostTimeline
@@ -44,7 +53,14 @@ class ExternalMemory(Resource):
     __module__ = "cudaep.interop"
 
     def __init__(
-        self, device: DeviceLike, handle_type: str, handle: Any, size: int, *, offset: int = 0, dedicated: bool = False
+        self,
+        device: DeviceLike,
+        handle_type: str,
+        handle: object,
+        size: int,
+        *,
+        offset: int = 0,
+        dedicated: bool = False,
     ) -> None:
         context = context_of(device)
         kind = context.importable(MEMORY, handle_type)
@@ -65,7 +81,7 @@ class ExternalMemory(Resource):
                 self._mapped, self._origin = context.driver.map_exported(kind, ours, self._size, dedicated), 0
         super().__init__(context)
 
-    def array(self, shape: Any, dtype: Any, offset: int = 0) -> Array:
+    def array(self, shape: int | Sequence[int], dtype: DTypeLike, offset: int = 0) -> Array:
         """A C-contiguous device array, `offset` bytes into the region, to be a feed or a bound output. No copy is made.
 
         It keeps the memory mapped for as long as it lives, even after `close`.
@@ -127,7 +143,7 @@ class ExternalSemaphore(Resource):
 
     __module__ = "cudaep.interop"
 
-    def __init__(self, device: DeviceLike, handle_type: str, handle: Any) -> None:
+    def __init__(self, device: DeviceLike, handle_type: str, handle: object) -> None:
         context = context_of(device)
         self._kind = context.importable(SEMAPHORES, handle_type)
         self._timeline: Timeline
@@ -156,7 +172,7 @@ class SyncStream(Resource):
 
     __module__ = "cudaep.interop"
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: InferenceSession | OrtEpDevice | OrtSyncStream | Device) -> None:
         self._device: Device
         self._lock: contextlib.AbstractContextManager[object]
         original = as_sync_stream(session)

@@ -13,9 +13,10 @@ from cudaep._devices import Array
 from cudaep._devices.sim.array import SimArray, contents_of
 from cudaep._devices.sim.memory import Allocation
 from cudaep._dtypes import DType, HostArray
+from cudaep._errors import FeedError
 from cudaep.interop import _vulkan
 from cudaep.interop._driver import HostDriver, Mapped
-from cudaep.interop._fields import FieldError
+from cudaep.interop._fields import Refused
 
 _imported: weakref.WeakSet[Allocation] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -43,7 +44,7 @@ class SimDriver(HostDriver):
             if _is_imported(memory):
                 gc.collect()
                 if _is_imported(memory):  # As cuMemHostRegister.
-                    raise FieldError("handle", "the range is imported already; close that import, and drop its arrays")
+                    raise Refused("handle", "the range is imported already; close that import, and drop its arrays")
             allocation, on_host = Allocation(memory), super().map_host(memory)
             _imported.add(allocation)
 
@@ -73,10 +74,9 @@ class MissingWaitCheck:
             return
         low, high = np.lib.array_utils.byte_bounds(contents_of(array))
         if any(owner() is array._allocation and low < end and start < high for owner, start, end in self._given):
-            raise FieldError(
-                "sim",
-                "a semaphore wait is missing: the stream has signalled since it last used this memory, "
-                "and has not waited for a later value, so the renderer may still be using it",
+            raise FeedError(
+                "sim: a semaphore wait is missing: the stream has signalled since it last used this memory, "
+                "and has not waited for a later value, so the renderer may still be using it"
             )
         self._used.add((weakref.ref(array._allocation), low, high))
 

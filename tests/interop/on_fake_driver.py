@@ -146,36 +146,36 @@ def test_a_fence_may_fall_but_a_timeline_must_rise(cuda, handle_for):
 
 def test_a_refused_handle_is_named_and_stays_the_callers(cuda, descriptor):
     FAILING.value = b"cuImportExternalMemory"
-    with refused("handle", "cuda:1", "CUDA_ERROR_INVALID_VALUE", "`size`"):
+    with refused("handle", "cuda:1", "CUDA_ERROR_INVALID_VALUE", "`size`", kind=cudaep.DeviceError):
         ExternalMemory(cuda, "vulkan_fd", descriptor, 64)
     FAILING.value = b"cuImportExternalSemaphore"
-    with refused("handle", "binary"):
+    with refused("handle", "binary", kind=cudaep.DeviceError):
         ExternalSemaphore(cuda, "vulkan_timeline_fd", descriptor)
     FAILING.value = b"cuMemHostRegister_v2"
-    with refused("handle", "imported already"):
+    with refused("handle", "imported already", kind=cudaep.DeviceError):
         ExternalMemory(cuda, "host_pointer", pages(), 64)
     assert len(calls()) == 3
 
 
 def test_an_import_that_cannot_be_mapped_is_undone(cuda, descriptor):
     FAILING.value = b"cuExternalMemoryGetMappedBuffer"
-    with pytest.raises(cudaep.Error, match="cuExternalMemoryGetMappedBuffer failed"):
+    with pytest.raises(cudaep.DeviceError, match="cuExternalMemoryGetMappedBuffer failed"):
         ExternalMemory(cuda, "vulkan_fd", descriptor, 64)
     assert calls()[2:] == ["cuCtxSynchronize", "cuDestroyExternalMemory 0xe0"]
     FAILING.value = b"cuMemHostGetDevicePointer_v2"
-    with pytest.raises(cudaep.Error, match="cuMemHostGetDevicePointer failed"):
+    with pytest.raises(cudaep.DeviceError, match="cuMemHostGetDevicePointer failed"):
         ExternalMemory(cuda, "host_pointer", host := pages(), 64)
     assert calls()[-1] == f"cuMemHostUnregister {host.ctypes.data:#x}"
 
 
 def test_bad_handles_do_not_reach_the_driver(cuda, descriptor, monkeypatch):
     HAS_TIMELINES.value = 0
-    with refused("handle_type", "imports no timeline"):
+    with refused("handle_type", "imports no timeline", kind=cudaep.DeviceError):
         ExternalSemaphore(cuda, "vulkan_timeline_fd", descriptor)
-    with refused("handle_type", "only Windows"):
+    with refused("handle_type", "only Windows", kind=cudaep.DeviceError):
         ExternalMemory(cuda, "d3d12_heap", NT_HANDLE, 64)
     monkeypatch.setattr(_driver, "ON_WINDOWS", True)
-    with refused("handle_type", "Windows has no"):
+    with refused("handle_type", "Windows has no", kind=cudaep.DeviceError):
         ExternalMemory(cuda, "vulkan_fd", descriptor, 64)
     for handle in (None, 0, -1, ctypes.c_void_p(-1), "0x2c4"):
         with refused("handle"):

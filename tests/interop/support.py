@@ -82,9 +82,9 @@ def open_descriptors():
 
 
 @contextlib.contextmanager
-def refused(field, *words):
+def refused(field, *words, kind=cudaep.FeedError):
     """The error must begin with the field's name, and hold the words."""
-    with pytest.raises(cudaep.Error) as caught:
+    with pytest.raises(kind) as caught:
         yield
     message = str(caught.value)
     assert message.startswith(f"{field}: "), message

@@ -154,7 +154,10 @@ def test_arrays_outlive_close_and_keep_the_buffer(device):
 
 def test_sim_refuses_a_second_import_of_host_memory_as_cuda_does():
     host = pages()
-    with ExternalMemory("sim", "host_pointer", host, 64), refused("handle", "imported already"):
+    with (
+        ExternalMemory("sim", "host_pointer", host, 64),
+        refused("handle", "imported already", kind=cudaep.DeviceError),
+    ):
         ExternalMemory("sim", "host_pointer", host[32:], 64)
     ExternalMemory("sim", "host_pointer", host[32:], 64)
 

@@ -42,13 +42,33 @@ def test_inputs_by_order_by_name_or_alone_and_outputs_on_the_host(device):
         outputs = prepared.run(inputs)
         assert [type(y) for y in outputs] == [np.ndarray] * 2
         np.testing.assert_array_equal([outputs[0], outputs["out1"]], x.reshape(2, 2))
-    with pytest.raises(cudaep.Error, match=r"each of the inputs \['in0'\], found 2"):
+    with pytest.raises(cudaep.FeedError, match=r"each of the inputs \['in0'\], found 2"):
         prepared.run([x, x])
 
 
 def test_run_model_passes_the_session_s_options_on():
-    with pytest.raises(cudaep.Error, match="fallback=False"):
+    with pytest.raises(cudaep.UnsupportedError, match="fallback=False"):
         backend.run_model(Case("Trilu", 1, f32([[1]]), domain="com.microsoft").model, [f32([[1]])], fallback=False)
+
+
+def test_a_seed_repeats_the_draws():
+    node = helper.make_node("RandomUniform", [], ["y"], shape=[4])
+    first, again, other = (backend.run_node(node, [], seed=seed).y.tolist() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        ({"node": "Neg"}, "onnx.NodeProto, found str"),
+        ({"inputs": {"z": f32(1)}}, r"inputs \['x'\], found \['z'\]"),
+        ({"inputs": {"x": f32(1), 0: f32(1)}}, r"found \['x', 0\]"),
+        ({"opset_version": "13"}, "opset_version to be a whole number"),
+    ],
+)
+def test_run_node_names_a_bad_argument(changed, words):
+    with pytest.raises(cudaep.FeedError, match=words):
+        backend.run_node(**{"node": helper.make_node("Neg", ["x"], ["y"]), "inputs": [f32(1)], **changed})
 
 
 def test_run_node_follows_the_opset():
