@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from pytest_benchmark.fixture import BenchmarkFixture
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -15,11 +16,11 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 @pytest.fixture
-def cudaep_benchmark(benchmark: Any) -> Callable[..., list[Any]]:
-    """`cudaep_benchmark(session, feeds, **run_options)` warms a session up, times its runs and returns the outputs.
+def cudaep_benchmark(benchmark: BenchmarkFixture) -> BenchmarkFixture:
+    """pytest-benchmark's fixture for `(session, feeds, **run_options)` or `(function, *args, **kwargs)`.
 
-    The time includes waiting for the device. `extra_info` gets the device and the counts of `session.last_run`.
+    It warms the target up, and the time includes waiting for the GPU. `extra_info` gets the device and the counts.
     """
-    from cudaep._cli.benchmark import measure
+    from cudaep._cli.fixture import CudaepBenchmark
 
-    return functools.partial(measure, benchmark)
+    return CudaepBenchmark(benchmark)

@@ -8,12 +8,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from cudaep._cli import bench, demo, doctor, explain, run
+from cudaep._cli import bench, demo, doctor, explain, profile, run
 from cudaep._errors import Error
 from cudaep._graph import printable
 from cudaep._version import __version__
 
-_COMMANDS = {"run": run, "explain": explain, "bench": bench, "demo": demo, "doctor": doctor}
+_COMMANDS = {"run": run, "explain": explain, "profile": profile, "bench": bench, "demo": demo, "doctor": doctor}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 """What a shell reports for SIGINT and SIGPIPE."""
 

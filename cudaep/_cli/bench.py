@@ -6,29 +6,25 @@ import argparse
 import importlib
 import math
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
 
-import numpy as np
-import onnx
-
-from cudaep._cli import benchmark, common, tensor_files
-from cudaep._dtypes import FLOATS, describe
-from cudaep._errors import Error
-from cudaep._graph.loader import BINARY, format_of
-
-_FATAL_ONLY = 4
+from cudaep._cli import benchmark, common, made_up
+from cudaep._cli.agreement import Tolerance
+from cudaep._cli.comparison import Comparison
+from cudaep._cli.peers import peers
+from cudaep._errors import Error, printable
+from cudaep._session.feeds import quoted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    common.add_limits(parser)
+    common.add_run_options(parser)
     for flag, default, what in (
         ("--rtol", 1e-3, "the relative tolerance for floats"),
         ("--atol", 1e-4, "the absolute tolerance for floats"),
         ("--seconds", 1.0, "how long to time each session"),
     ):
         parser.add_argument(flag, type=_amount, default=default, help=f"{what} (default: {default})")
+    parser.add_argument("--no-check", action="store_true", help="time the model without comparing its outputs")
 
 
 def _amount(word: str) -> float:
@@ -46,21 +42,30 @@ def run(arguments: argparse.Namespace) -> None:
     except ImportError as error:
         raise Error(f'bench needs onnxruntime ({error}); run pip install ".[ort]" in a clone of cudaep') from None
     opened = common.open_model(arguments)
-    session, feeds = opened.session, opened.inputs.feeds
     start = time.perf_counter()
+    opened = made_up.run_once(opened)
+    session, feeds = opened.session, opened.feeds
     outputs = benchmark.warm_up(session, opened.run)
-    first = time.perf_counter() - start
+    first, counts = time.perf_counter() - start, common.counts(session)
 
+    tolerance = Tolerance(arguments.rtol, arguments.atol)
+    comparison = Comparison(opened, outputs, tolerance)
     seconds: dict[str, float] = {}
     # One at a time, and before cudaep's turn is timed all are gone: an idle one's threads spin.
-    for name, peer, expected in _peers(onnxruntime, opened):
-        check(outputs, expected, arguments.rtol, arguments.atol)
-        if session.device != "sim":
-            seconds[name] = benchmark.median_seconds(peer, feeds, arguments.seconds)
-        del peer
-    print(f"The outputs agree with onnxruntime {onnxruntime.__version__} ", end="")
-    print(f"(rtol={arguments.rtol:g}, atol={arguments.atol:g}).")
-    print(f"On {common.device_name(session)}: {common.counts(session)}")
+    for peer in peers(onnxruntime, opened.model, session.device):
+        if peer.is_as_named(theirs := peer.open()):
+            if arguments.no_check:
+                peer.run(theirs, feeds)
+            else:
+                comparison.check(peer, theirs)
+            if session.device != "sim":
+                seconds[peer.name] = benchmark.median_seconds(theirs, feeds, arguments.seconds)
+        del theirs
+    if arguments.no_check:
+        print("The outputs were not compared with onnxruntime's, because of --no-check.")
+    else:
+        _print_comparison(list(outputs), comparison.reasons, f"onnxruntime {onnxruntime.__version__}", tolerance)
+    print(f"On {common.device_name(session)}: {counts}")
     if session.device == "sim":
         print(benchmark.NOT_TIMED)
         return
@@ -71,47 +76,12 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Warming it up, which compiles whatever is not in the cache, took {first * 1e3:.0f} ms.")
 
 
-def _peers(onnxruntime: Any, opened: common.OpenedModel) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """Each onnxruntime session to compare with, and its outputs.
-
-    Small loops are often fastest on one thread of the CPU, so that is always among them.
-    """
-    cpu, cuda = "CPUExecutionProvider", "CUDAExecutionProvider"
-    setups: list[tuple[str, int, list[Any]]] = [("CPU, 1 thread", 1, [cpu]), ("CPU, default threads", 0, [cpu])]
-    kind, _, index = opened.session.device.partition(":")
-    if kind == "cuda" and cuda in onnxruntime.get_available_providers():
-        setups.append(("CUDA", 0, [(cuda, {"device_id": index or "0", "use_tf32": "0"}), cpu]))
-    # onnxruntime reads no text format.
-    model = str(opened.model) if format_of(opened.model) == BINARY else onnx.load(opened.model).SerializeToString()
-    for name, threads, providers in setups:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
-        try:
-            peer = onnxruntime.InferenceSession(model, options, providers)
-            outputs = peer.run(None, opened.inputs.feeds)
-        except Exception as error:  # Its exceptions have no common base.
-            raise Error(f"cudaep runs the model, but onnxruntime ({name}) does not: {error}") from None
-        # Without its CUDA libraries, it moves to the CPU by itself.
-        if name != "CUDA" or cuda in peer.get_providers():
-            yield f"onnxruntime ({name})", peer, dict(zip([x.name for x in peer.get_outputs()], outputs, strict=True))
-        del peer
-
-
-def check(outputs: Mapping[str, Any], expected: Mapping[str, Any], rtol: float, atol: float) -> None:
-    """Raise unless the outputs agree with onnxruntime's."""
-    ours, theirs = dict(tensor_files.flattened(outputs)), dict(tensor_files.flattened(expected))
-    for name in {**ours, **theirs}:
-        found, wanted = ours.get(name), theirs.get(name)
-        differs = f"nothing is timed, because the output '{name}' differs from onnxruntime's"
-        if found is None or wanted is None or (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-            one, other = ("absent" if x is None else describe(x.dtype, x.shape) for x in (found, wanted))
-            raise Error(f"{differs}: it is {one} in cudaep and {other} there")
-        is_float = found.dtype in FLOATS
-        wrong = ~(np.isclose(found, wanted, rtol, atol, equal_nan=True) if is_float else np.asarray(found == wanted))
-        if wrong.any():
-            raise Error(
-                f"{differs} in {wrong.sum()} of {wrong.size} elements; at {np.argwhere(wrong)[0].tolist()} it is "
-                f"{found[wrong][0]!s} in cudaep and {wanted[wrong][0]!s} there"
-                + "; if that is only rounding, raise --rtol or --atol"
-                * is_float
-            )
+def _print_comparison(names: list[str], reasons: dict[str, str], peer: str, tolerance: Tolerance) -> None:
+    within = f"{peer} (rtol={tolerance.rtol:g}, atol={tolerance.atol:g})"
+    if not reasons:
+        print(f"The outputs agree with {within}.")
+    elif same := [name for name in names if name not in reasons]:
+        print(printable(f"These outputs agree with {within}: {quoted(same)}."))
+    for reason in dict.fromkeys(reasons.values()):
+        listed = quoted([name for name in reasons if reasons[name] == reason])
+        print(printable(f"The values of {listed} were not compared one by one, because {reason}."))

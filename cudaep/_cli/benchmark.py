@@ -1,18 +1,13 @@
-"""Timing sessions: side by side for the commands, and with pytest-benchmark.
-
-The fixture itself is in `_cudaep_pytest`, which pytest imports.
-"""
+"""Warming sessions up and timing them, for the commands and the pytest fixture."""
 
 from __future__ import annotations
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from cudaep._devices import CudaDevice, asnumpy
-from cudaep._errors import FeedError
+from cudaep._devices import CudaDevice, Device, asnumpy
 from cudaep._session import InferenceSession, lock_of, waiting_passes
 
 Result = TypeVar("Result")
@@ -26,21 +21,26 @@ _WARM_UP_RUNS = 2
 
 def warm_up(session: InferenceSession, run: Callable[[], Result]) -> Result:
     """Call `run` until the session has compiled all that it is going to, and give the last result."""
+    return settle(lambda: waiting_passes(session), run)
+
+
+def settle(count_waiting: Callable[[], int], run: Callable[[], Result]) -> Result:
+    """Call `run` until it no longer adds to a count of the passes that wait to be compiled."""
     settled = 0
     while True:
-        before, result = waiting_passes(session), run()
-        settled = settled + 1 if waiting_passes(session) == before else 0
+        before, result = count_waiting(), run()
+        settled = settled + 1 if count_waiting() == before else 0
         if settled == _WARM_UP_RUNS:
             return result
 
 
-def median_seconds(session: Any, feeds: Mapping[str, Any], seconds: float) -> float:
+def median_seconds(session: Any, feeds: Mapping[str, Any], seconds: float, **options: Any) -> float:
     """The median time of a run of cudaep's or onnxruntime's session, which is run for about `seconds`."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
         start = time.perf_counter()
-        asnumpy(session.run(None, feeds))  # On a GPU, this is what waits for the run.
+        asnumpy(session.run(None, feeds, **options))  # On a GPU, this is what waits for the run.
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -52,24 +52,14 @@ def print_table(seconds: Mapping[str, float]) -> None:
         print(f"  {name:<{width}} {taken * 1e3:10.3f} ms" + f"  {taken / best:6.1f}x as long" * (taken > best))
 
 
-def run_and_wait(session: InferenceSession, feeds: Mapping[str, Any], **options: Any) -> list[Any]:
-    """The outputs, once the device has finished them. `last_run` does not count this wait."""
-    outputs = session.run(None, feeds, **options)
-    if isinstance(device := lock_of(session).device, CudaDevice):
+def wait_for(device: Device) -> None:
+    """Return once the device has finished its work. `last_run` does not count this wait."""
+    if isinstance(device, CudaDevice):
         with device.failures():
             device.runtime.synchronize()
-    return outputs
 
 
-def measure(benchmark: Any, session: InferenceSession, feeds: Mapping[str, Any], **options: Any) -> list[Any]:
-    """Warm a session up, time it with the `benchmark` fixture, and give its outputs."""
-    if not isinstance(session, InferenceSession):
-        found = f"{type(session).__module__}.{type(session).__name__}"
-        raise FeedError(f"expected a cudaep.InferenceSession, found {found}; time that with the benchmark fixture")
-    if session.device == "sim":  # Its time would be taken for a GPU's.
-        benchmark.disabled = True
-    if not benchmark.disabled:
-        warm_up(session, lambda: run_and_wait(session, feeds, **options))
-    outputs: list[Any] = benchmark(run_and_wait, session, feeds, **options)
-    benchmark.extra_info.update(dataclasses.asdict(session.last_run), device=session.device)
+def run_and_wait(session: InferenceSession, feeds: Mapping[str, Any]) -> list[Any]:
+    outputs = session.run(None, feeds)
+    wait_for(lock_of(session).device)
     return outputs

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     opened = common.open_model(arguments)
     session = opened.session
-    explanation = session.explain(opened.inputs.feeds or None, source=arguments.source)
+    explanation = session.explain(opened.feeds or None, source=arguments.source)
     for title, values in (
         ("Inputs", session.get_inputs()),
         ("Inputs with a default", session.get_overridable_initializers()),

@@ -6,19 +6,18 @@ which arrays of an archive are a sequence's items.
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
-from cudaep._cli import tensor_files
+from cudaep._cli import literals, tensor_files
 from cudaep._dtypes import OBJECT, DType, HostArray
 from cudaep._errors import FeedError, printable
 from cudaep._graph import NodeArg
@@ -29,7 +28,7 @@ from cudaep._session.numbers import WHOLE, converted, from_numbers, is_numeric
 _NUMBERED = re.compile(r"(input|arr)_([0-9]{1,9})")
 """A position, as ONNX's test data and `numpy.savez` spell it."""
 
-_AS_JSON = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+_SUFFIXES = (".npy", ".npz", ".pb")
 
 
 class _Feed(NamedTuple):
@@ -80,7 +79,7 @@ class GivenInputs:
 
     def _value(self, wanted: NodeArg, text: str) -> Any:
         # A shell leaves a tilde alone after some names.
-        if not os.path.exists(expanded := os.path.expanduser(text)):
+        if not _is_file(expanded := os.path.expanduser(text), text):
             return _from_text(text, wanted)
         self.files.append(path := Path(expanded))
         if not tensor_files.is_numpy(path):
@@ -219,20 +218,32 @@ def _is_sequence(wanted: NodeArg) -> bool:
 
 
 def _from_text(text: str, wanted: NodeArg) -> HostArray | list[HostArray]:
-    # A float would round an integer that is written with a point or an exponent.
-    parse_float = Decimal if _element_type(wanted) in WHOLE else float
-    try:
-        value = json.loads(_AS_JSON.get(text, text), parse_float=parse_float)
-    except (ValueError, ArithmeticError, RecursionError):
-        raise FeedError(
-            f"the input '{wanted.name}': expected a file, or a value such as 3, true or [1,2.5], "
-            f"but {text!r} is neither"
-        ) from None
+    dtype = _element_type(wanted)
+    if dtype is not None and dtype == OBJECT and not (text.startswith(("[", '"')) or text.endswith(_SUFFIXES)):
+        value: Any = text  # The shell has taken its quotes.
+    else:
+        try:
+            value = literals.parse(text, is_exact=dtype in WHOLE)
+        except ValueError as error:
+            raise FeedError(
+                f"the input '{wanted.name}': expected a file, or a value such as 3, true or [1,2.5], "
+                f"but {text!r} is neither{f': {error}' if error.args else ''}"
+            ) from None
     if not _is_sequence(wanted):
-        return _from_json(value, wanted)
+        return _from_literal(value, wanted)
     if not isinstance(value, list):
         raise FeedError(f"the input '{wanted.name}': expected a list of items, such as [[1,2],[3]], found {text!r}")
-    return [_from_json(item, wanted) for item in value]
+    return [_from_literal(item, wanted) for item in value]
+
+
+def _is_file(path: str, text: str) -> bool:
+    """Whether NAME=TEXT means a file. A folder of results that is called `100` does not get in the number's way."""
+    with contextlib.suppress(ValueError):
+        literals.parse(text)
+        with contextlib.suppress(FeedError):
+            return os.path.isfile(path) and tensor_files.is_numpy(Path(path))
+        return False
+    return os.path.exists(path)
 
 
 def _from_stored(array: HostArray, wanted: NodeArg, file: Path) -> HostArray:
@@ -244,7 +255,7 @@ def _from_stored(array: HostArray, wanted: NodeArg, file: Path) -> HostArray:
     return result
 
 
-def _from_json(value: Any, wanted: NodeArg) -> HostArray:
+def _from_literal(value: Any, wanted: NodeArg) -> HostArray:
     where, dtype = f"the input '{wanted.name}'", _element_type(wanted)
     try:
         array = np.array(value, OBJECT) if dtype is not None and dtype == OBJECT else from_numbers(value, dtype)
@@ -264,7 +275,8 @@ def _fitted(array: HostArray, wanted: NodeArg, where: str) -> HostArray:
     if array.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":  # As NumPy saves bfloat16.
         return array.view(dtype)
     if not (is_numeric(array.dtype) and is_numeric(dtype)):
-        raise FeedError(f"{where}: expected {'strings' if dtype == OBJECT else dtype}, found {array.dtype.name}")
+        found = "strings" if array.dtype.kind == "U" else array.dtype.name
+        raise FeedError(f"{where}: expected {'strings' if dtype == OBJECT else dtype}, found {found}")
     try:
         return converted(array, dtype)
     except ValueError as error:

@@ -98,14 +98,14 @@ def _reading(path: Path, what: str) -> Iterator[None]:
         raise FeedError(f"{path}: cannot read it as {what}: {reason}") from None
 
 
-def check_destination(path: Path, sources: list[Path]) -> None:
-    """Refuse a file that the outputs cannot go to. This comes before the run, so that a slip costs no results."""
-    if path.suffix.lower() != ".npz" or os.path.isdir(path):
-        raise FeedError(f"{path}: expected the name of a .npz file for the outputs")
+def check_destination(path: Path, sources: list[Path], what: str) -> None:
+    """Refuse a file that `what` cannot go to. This comes before the run, so that a slip costs no results."""
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
         raise FeedError(f"{path}: expected a folder {path.parent} that can be written to")
+    if os.path.isdir(path):
+        raise FeedError(f"{path}: expected the name of a file for {what}, found a folder")
     if os.path.exists(path) and any(map(path.samefile, sources)):
-        raise FeedError(f"{path}: the outputs would overwrite an input; choose another name")
+        raise FeedError(f"{path}: {what} would overwrite an input; choose another name")
 
 
 def write_npz(path: Path, values: Mapping[str, Any]) -> None:

@@ -67,11 +67,59 @@ def save_archive(arrays):
         ("int4[2]", "[-8,7.0]", [[-8, 7]]),
         ("float", "-inf", [-np.inf]),
         ("string[2]", '["a","b"]', [["a", "b"]]),
+        ("string[2]", r"""['a, b', "\"]\u00e9"]""", [["a, b", '"]\u00e9']]),
+        ("string", "two words, 1", ["two words, 1"]),
+        ("double", ".01", [0.01]),
+        ("double[N]", "[5.,+1,1e-3,-.5,1_000,1.E+2,1/8,\N{MINUS SIGN}2]", [[5, 1, 1e-3, -0.5, 1000, 100, 0.125, -2]]),
+        ("float[N]", "[inf,+Inf,-Infinity,True]", [[np.inf, np.inf, -np.inf, 1]]),
+        ("int64[N]", "[+1, 1_000, 1e6, 5., 0x10, 007, 10/2]", [[1, 1000, 10**6, 5, 16, 7, 5]]),
+        ("bool[N]", "[True,false,TRUE,0]", [[True, False, True, False]]),
+        ("double[2, 2]", " [[1. 2.]\n [3.  .5]] ", [[[1, 2], [3, 0.5]]]),
+        ("double[2, 1]", "((1,), (2,),)", [[[1], [2]]]),
+        ("double[3]", "[1,0,0.5]", [[1, 0, 0.5]]),
     ],
 )
 def test_values_arrive_exactly(declared, text, expected):
     echo(f"{declared} x")
     assert fed(f"x={text}") == expected
+
+
+@pytest.mark.parametrize("text", ["nan", "NaN", "[nan]", "-nan"])
+def test_nan_in_any_spelling(text):
+    echo("float[1] x")
+    assert np.isnan(fed(f"x={text}")).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *((text, "a number without commas") for text in ("0,5", "1,000", "[1,000]", "[0,01]")),
+        *((text, "is neither") for text in ("", "1 2", "1]", "[1)", "1.2.3", "1/0", "0x", "nan7", "__import__('os')")),
+        ("[1,", "put a list that has spaces in quotes"),
+        ("[1,,2]", "no value before it"),
+        ("1e999", "too large"),
+        ('["1.5"]', "expected float64, found strings"),
+        ("[[1],2]", "inhomogeneous"),
+        pytest.param("[" * 5000 + "]" * 5000, "'x'", id="deep"),
+    ],
+)
+def test_what_is_no_number(refusal, text, expected):
+    echo("double[N] x")
+    assert expected in refusal(f"x={text}")
+
+
+def test_only_an_array_file_can_take_the_name_of_a_number():
+    floats(["a", "b", "c"])
+    Path("0.5").mkdir()
+    Path("1").write_text("a log")
+    with open("2", "wb") as file:
+        np.save(file, np.float32(7))
+    assert fed("a=0.5", "b=1", "c=2") == [0.5, 1, 7]
+
+
+def test_an_absent_file_is_no_string(refusal):
+    echo("string x")
+    assert "'words.npy' is neither" in refusal("x=words.npy")
 
 
 @pytest.mark.parametrize("text", [f"{ODD}.5", f"{2**63}", f"{-(2**63) - 1}", "1e999999999", "1e-999999999", "NaN"])
@@ -114,7 +162,7 @@ def test_a_sequence_takes_only_its_own_items():
         ("t/0 u/1", "s=a.npz", "as 's/0', 's/1'"),
         ("w w0", "s=a.npz", "as 's/0', 's/1'"),
         ("s/0 loss", "a.npz", "no input 'loss'"),
-        ("s/0", 's={"1":2}', "expected a list of items"),
+        ("s/0", "s=2", "expected a list of items"),
     ],
 )
 def test_no_item_is_guessed(refusal, keys, word, expected):

@@ -1,8 +1,7 @@
 """`cudaep run`, `explain` and `bench` on files."""
 
-import sys
+import json
 from pathlib import Path
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -10,8 +9,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from cudaep._cli import bench, main
-from tests.session.support import FOREVER, accumulator, assert_fails, assert_same, f32, parse, rank_changer
+from cudaep._cli import main
+from tests.session.support import FOREVER, accumulator, assert_same, f32, parse, rank_changer
 
 X = f32(10, 20, 30)
 
@@ -189,54 +188,29 @@ def test_explain_gives_the_source_and_runs_nothing(capsys):
     assert "cudaep_program" in output
 
 
-def test_bench_checks_and_then_prints_the_ratio(capsys, device):
-    pytest.importorskip("onnxruntime")
-    assert main(["bench", "model.onnx", "named.npz", "--seconds", "0", "--device", device]) == 0
+def test_profile_prints_a_table_and_writes_a_trace(capsys, device):
+    for _ in range(2):  # The second time replaces the trace.
+        assert main(["profile", "model.onnx", "named.npz", "--device", device, "--trace", "trace.json"]) == 0
     output = capsys.readouterr().out
-    assert output.startswith("The outputs agree with onnxruntime")
-    assert ("x as fast as onnxruntime" in output) == (" ms" in output) == (device != "sim")
+    assert output.startswith(f"model.onnx on {device}")
+    assert "2 trips" in output
+    assert "add_up" in output
+    assert ("Share" in output) == (device != "sim")
+    assert "first run" not in output
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert "add_up" in [event.get("args", {}).get("loop") for event in events]
 
 
-def test_bench_takes_a_model_in_a_text_format(capsys):
-    pytest.importorskip("onnxruntime")
-    onnx.save(accumulator(), "model.json")
-    assert main(["bench", "model.json", "named.npz", "--seconds", "0", "--device", "cpu", "--tier", "eager"]) == 0
-    assert capsys.readouterr().out.startswith("The outputs agree with onnxruntime")
-
-
-@pytest.mark.parametrize("loads", [True, False])
-def test_bench_names_the_cuda_provider_only_if_it_ran(loads):
-    onnxruntime, asked = mock.MagicMock(), []
-    onnxruntime.get_available_providers.return_value = ["CUDAExecutionProvider"]
-
-    def open_peer(model, options, providers):
-        asked.append(providers[0])
-        used = ["CUDAExecutionProvider"] * loads
-        return mock.Mock(get_providers=lambda: used, get_outputs=list, run=lambda *_: [])
-
-    onnxruntime.InferenceSession = open_peer
-    opened = mock.Mock(model=Path("model.onnx"), session=mock.Mock(device="cuda:1"))
-    names = [name for name, _, _ in bench._peers(onnxruntime, opened)]
-    assert ("onnxruntime (CUDA)" in names) == loads
-    assert asked[-1] == ("CUDAExecutionProvider", {"device_id": "1", "use_tf32": "0"})
-
-
-def test_bench_times_nothing_that_differs(capsys):
-    pytest.importorskip("onnxruntime")
-    onnx.save(parse("(float[3] x) => (float[3] y) { y = RandomUniformLike(x) }"), "model.onnx")
-    assert "'y' differs from onnxruntime's in" in failure(capsys, "bench", "model.onnx", "x.npy")
-
-
-@pytest.mark.parametrize("wrong", [f32(1, 2.01), f32(1, np.nan), f32([1, 2]), np.array([1.0, 2]), [f32(1, 2)], None])
-def test_what_counts_as_a_difference(wrong):
-    bench.check({"y": f32(1, 2.001, np.nan)}, {"y": f32(1, 2, np.nan)}, 1e-3, 0)
-    assert_fails(lambda: bench.check({"y": wrong}, {"y": f32(1, 2)}, 1e-3, 0), "differs")
-
-
-def test_integers_have_no_tolerance():
-    assert_fails(lambda: bench.check({"y": np.array(10_001)}, {"y": np.array(10_000)}, 1e-3, 0), "10001")
-
-
-def test_bench_without_onnxruntime(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "bench needs onnxruntime" in failure(capsys, "bench", "model.onnx", "named.npz")
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--trace x.npy", "would overwrite a file that is no trace"),
+        ("--trace model.onnx", "would overwrite an input"),
+        ("--trace set", "found a folder"),
+        ("--trace absent/trace.json", "expected a folder absent"),
+        (f"n={FOREVER} --max-trips 1e3", "max_trips=1000"),
+    ],
+)
+def test_a_profile_that_is_refused(capsys, words, expected):
+    assert expected in failure(capsys, "profile", "model.onnx", "named.npz", "--tier", "eager", *words.split())
+    assert_same(np.load("x.npy"), X)
