@@ -69,7 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
     if session.device == "sim":
         print(benchmark.NOT_TIMED)
         return
-    ours = benchmark.median_seconds(session, feeds, arguments.seconds)
+    with opened.naming_seed():
+        ours = benchmark.median_seconds(session, feeds, arguments.seconds, seed=arguments.seed)
     benchmark.print_table({f"cudaep ({session.device})": ours, **seconds})
     rival = min(seconds, key=seconds.__getitem__)
     print(f"\ncudaep is {seconds[rival] / ours:.2f}x as fast as {rival}.")

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from cudaep._cli import literals
 from cudaep._cli.inputs import GivenInputs
 from cudaep._devices import asnumpy
+from cudaep._errors import Error, reworded
 from cudaep._execution import LAUNCHES
 from cudaep._session import InferenceSession
 
@@ -43,6 +48,16 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="fail if a run takes longer")
     parser.add_argument("--max-trips", type=float, metavar="N", help="fail rather than start more trips")
+    parser.add_argument("--seed", type=_seed, metavar="N", help="draw the random numbers of the run that had this seed")
+
+
+def _seed(word: str) -> int:
+    with contextlib.suppress(ValueError, ArithmeticError):
+        value = literals.parse(word, is_exact=True)
+        # The check of a Decimal's size comes first, since 1e999999999 would take minutes to convert.
+        if (type(value) is int or (type(value) is Decimal and value < 10**1000)) and value >= 0 and value == int(value):
+            return int(value)
+    raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, found {word!r}")
 
 
 def destination(word: str) -> Path:
@@ -62,9 +77,20 @@ class OpenedModel:
 
     def run(self, names: list[str] | None = None, **options: Any) -> dict[str, Any]:
         """The outputs by name, on the host."""
-        given = {"timeout": self.arguments.timeout, "max_trips": self.arguments.max_trips}
-        outputs = self.session.run(names, self.feeds, **given | options)
+        given = {"timeout": self.arguments.timeout, "max_trips": self.arguments.max_trips, "seed": self.arguments.seed}
+        with self.naming_seed():
+            outputs = self.session.run(names, self.feeds, **given | options)
         return dict(zip(names or [x.name for x in self.session.get_outputs()], asnumpy(outputs), strict=True))
+
+    @contextlib.contextmanager
+    def naming_seed(self) -> Iterator[None]:
+        """Make the error of a run that has drawn random numbers say how to replay it."""
+        try:
+            yield
+        except Error as error:
+            if (seed := self.session.last_run.seed) in (None, self.arguments.seed):
+                raise
+            raise reworded(error, f"{error}; --seed {seed} replays this run") from None
 
 
 def open_model(arguments: argparse.Namespace) -> OpenedModel:
@@ -83,7 +109,8 @@ def open_session(model: Path, arguments: argparse.Namespace) -> InferenceSession
 
 
 def counts(session: InferenceSession) -> str:
-    return ", ".join(f"{name}={getattr(session.last_run, name)}" for name in COUNTS)
+    found = {name: getattr(session.last_run, name) for name in (*COUNTS, "seed")}
+    return ", ".join(f"{name}={value}" for name, value in found.items() if value is not None)
 
 
 def device_name(session: InferenceSession) -> str:

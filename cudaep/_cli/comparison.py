@@ -68,7 +68,7 @@ class Comparison:
         is_alike = not any(node.op_type in _OTHER_DISTRIBUTION for node in self._random[name])
         ours, theirs = Range(self._ours[name]), Range(first)
         for _ in range(TRIALS - 1):
-            ours.add(Output(name, self._opened.run([name])[name]))
+            ours.add(Output(name, self._opened.run([name], seed=None)[name]))
             theirs.add(Output(name, peer.run(session, self._opened.feeds)[name]))
             if ours.meets(theirs, self._tolerance):
                 return True

@@ -9,10 +9,7 @@ import numpy as np
 
 from cudaep._graph import Graph, Node, Value
 from cudaep._ops import bodies
-
-_RANDOM = frozenset(
-    {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial", "Dropout"}
-)
+from cudaep._primitives.randomness import is_random
 
 
 def random_outputs(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, set[Node]]:
@@ -27,7 +24,7 @@ def random_outputs(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, set[Node
 class _Dataflow:
     """The random nodes that reach each value, through its operands or through the conditions that it lies under."""
 
-    def __init__(self, known: Mapping[Value, Any]) -> None:
+    def __init__(self, known: Mapping[Any, Any]) -> None:
         self._known, self._sources = known, dict[Value | None, set[Node]]()
         self.has_grown = True
 
@@ -73,7 +70,7 @@ class _Dataflow:
         self._add(node.outputs, self.reaching(trips))
 
     def _draws(self, node: Node) -> bool:
-        if node.domain or node.op_type != "Dropout":
-            return not node.domain and node.op_type in _RANDOM
-        training = (*node.inputs, None, None)[2]
-        return training is not None and bool(np.any(self._known.get(training, True)))
+        """Whether a node may draw. The feeds or a constant may have turned a Dropout's training off."""
+        if not is_random(node):
+            return False
+        return node.op_type != "Dropout" or bool(np.any(self._known.get(node.inputs[2], True)))

@@ -12,7 +12,7 @@ import numpy as np
 from cudaep._cli import common
 from cudaep._devices import OutOfMemoryError
 from cudaep._dtypes import BOOL, FLOATS, SUPPORTED, HostArray, describe
-from cudaep._errors import Error, FeedError, RunError, StoppedError, printable
+from cudaep._errors import Error, FeedError, RunError, StoppedError, printable, reworded
 from cudaep._graph import Value, ValueType
 from cudaep._session.session import model_of
 
@@ -53,9 +53,11 @@ def run_once(opened: common.OpenedModel) -> common.OpenedModel:
         try:
             attempt.run(max_trips=limit)
         except (RunError, OutOfMemoryError) as error:
-            failures.append(type(error)(f"{error}; that was with made-up inputs, so give real ones: {listed}"))
+            failures.append(reworded(error, f"{error}; that was with made-up inputs, so give real ones: {listed}"))
         except StoppedError as error:
-            raise StoppedError(f"{error}; raise that limit, or give the inputs that were made up: {listed}") from None
+            raise reworded(
+                error, f"{error}; raise that limit, or give the inputs that were made up: {listed}"
+            ) from None
         else:
             print(printable(f"cudaep: made up the inputs that were not given: {listed}"), file=sys.stderr)
             return attempt

@@ -24,10 +24,12 @@ def run(arguments: argparse.Namespace) -> None:
         _check_trace(trace, opened.files)
     opened = made_up.run_once(opened)
     benchmark.warm_up(opened.session, opened.run)
-    profile = opened.session.profile(opened.feeds)
+    with opened.naming_seed():
+        profile = opened.session.profile(opened.feeds, seed=arguments.seed)
     if trace:  # First, since a closed pipe ends the printing.
         profile.save_trace(trace)
     print(profile)
+    print(f"On {common.device_name(opened.session)}: {common.counts(opened.session)}")
 
 
 def _check_trace(path: Path, sources: list[Path]) -> None:

@@ -94,7 +94,8 @@ def test_a_wrong_result_is_timed_only_on_request(bench):
 
 
 def test_a_sampler_is_timed(bench, device):
-    output = bench(walk(), f"n=3 x=[1,2] --device {device}")
+    output = bench(walk(), f"n=3 x=[1,2] --device {device} --seed 7")
+    assert ", seed=7\n" in output
     assert "atol=0.0001): 'total'." in output
     assert "'path' were not compared one by one, because they depend on the random draws of" in output
     assert "kick' (RandomNormal)" in output

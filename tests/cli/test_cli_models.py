@@ -1,6 +1,7 @@
 """`cudaep run`, `explain` and `bench` on files."""
 
 import json
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -77,6 +78,46 @@ def test_run_prints_the_outputs_and_the_counts(capsys, device):
     assert (name, values) == ("total: float32[3]", "  [12. 22. 32.]")
     assert counts.startswith(f"On {device}")
     assert "trips=2," in counts
+    assert "seed" not in counts
+
+
+def seed_in(text):
+    return re.search(r"seed[= ]([0-9]+)", text)[1]
+
+
+def test_the_seed_that_a_run_prints_replays_it(capsys, device):
+    onnx.save(parse("() => (double[4] y) { y = RandomNormal<shape = [4], dtype = 11>() }"), "model.onnx")
+    first = saved("model.onnx", "--device", device)["y"]
+    assert_same(saved("model.onnx", "--device", device, "--seed", seed_in(capsys.readouterr().out))["y"], first)
+    assert (saved("model.onnx", "--device", device)["y"] != first).all()
+
+
+@pytest.mark.parametrize("command", ["run", "profile"])
+def test_a_failure_gives_the_seed_that_replays_it(capsys, command):
+    nodes = "u = RandomUniform<shape = [1], low = 9.0, high = 1e6>()  k = Cast<to = 7>(u)  y = Gather(x, k)"
+    onnx.save(parse(f"(float[3] x) => (float[1] y) {{ {nodes} }}"), "model.onnx")
+    line = failure(capsys, command, "model.onnx", "x.npy", "--tier", "eager")
+    again = failure(capsys, command, "model.onnx", "x.npy", "--tier", "eager", "--seed", seed_in(line))
+    assert line == f"{again}; --seed {seed_in(line)} replays this run"
+
+
+def test_a_nan_that_was_drawn_comes_with_its_seed(capsys):
+    onnx.save(parse("() => (float[99] y) { u = RandomNormal<shape = [99]>()  y = Log(u) }"), "model.onnx")
+    line = failure(capsys, "run", "model.onnx", "--check-finite")
+    assert line.startswith(failure(capsys, "run", "model.onnx", "--check-finite", "--seed", seed_in(line)))
+
+
+@pytest.mark.parametrize(("word", "seed"), [("0", 0), ("1e3", 1000), (str(2**200 + 1), 2**200 + 1)])
+def test_a_profile_takes_a_seed(capsys, word, seed):
+    assert main(["profile", "model.onnx", "named.npz", "--tier", "eager", "--seed", word]) == 0
+    assert capsys.readouterr().out.endswith(f"seed={seed}\n")
+
+
+@pytest.mark.parametrize("word", ["-1", "1.5", "true", "nan", "inf", "[1]", "1e999999999", "x"])
+def test_what_is_no_seed(capsys, word):
+    with pytest.raises(SystemExit):
+        main(["run", "model.onnx", f"--seed={word}"])
+    assert "expected a whole number, 0 or more" in capsys.readouterr().err
 
 
 def test_a_conversion_is_announced(capsys):
