@@ -9,8 +9,8 @@ from tests.compiler.support import by_onnxruntime
 class Products:
     """A model that grows by one node at a time, each with operands of its own, and the feeds for it."""
 
-    def __init__(self, seed=0):
-        self.random, self.feeds = np.random.default_rng(seed), {}
+    def __init__(self):
+        self.random, self.feeds = np.random.default_rng(0), {}
         self._nodes, self._inputs, self._constants = [], [], []
 
     def noise(self, *shape, dtype=np.float32):

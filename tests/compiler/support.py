@@ -9,10 +9,11 @@ import cudaep
 from bench import workloads
 from cudaep._compiler import Machine, Request, TensorSpec, pipeline, translate
 from cudaep._compiler.lower import statements
-from cudaep._execution import program_files
+from cudaep._execution import LAUNCHES, program_files
 from cudaep._execution.compiled import LaunchLimits
 from cudaep._graph import load
 
+H100 = Machine(LAUNCHES, 132)
 STOP_EVERYWHERE = LaunchLimits(first_trips=1, first_cycles=0, growth=1, first_heap_bytes=0, heap_growth=0)
 
 SMALL_WORKLOADS = {
@@ -31,19 +32,21 @@ def noise(*shape, dtype=np.float32):
     return np.random.default_rng([len(shape), *shape]).standard_normal(shape).astype(dtype)
 
 
-def _request(model, feeds, strategies, multiprocessors=100):
+def request(model, feeds, strategies=LAUNCHES, multiprocessors=H100.multiprocessors, **machine):
+    """The compiler's arguments for a model and its feeds, by default on an H100."""
     graph = load(model).graph
     arrays = [np.asarray(feeds[value.name]) for value in graph.inputs]
-    return graph, Request(tuple(TensorSpec(x.dtype, x.shape) for x in arrays), Machine(strategies, multiprocessors))
+    specs = tuple(TensorSpec(x.dtype, x.shape) for x in arrays)
+    return graph, Request(specs, Machine(tuple(strategies), multiprocessors, **machine))
 
 
 def translated(model, feeds, strategy="c"):
-    return translate(*_request(model, feeds, (strategy,)))
+    return translate(*request(model, feeds, (strategy,), 100))
 
 
 def planned(model, feeds, *strategies, multiprocessors=100):
     """The lowered IR and its memory."""
-    return pipeline.planned(*_request(model, feeds, strategies or ("c",), multiprocessors))
+    return pipeline.planned(*request(model, feeds, strategies or ("c",), multiprocessors))
 
 
 def without_rows():
@@ -63,11 +66,14 @@ def count_translations(monkeypatch):
     return made
 
 
-def by_onnxruntime(model, feeds):
+def onnxruntime_session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return session.run(None, {name: np.asarray(x) for name, x in feeds.items()})
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def by_onnxruntime(model, feeds):
+    return onnxruntime_session(model).run(None, {name: np.asarray(x) for name, x in feeds.items()})
 
 
 def assert_close(found, expected, tolerance=1e-4):

@@ -12,10 +12,6 @@ from tests.compiler.support import assert_close, noise, translated
 from tests.session.support import parse, python, run
 
 
-def _on_cpu(text, **feeds):
-    return run(cudaep.InferenceSession(parse(text), device="cpu", tier="compiled"), **feeds)
-
-
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_converts_exactly(compiled, half):
     code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(half))
@@ -88,7 +84,8 @@ _LARGE = "(a, b) => (y) { ab = MatMul(a, b)  y = Tanh(ab) }"
 def test_a_large_product_on_the_cpu():
     feeds = {"a": noise(530, 700) / 30, "b": noise(700, 610)}
     assert translated(parse(_LARGE), feeds).code.libraries.keys() == {"gemm_float32", "share"}
-    assert_close(_on_cpu(_LARGE, **feeds), [np.tanh(feeds["a"] @ feeds["b"])])
+    session = cudaep.InferenceSession(parse(_LARGE), "cpu", "compiled")
+    assert_close(run(session, **feeds), [np.tanh(feeds["a"] @ feeds["b"])])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

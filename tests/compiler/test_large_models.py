@@ -7,15 +7,13 @@ import pytest
 from onnx import numpy_helper
 
 import cudaep
-from cudaep._compiler import Machine, Request, TensorSpec, strategies, translate
+from cudaep._compiler import Request, TensorSpec, strategies, translate
 from cudaep._devices import sim
 from cudaep._execution.compiled import staged
 from cudaep._graph import load
 from tests.compiler.products import Products
-from tests.compiler.support import assert_close, noise
+from tests.compiler.support import H100, assert_close, noise
 from tests.session.support import assert_fails, parse, run
-
-H100 = Machine(("block", "grid", "staged"), 132)
 
 
 def _on_h100(model, feeds, rows, strategies=H100.strategies):

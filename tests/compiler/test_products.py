@@ -8,27 +8,26 @@ import pytest
 
 import cudaep
 from bench import workloads
-from cudaep._compiler import Machine, Request, TensorSpec, pipeline
+from cudaep._compiler import pipeline
 from cudaep._compiler.lower import matrix_vector
 from cudaep._compiler.lower import statements as s
 from cudaep._compiler.lower.residency import Resident
 from cudaep._compiler.trace import products
 from cudaep._devices import sim
-from cudaep._execution import LAUNCHES
-from cudaep._graph import load
-from tests.compiler.support import STOP_EVERYWHERE, assert_agrees, assert_close, by_onnxruntime, in_loops, noise
+from tests.compiler.support import (
+    H100,
+    STOP_EVERYWHERE,
+    assert_agrees,
+    assert_close,
+    by_onnxruntime,
+    in_loops,
+    noise,
+    request,
+)
 from tests.devices.ptxas import assert_fits
 from tests.session.support import parse
 
-MULTIPROCESSORS = 132
 TYPE_NAMES = {"float32": "float", "float64": "double"}
-
-
-def _request(model, feeds, strategies=LAUNCHES):
-    graph = load(model).graph
-    arrays = [np.asarray(feeds[value.name]) for value in graph.inputs]
-    specs = tuple(TensorSpec(x.dtype, x.shape) for x in arrays)
-    return graph, Request(specs, Machine(tuple(strategies), MULTIPROCESSORS))
 
 
 def _trip(program):
@@ -44,8 +43,8 @@ def _sessions(monkeypatch, model, launch, multiprocessors=5):
         yield cudaep.InferenceSession(model, "sim", "compiled", launch=launch)
 
 
-def _declared(x, name, shape=None):
-    return f"{TYPE_NAMES.get(x.dtype.name, x.dtype.name)}[{','.join(map(str, shape or x.shape))}] {name}"
+def _declared(x, name):
+    return f"{TYPE_NAMES.get(x.dtype.name, x.dtype.name)}[{','.join(map(str, x.shape))}] {name}"
 
 
 def _layer(x, w, body="u = MatMul(v, w)", **constants):
@@ -121,19 +120,19 @@ def test_a_deep_product_is_split_and_does_not_depend_on_the_order_of_threads(row
     first, second = (cudaep.asnumpy(session.run(None, feeds)) for session in sessions)
     assert_close(first, [x @ w])
     assert_close(first, second, 0)
-    lowered = pipeline.planned(*_request(model, feeds, ["grid"])).lowered
+    lowered = pipeline.planned(*request(model, feeds, ["grid"])).lowered
     parts = [x for x in s.every(lowered.block) if isinstance(x, s.Stage) and x.reduction and x.reduction.is_product]
     assert max(x.extents[x.reduction.axes[0]] for x in parts) <= depth // 4
 
 
 def test_every_weight_of_a_wide_decoder_is_spread_over_all_multiprocessors():
     workload = workloads.greedy_decoder(8, 768, 12, 1024)
-    planned = pipeline.planned(*_request(workload.model, workload.feeds))
+    planned = pipeline.planned(*request(workload.model, workload.feeds))
     mappings = {stage: x for chosen in planned.schedule.chosen for stage, x in chosen.stretch.mappings.items()}
-    found = {stage: matrix_vector.find(stage, MULTIPROCESSORS) for stage in mappings if isinstance(stage, s.Stage)}
+    found = {stage: matrix_vector.find(stage, H100.multiprocessors) for stage in mappings if isinstance(stage, s.Stage)}
     of_weights = [mappings[stage] for stage, x in found.items() if x and x.matrix.buffer.kind == "constant"]
-    assert [x.threads // x.block for x in of_weights] == [MULTIPROCESSORS] * 5
-    program = pipeline.translate(*_request(workload.model, workload.feeds))
+    assert [x.threads // x.block for x in of_weights] == [H100.multiprocessors] * 5
+    program = pipeline.translate(*request(workload.model, workload.feeds))
     assert _trip(program).steps < 200
 
 
@@ -143,8 +142,8 @@ def test_a_large_matrix_fills_the_grid_and_is_read_once_in_words(rows):
       y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, u) {{ p = MatMul(v, w)  u = Tanh(p) }}>
     }}"""
     model = parse(text, w=np.resize(noise(4097), (4096, 4096)))
-    program = pipeline.translate(*_request(model, {"n": 2, "x": noise(rows, 4096)}, ["grid"]))
-    assert _trip(program).blocks >= MULTIPROCESSORS
+    program = pipeline.translate(*request(model, {"n": 2, "x": noise(rows, 4096)}, ["grid"]))
+    assert _trip(program).blocks >= H100.multiprocessors
     assert _trip(program).steps <= 300
     assert re.search(r"Word<float, 4> in1\[\d\]", program.source)
     assert not re.search(r"atomic_add\(&", program.source)
@@ -153,13 +152,13 @@ def test_a_large_matrix_fills_the_grid_and_is_read_once_in_words(rows):
 @pytest.mark.parametrize(("size", "batch"), [(512, 1), (768, 16)])
 def test_a_recurrent_cell_reads_no_constant_from_global_memory_in_its_loop(size, batch):
     workload = workloads.gru_cell(500, size, batch)
-    program = pipeline.translate(*_request(workload.model, workload.feeds))
+    program = pipeline.translate(*request(workload.model, workload.feeds))
     (kernel,) = (text for text in program.kernels.values() if "for (;;)" in text)
     loop = kernel[kernel.rindex("for (;;)") :]
     assert program.strategy == "grid"
     assert program.code.constant_slots
     assert not [slot for slot in program.code.constant_slots if f"frame[{slot}]" in loop]
-    assert _trip(program).blocks == MULTIPROCESSORS
+    assert _trip(program).blocks == H100.multiprocessors
     assert_fits(program.source, ["sm_90"], max_spill_bytes=0)
 
 
@@ -175,7 +174,7 @@ def test_resident_weights_are_filled_again_on_every_launch(monkeypatch):
         bias=noise(72),
     )
     feeds = {"n": np.array(3), "x": noise(3, 72), "given": noise(72, 72) / 8}
-    planned = pipeline.planned(*_request(model, feeds, ["grid"]))
+    planned = pipeline.planned(*request(model, feeds, ["grid"]))
     assert len(in_loops(planned, Resident)) == 2
     assert sum(len(x.stretch.fills) for x in planned.schedule.chosen) == 1
     for session in _sessions(monkeypatch, model, "grid"):
@@ -193,7 +192,7 @@ def test_a_matrix_that_the_loop_changes_is_not_resident():
         }"""
     )
     feeds = {"n": np.array(3), "x": noise(1, 80), "m": noise(80, 80) / 8}
-    assert not in_loops(pipeline.planned(*_request(model, feeds, ["grid"])), Resident)
+    assert not in_loops(pipeline.planned(*request(model, feeds, ["grid"])), Resident)
     assert_agrees(cudaep.InferenceSession(model, "sim", "compiled", launch="grid"), model, feeds)
 
 
@@ -204,7 +203,7 @@ def test_a_matrix_that_the_loop_changes_is_not_resident():
 def test_cublas_takes_halves_as_they_lie(dtype, body):
     x, w, bias = (_whole_numbers(*shape, dtype=dtype) for shape in ((112, 112), (112, 112), (112,)))
     model, feeds = _layer(x, w, body, bias=bias)  # The state is transposed, so its rows are not independent.
-    planned = pipeline.planned(*_request(model, feeds, ["staged"]))
+    planned = pipeline.planned(*request(model, feeds, ["staged"]))
     (call,) = in_loops(planned, s.Call)
     # Without a bias, cuBLAS rounds the result itself, and nothing else is left to do.
     result_type = np.float32 if "bias" in body else dtype
@@ -224,7 +223,7 @@ def test_cublas_takes_halves_as_they_lie(dtype, body):
 
 def test_a_large_half_product_has_no_float32_tensor():
     workload = workloads.half_product()
-    planned = pipeline.planned(*_request(workload.model, workload.feeds))
+    planned = pipeline.planned(*request(workload.model, workload.feeds))
     buffers = {x for statement in s.every(planned.lowered.block) for x in statement.reads | statement.writes}
     assert planned.schedule.strategy == "staged"
     assert len(in_loops(planned, s.Call)) == 1
@@ -233,9 +232,9 @@ def test_a_large_half_product_has_no_float32_tensor():
 
 def test_a_large_convolution_is_one_call_of_cublas_and_has_no_padded_copy():
     workload = workloads.convolution()
-    planned = pipeline.planned(*_request(workload.model, workload.feeds))
+    planned = pipeline.planned(*request(workload.model, workload.feeds))
     image = workload.feeds["start"].nbytes
-    assert _trip(pipeline.translate(*_request(workload.model, workload.feeds))).library_calls == 1
+    assert _trip(pipeline.translate(*request(workload.model, workload.feeds))).library_calls == 1
     assert sorted(x.buffer.size for stage in in_loops(planned, s.Stage) for x in stage.targets) == [image, 9 * image]
 
 

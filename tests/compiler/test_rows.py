@@ -12,15 +12,14 @@ from cudaep._compiler import translate
 from cudaep._compiler.lower.rows import plans, slices
 from cudaep._compiler.lower.statements import Stage
 from cudaep._devices.cuda import nvrtc
-from cudaep._execution import LAUNCHES
 from tests.compiler.support import (
-    _request,
     assert_agrees,
     assert_close,
     count_translations,
     in_loops,
     noise,
     planned,
+    request,
     translated,
 )
 from tests.session.support import FOREVER, parse
@@ -29,7 +28,7 @@ ROWS = 600
 
 
 def on_h100(model, feeds):
-    return translate(*_request(model, feeds, LAUNCHES, 132))
+    return translate(*request(model, feeds))
 
 
 def loop_of(body, width=2, condition="again = Identity(going)", rows=ROWS, **constants):
@@ -157,7 +156,7 @@ def test_a_condition_over_all_rows_keeps_one_stage_and_one_grid_barrier():
         half=np.float32(0.5),
     )
     feeds = {"start": noise(50_000, 2)}
-    loop = translate(*_request(model, feeds, ("grid",), 132)).loops["walk"]
+    loop = translate(*request(model, feeds, ["grid"])).loops["walk"]
     assert (loop.by_rows, loop.trip.stages, loop.trip.grid_barriers) == (None, 1, 1)
     assert_agrees(cudaep.InferenceSession(model, "cpu", "compiled"), model, feeds)
 

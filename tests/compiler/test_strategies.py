@@ -7,24 +7,17 @@ import pytest
 
 import cudaep
 from bench import workloads
-from cudaep._compiler import Machine, Request, TensorSpec, strategies, translate
+from cudaep._compiler import strategies, translate
 from cudaep._compiler.emit.cuda import prices
 from cudaep._compiler.lower import costs
 from cudaep._devices import sim
 from cudaep._execution import LAUNCHES
-from cudaep._graph import load
-from tests.compiler.support import STOP_EVERYWHERE, assert_agrees, by_onnxruntime, noise
+from tests.compiler.support import STOP_EVERYWHERE, assert_agrees, by_onnxruntime, noise, request
 from tests.session.support import assert_fails, assert_same, parse, run
 
 
-def _on_h100(model, feeds, *offered, **machine):
-    graph = load(model).graph
-    specs = tuple(TensorSpec(x.dtype, x.shape) for x in (np.asarray(feeds[value.name]) for value in graph.inputs))
-    return translate(graph, Request(specs, Machine(offered or LAUNCHES, 132, **machine)))
-
-
 def _of(workload, *offered, **machine):
-    program = _on_h100(workload.model, workload.feeds, *offered, **machine)
+    program = translate(*request(workload.model, workload.feeds, offered or LAUNCHES, **machine))
     (loop,) = program.loops.values()
     return program, loop
 
@@ -74,7 +67,7 @@ def _serial(size):
 
 @pytest.mark.parametrize("strategy", ["c", "block", "grid"])
 def test_what_stays_serial_is_charged_by_its_length(strategy):
-    program = _on_h100(*_serial(1_000_000), strategy)
+    program = translate(*request(*_serial(1_000_000), [strategy]))
     assert max(map(int, re.findall(r"cycles -= (\d+);", program.source))) >= 1_000_000
     assert strategy == "c" or program.loops["Loop#0"].trip.steps >= 1_000_000
 
@@ -157,7 +150,7 @@ def _normalised(size):
 
 
 def test_every_block_normalises_for_itself(monkeypatch):
-    (loop,) = _on_h100(*_normalised(384), "grid").loops.values()
+    (loop,) = translate(*request(*_normalised(384), ["grid"])).loops.values()
     assert (loop.trip.grid_barriers, loop.trip.blocks) == (2, 132)
     model, feeds = _normalised(80)
     straight = cudaep.InferenceSession(model, "sim", "compiled", launch="grid")

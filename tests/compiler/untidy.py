@@ -3,11 +3,10 @@
 import re
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import cudaep
-from tests.compiler.support import assert_close
+from tests.compiler.support import assert_close, onnxruntime_session
 from tests.session.support import paired_tensors, parse
 
 _CONSTANTS = {
@@ -60,9 +59,7 @@ def is_one_program(session):
 def assert_compiles(session, model, runs, as_onnxruntime=True):
     """The whole graph is one program, which gives the eager tier's results, trips and errors."""
     eager = cudaep.InferenceSession(model, "cpu", "eager")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    oracle = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    oracle = onnxruntime_session(model)
     for given in runs:
         feeds = {name: x if isinstance(x, list) else np.asarray(x) for name, x in given.items()}
         try:
@@ -78,9 +75,9 @@ def assert_compiles(session, model, runs, as_onnxruntime=True):
         assert is_one_program(session)
 
 
-def assert_same_steps(session, model, feeds, every=1):
-    found = list(session.steps(feeds, every=every))
-    expected = list(cudaep.InferenceSession(model, "cpu", "eager").steps(feeds, every=every))
+def assert_same_steps(session, model, feeds):
+    found = list(session.steps(feeds))
+    expected = list(cudaep.InferenceSession(model, "cpu", "eager").steps(feeds))
     assert [(x.loop, x.trip, list(x.values)) for x in found] == [(x.loop, x.trip, list(x.values)) for x in expected]
     assert found
     for step, wanted in zip(found, expected, strict=True):

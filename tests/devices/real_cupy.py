@@ -25,7 +25,7 @@ def signature(function):
     return inspect.Signature(parameters)
 
 
-def unbacked(host, address=4096):
+def unbacked(host):
     """A real CuPy array laid out like `host`. Its views need no GPU, and its memory does not exist."""
-    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, host.nbytes, None, 1), 0)
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(4096, host.nbytes, None, 1), 0)
     return cupy.ndarray(host.shape, host.dtype, memory, host.strides)

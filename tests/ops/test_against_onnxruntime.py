@@ -204,8 +204,8 @@ def resizes():
     yield Case("Resize", 11, IMAGE, EMPTY, EMPTY, i64([2, 4, 14, 5]), **shifted)
 
 
-def bytes_of(*shape, dtype=np.uint8):
-    return np.asarray(floats(*shape) * 1000 // 1 % 256).astype(np.uint8).view(dtype)
+def bytes_of(*shape):
+    return np.asarray(floats(*shape) * 1000 // 1 % 256).astype(np.uint8)
 
 
 def quantization():

@@ -9,10 +9,7 @@ from cudaep._graph import functions
 from cudaep._ops import registry
 from tests.ops.node_cases import assert_same
 from tests.ops.one_node import f32, floats, i64
-
-
-def parse(graph, opset=21):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> main {graph}')
+from tests.session.support import parse
 
 
 @pytest.fixture(autouse=True)
