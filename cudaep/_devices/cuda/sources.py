@@ -1,4 +1,4 @@
-"""The hand-written kernels' source."""
+"""The source of the kernels that are not generated, which are in kernels/."""
 
 from __future__ import annotations
 
