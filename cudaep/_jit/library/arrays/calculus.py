@@ -34,7 +34,6 @@ from cudaep._jit.tensors.tensor import (
     maximum,
     minimum,
     op,
-    python_number,
     require,
     result_type,
     tensor,
@@ -103,19 +102,28 @@ def _slope(x: Tensor, axis: int, spacing: Tensor, order: int) -> Tensor:
     def part(y: Tensor, *bounds: int | None) -> Tensor:
         return sliced(y, axis, *bounds) if y.ndim else y
 
-    slopes = _steps(x, axis) / spacing
+    # As in NumPy each element has a weight, since differences of an infinite one would cancel to NaN.
+    first, last = part(_steps(x, axis) / spacing, 1), part(_steps(x, axis) / spacing, -1, None)
     left, right = part(spacing, -1), part(spacing, 1, None)
+    inner = (part(x, 2, None) - part(x, -2)) / cast(left + right, result_type(x, spacing))
     if spacing.ndim:
-        inner = (part(slopes, -1) * right + part(slopes, 1, None) * left) / (left + right)
-    else:
-        inner = (part(x, 2, None) - part(x, -2)) / tensor(
-            python_number(2.0 * spacing) if spacing.is_python else 2.0 * spacing
-        )
-    first, last = part(slopes, 1), part(slopes, -1, None)
+        both = left + right
+        weights = -right / (left * both), (right - left) / (left * right), left / (right * both)
+        uneven = weights[0] * part(x, -2) + weights[1] * part(x, 1, -1) + weights[2] * part(x, 2, None)
+        inner = where(any_of(~equal(left, right)), uneven, inner)
     if order == 2:
-        # A chord's slope is the mean of the parabola's at its two ends.
-        first, last = 2 * first - part(inner, 1), 2 * last - part(inner, -1, None)
+        first = _end_slope(part(x, 1), part(x, 1, 2), part(x, 2, 3), part(spacing, 1), part(spacing, 1, 2))
+        last = -_end_slope(
+            part(x, -1, None), part(x, -2, -1), part(x, -3, -2), part(spacing, -1, None), part(spacing, -2, -1)
+        )
     return shapes.concatenate([first, inner, last], axis)
+
+
+def _end_slope(end: Tensor, second: Tensor, third: Tensor, near: Tensor, far: Tensor) -> Tensor:
+    """The slope of a parabola at the first of three points, which are `near` and then `far` apart."""
+    near, far = (cast(x, result_type(x, end)) for x in (near, far))
+    both = near + far
+    return -(1 / near + 1 / both) * end + (both / near / far) * second - (near / far / both) * third
 
 
 @implements(np.trapezoid)

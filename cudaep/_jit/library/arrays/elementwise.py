@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -145,8 +146,9 @@ UFUNCS.update(
 @ufunc(np.sign)
 def sign(x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
-        size = one_for_zero(abs(x))
-        return by_parts(lambda part: part / size, x)
+        size, are_both = one_for_zero(abs(x)), is_infinite(x.real) & is_infinite(x.imag)
+        along_axis = by_parts(lambda part: where(is_infinite(part), op("Sign", part), 0), x)
+        return where(is_infinite(x) & ~are_both, along_axis, by_parts(lambda part: part / size, x))
     return where(equal(x, 0), 0, op("Sign", x))  # NumPy's sign of -0 is +0.
 
 
@@ -206,11 +208,12 @@ def _floored_quotient(a: Tensor, b: Tensor) -> Tensor:
     return where(equal(b, 0), a / b, where(equal(exact, 0), 0 * (a / b), whole + (exact - whole > 0.5)))
 
 
-def _by_squaring(x: Tensor, exponent: int) -> Tensor:
+def by_squaring(x: Tensor, exponent: int, multiply: Rule = operator.mul) -> Tensor:
+    """A positive power, in few products."""
     if exponent == 1:
         return x
-    half = _by_squaring(x * x, exponent // 2)
-    return half * x if exponent % 2 else half
+    even = by_squaring(multiply(x, x), exponent // 2, multiply)
+    return multiply(even, x) if exponent % 2 else even
 
 
 @ufunc(np.power)
@@ -219,9 +222,9 @@ def power(a: Tensor, b: Tensor) -> Tensor:
     n, kind = b.number, a.dtype.kind
     # Each product of floats adds to the error. NumPy multiplies complex numbers out too.
     if n in range(1, 5 if kind == "f" else 100):
-        return _by_squaring(a, int(n.real))
+        return by_squaring(a, int(n.real))
     if kind in "fc" and (n == 0.5 or n in range(-1 if kind == "f" else -99, 0)):
-        return apply(np.sqrt, a) if n == 0.5 else 1 / _by_squaring(a, -int(n.real))
+        return apply(np.sqrt, a) if n == 0.5 else 1 / by_squaring(a, -int(n.real))
     if kind == "c":
         at_zero = where(equal(b, 0), 1, where(b.real > 0, cast(0, a.dtype), complex(math.nan, math.nan)))
         result = apply(np.exp, b * apply(np.log, one_for_zero(a)))

@@ -94,7 +94,8 @@ def _times(size: Tensor, factor: Tensor) -> Tensor:
 
 
 def _complex_exp(z: Tensor) -> Tensor:
-    return complex_of(exp(z.real) * _cos(z.imag), _times(exp(z.real), _sin(z.imag)))
+    angle = where(equal(z.real, -math.inf) & ~apply(np.isfinite, z.imag), 0, z.imag)
+    return complex_of(exp(z.real) * _cos(angle), _times(exp(z.real), _sin(angle)))
 
 
 def _complex_expm1(z: Tensor) -> Tensor:
@@ -110,8 +111,9 @@ def _complex_log(z: Tensor) -> Tensor:
 
 
 def _complex_sqrt(z: Tensor) -> Tensor:
-    major = sqrt(abs(z.real) / 2 + abs(z) / 2)
-    minor = abs(z.imag) / one_for_zero(2 * major)
+    is_steep = is_infinite(z.imag)
+    major = where(is_steep, math.inf, sqrt(abs(z.real) / 2 + abs(z) / 2))
+    minor = where(is_steep, math.inf, abs(z.imag) / one_for_zero(2 * major))
     return complex_of(where(z.real < 0, minor, major), copysign(where(z.real < 0, major, minor), z.imag))
 
 
@@ -127,8 +129,9 @@ def _complex_tanh(z: Tensor) -> Tensor:
     # Divided through by the square of cosh, which would overflow.
     decay, flat = exp(-2 * abs(z.real)), op("Tanh", z.real)
     inverse_square = 4 * decay / (1 + decay) ** 2
-    scale = flat**2 + _cos(z.imag) ** 2 * inverse_square
-    return complex_of(flat / scale, _sin(z.imag) * _cos(z.imag) * inverse_square / scale)
+    angle = where(is_infinite(z.real) & ~apply(np.isfinite, z.imag), 0, z.imag)
+    scale = flat**2 + _cos(angle) ** 2 * inverse_square
+    return complex_of(flat / scale, _sin(angle) * _cos(angle) * inverse_square / scale)
 
 
 def _turned(rule: Rule) -> Rule:

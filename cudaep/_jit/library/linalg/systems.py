@@ -9,6 +9,7 @@ import numpy as np
 
 from cudaep._dtypes import FLOAT16, FLOAT64, INT64, DType
 from cudaep._jit.control.flow import branch, loop
+from cudaep._jit.library.arrays.elementwise import by_squaring
 from cudaep._jit.library.arrays.reductions import prod
 from cudaep._jit.library.linalg import elimination
 from cudaep._jit.library.registry import implements
@@ -104,7 +105,7 @@ def matrix_power(a: Any, n: Any) -> Any:
     if isinstance(n, int):
         if n == 1 and isinstance(a := definite(a), Array):
             return a
-        return _constant_power(inv(x) if n < 0 else x, abs(n)) if n else unit
+        return by_squaring(inv(x) if n < 0 else x, abs(n), matrices.product) if n else unit
     if x.dtype.kind in "fc":
         x = branch(n < 0, lambda: Buffer(inv(x)), lambda: Buffer(x)).read()
     else:
@@ -120,10 +121,3 @@ def matrix_power(a: Any, n: Any) -> Any:
     loop(None, rest.read() > 0, step)
     # For the power 1, NumPy gives the array itself.
     return overlapping(power.read(), a.buffer, a.is_c_ordered) if isinstance(a := definite(a), Array) else power.read()
-
-
-def _constant_power(x: Tensor, n: int) -> Tensor:
-    if n == 1:
-        return x
-    even = _constant_power(matrices.product(x, x), n // 2)
-    return matrices.product(even, x) if n % 2 else even
