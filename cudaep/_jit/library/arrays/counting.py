@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ implements(np.argwhere)(lambda a: Buffer(shapes.stack(nonzero(a), 1), is_c_order
 
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
-    rest, sizes, found = as_indices(indices), as_lengths(shape), []
+    rest, sizes, found = as_indices(indices), shapes.checked(as_lengths(shape)), []
     require_all((rest >= 0) & (rest < shapes.product(sizes)), "ValueError: an index is out of bounds for the shape")
     for size in sizes[::-1]:
         found.append(rest % size)
@@ -48,7 +49,10 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
 @implements(np.ravel_multi_index)
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise") -> Tensor:
     flat, sizes, mode = cast(0, INT64), as_lengths(dims), one_of(mode, "the mode", "raise", "wrap", "clip")
+    count = math.prod((cast(size, FLOAT64) for size in sizes), start=cast(1, FLOAT64))
+    require(count < 2.0**63, "ValueError: the shape has more elements than an int64 can count")
     for index, size in zip(map(as_indices, unpacked(multi_index, len(sizes))), sizes, strict=True):
+        require(tensor(size) > 0, "ValueError: each length must be positive")
         if mode == "raise":
             require_all((index >= 0) & (index < size), "ValueError: an index is out of bounds for the shape")
         flat = flat * size + (index % size if mode == "wrap" else clamp(index, 0, size - 1))

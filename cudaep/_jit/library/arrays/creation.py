@@ -56,7 +56,7 @@ def _or(dtype: Any, default: DType) -> DType:
 @implements(np.full, folds=False)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Buffer:
     fill = as_tensor(fill_value, as_dtype(dtype))
-    return Buffer(shapes.full(as_lengths(shape), fill, fill.dtype), _is_c_ordered(None, order))
+    return Buffer(shapes.full(as_lengths(shape), fill, fill.dtype), one_of(order, "the order", "C", "F") == "C")
 
 
 @implements(np.full_like, folds=False)
@@ -100,6 +100,7 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
 @implements(np.array, folds=False)
 def array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: Any = 0) -> Array:
     copy, ndmin = as_constant(copy, "copy"), as_constant(ndmin, "ndmin")
+    require(not isinstance(copy, str), "ValueError: copy must be True, False or None")
     if not copy and _serves(object := definite(object), dtype):
         one_of(order, "the order without a copy", "K")
         result = object

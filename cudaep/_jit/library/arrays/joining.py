@@ -264,9 +264,11 @@ def _pairs(given: Any, rank: int) -> list[tuple[Tensor, Tensor]]:
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Tensor:
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Tensor:
     x, mode = as_tensor(array), one_of(mode, "the mode", "constant", "edge", "wrap", "reflect", "symmetric")
-    for k, (widths, fills) in enumerate(zip(_pairs(pad_width, x.ndim), _pairs(constant_values, x.ndim), strict=True)):
+    require(mode == "constant" or constant_values is None, f"ValueError: the mode {mode!r} takes no constant_values")
+    ends = _pairs(0 if constant_values is None else constant_values, x.ndim)
+    for k, (widths, fills) in enumerate(zip(_pairs(pad_width, x.ndim), ends, strict=True)):
         before, after = map(as_index, widths)
         require((tensor(before) >= 0) & (after >= 0), "ValueError: the widths must not be negative")
         if mode != "constant":

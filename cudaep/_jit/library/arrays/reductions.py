@@ -90,6 +90,7 @@ def reduced(
     x = as_tensor(array)
     axes, x = axes_of(x, axis), cast(x, type_from(function.reduce, x, dtype=as_dtype(dtype)))
     first = None if initial is None else as_tensor(initial, x.dtype)
+    require(first is None or not first.ndim, "ValueError: `initial` must be one number")
     identity = None if function.identity is None else cast(constant(function.identity), x.dtype)
     if where is not True:
         neutral = first if function in (np.maximum, np.minimum, np.fmax, np.fmin) else identity
@@ -174,7 +175,13 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Operand
 
 @method(np.ufunc, "accumulate")
 def accumulate(function: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Tensor:
-    x, k = along(array, axis)
+    rank = as_tensor(array).ndim
+    require(rank == 1 or (rank > 1 and axis is not None), "ValueError: accumulate takes one axis of an array")
+    return _running(function, array, axis, dtype)
+
+
+def _running(function: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
+    x, k = along(a, axis)
     x = cast(x, type_from(function.accumulate, x, dtype=as_dtype(dtype)))
     if function is np.add and x.dtype != BOOL:
         return shapes.moved("CumSum", x, tensor(k).value, shape=x.shape)
@@ -185,10 +192,6 @@ def accumulate(function: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None)
 
     count = count_from(shapes.length(x, k) - 1)
     return shapes.move_axis(stepped(count, step, shapes.move_axis(x, k, 0)), 0, k)
-
-
-def _running(function: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
-    return accumulate(function, a, axis, dtype)
 
 
 cumsum = implements(np.cumsum, method="cumsum")(functools.partial(_running, np.add))

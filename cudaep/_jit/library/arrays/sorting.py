@@ -14,12 +14,12 @@ from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.iteration import unpacked
 from cudaep._jit.library.operands import along, as_axis, as_indices, as_vector, kept, one_of, sliced
 from cudaep._jit.library.registry import implements
-from cudaep._jit.objects.conversion import as_tensor
+from cudaep._jit.objects.conversion import as_constant, as_tensor
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Tensor, cast, equal, is_nan, op, require, tensor, where
+from cudaep._jit.tensors.tensor import Tensor, cast, equal, is_nan, op, require, tensor, type_from, where
 from cudaep._jit.trace import Raised, current
 
 
@@ -38,18 +38,26 @@ def in_order(x: Tensor, axis: int, count: Length | None = None) -> tuple[Tensor,
     return cast(Tensor(numbers.dtype, shape, (values,)), x.dtype), Tensor(INT64, shape, (positions,))
 
 
+def _require_kind(kind: Any, stable: Any) -> None:
+    """Every sort is stable, but NumPy must know the options."""
+    type_from(np.sort, [0], kind=as_constant(kind, "the kind"), stable=as_constant(stable, "stable"))
+
+
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    _require_kind(kind, stable)
     return in_order(*along(a, axis if axis is None else as_axis(axis, as_tensor(a).ndim)))[0]
 
 
 @implements(np.argsort, method="argsort")
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    _require_kind(kind, stable)
     return in_order(*along(a, axis))[1]
 
 
 def _partition(ordered: Callable[[Any, Any], Tensor], a: Any, kth: Any, axis: Any = -1) -> Tensor:
     count, places = tensor(shapes.length(*along(a, axis))), as_indices(kth)
+    require(places.ndim < 2 and as_tensor(kth).dtype != BOOL, "ValueError: kth must be an integer, or a list of them")
     require_all(((places >= -count) & (places < count)) | equal(count, 0), "ValueError: kth is out of bounds")
     return ordered(a, axis)
 
@@ -99,7 +107,10 @@ def _precedes(a: Tensor, b: Tensor) -> Tensor:
 @implements(np.searchsorted, method="searchsorted")
 def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Tensor:
     table, x, side = as_vector(a), as_tensor(v), one_of(side, "the side", "left", "right")
-    table = table if sorter is None else take(table, as_tensor(sorter), 0)
+    if sorter is not None:
+        shapes.require_shape(order := as_indices(sorter), shapes.lengths(table), "ValueError: the sorter must fit `a`")
+        require_all(order >= 0, "ValueError: an index of the sorter is out of range")
+        table = take(table, order, 0)
     table, x = (cast(each, np.result_type(table.dtype, x.dtype)) for each in (table, x))
 
     def halve(_: Length, low: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:

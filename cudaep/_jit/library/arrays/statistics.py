@@ -63,6 +63,7 @@ def var(
     x = as_tensor(a)
     if (wanted := type_from(np.var, x, dtype=as_dtype(dtype))).kind != "f":
         raise Refusal("jit computes a variance in floats; leave out the dtype")
+    require(not as_tensor(ddof).ndim, "ValueError: ddof must be one number")
     square = matrices.squared_magnitude(x - mean(x, axis, dtype, keepdims=True, where=where))
     freedom = maximum(tensor(_count(x, axis, keepdims, where)) - as_operand(ddof), 0)
     return cast(_divided(sum_(square, axis, dtype, keepdims=keepdims, where=where), freedom), wanted)
