@@ -12,7 +12,7 @@ FOREIGN = "foreign"
 
 def remove_dead_code(graph: ir.Graph, kept: Iterable[ir.Value]) -> None:
     """Leave what the graph's outputs and the `kept` values depend on. Kept values of other graphs are ignored."""
-    _sweep(graph, live := _live(graph, kept))
+    _sweep(graph, live := live_parts(graph, kept))
     for name, value in list(graph.initializers.items()):
         if value not in live and not value.is_graph_input():
             del graph.initializers[name]
@@ -26,7 +26,8 @@ def _is_control_flow(node: ir.Node) -> bool:
     return node.op_type in ("If", "Loop") and FOREIGN not in node.meta
 
 
-def _live(graph: ir.Graph, kept: Iterable[ir.Value]) -> set[ir.Value | ir.Node]:
+def live_parts(graph: ir.Graph, kept: Iterable[ir.Value]) -> set[ir.Value | ir.Node]:
+    """The values and the nodes that the graph's outputs and the `kept` values depend on."""
     owners = {inner: node for node in graph.all_nodes() for inner in subgraphs(node)}
 
     def needs(item: ir.Value | ir.Node) -> Iterator[ir.Value | ir.Node | None]:

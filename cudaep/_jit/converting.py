@@ -17,6 +17,7 @@ from cudaep._jit.python import syntax
 from cudaep._jit.python.guards import item
 from cudaep._jit.python.outside import History, Outside
 from cudaep._jit.results import Results
+from cudaep._jit.tensors import subscript_checks
 from cudaep._jit.trace import Place, Raised, Refusal, Trace, Unsettled
 
 
@@ -62,7 +63,9 @@ def _attempt(root: tuple[Any, ...], history: History, also_fixed: list[str]) -> 
             function = outside.read(outside.root, 0, item(0), code.co_name)
             names = enumerate(syntax.parameters(function.node), 1)
             values = {name: outside.read(outside.root, k, item(k), name, True) for k, name in names}
-            return Converted(trace, outside, Results(function.run(values, None), outside))
+            results = Results(function.run(values, None), outside)
+            subscript_checks.check_unused(value for value, _ in results.outputs)
+            return Converted(trace, outside, results)
     except RecursionError:
         raise UnsupportedError(trace.place.message("the calls or the statements nest too deeply for jit")) from None
     except Refusal as refusal:

@@ -18,7 +18,7 @@ from cudaep._jit.objects.unions import UNUSED, Union, bound, tag_of
 from cudaep._jit.python.guards import together
 from cudaep._jit.python.outside import Outside
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import Number, Tensor, part_type, tensor
+from cudaep._jit.tensors.tensor import Number, Tensor, cast, part_type, tensor
 from cudaep._jit.trace import Refusal
 
 
@@ -97,7 +97,7 @@ class Results:
         return lambda outcome: outcome.outputs[position]
 
     def _scalar(self, x: Tensor, name: str) -> Decode:
-        decode, is_python = self._tensor(x, name), x.is_python
+        decode, is_python = self._tensor(cast(x, x.dtype), name), x.is_python
 
         def scalar(outcome: Outcome) -> Any:
             array = decode(outcome)

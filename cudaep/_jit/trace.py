@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -117,6 +117,16 @@ class Shown:
         return self.parts if self.tag is None else (*self.parts, self.tag)
 
 
+class Subscript(NamedTuple):
+    """A `position` on an axis of some `size`. It is checked by the nodes of its `results`, if one of those runs."""
+
+    region: Region
+    place: Place
+    position: Any
+    size: Any
+    results: list[ir.Value]
+
+
 class Trace:
     """The model that is being built, and the state of the path that the interpreter is on."""
 
@@ -128,6 +138,9 @@ class Trace:
         self._stems: dict[str, str] = {}
         self.checks: dict[ir.Node, tuple[Place, str]] = {}
         """What it means when each of these nodes fails."""
+        self.is_checked: Any = True
+        """A bool, or one of the model, without which the checks that are made now do not count."""
+        self.subscripts: dict[Any, Subscript] = {}
         self.tags: dict[Any, int] = {}
         """A number for each constant that a union can hold."""
         self.shown: list[Shown] = []
@@ -164,6 +177,15 @@ class Trace:
             yield
         finally:
             _CURRENT.reset(token)
+
+    @contextlib.contextmanager
+    def checking_if(self, condition: Any) -> Iterator[None]:
+        outer = self.is_checked
+        self.is_checked = condition if outer is True else outer & condition
+        try:
+            yield
+        finally:
+            self.is_checked = outer
 
     @contextlib.contextmanager
     def on(self, path: Path) -> Iterator[None]:

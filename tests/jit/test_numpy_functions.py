@@ -209,8 +209,82 @@ def test_numpys_errors_are_errors():
         math.exp(k * 999)  # range
         cmath.sin(k * 999j)  # range
         math.pow(k - 2, -1)  # domain
+        (s * 1e200) ** 2  # OverflowError
+        2.0 ** (k * 999)  # OverflowError
+        complex(s * 1e200, 1) ** 2  # OverflowError
+        abs(complex(1.7e308, 8e307 * k))  # OverflowError
+        complex(k - 2) ** -1  # ZeroDivisionError
+        y = i.copy(); y[0] = v[0] * np.inf; y  # does not fit int64
+        y = i.astype(np.int8); y.fill(i[0] + 300); y  # out of bounds for int8
+        np.array([v[0] * np.nan], int)  # NaN
+        np.float64(complex(s, 1))  # take its .real
+        v[np.uint64(k - 2) - np.uint64(1)]  # out of range
     """
     raises(table, sample(0), is_numpys=True)
+
+
+def test_an_index_is_checked_though_nothing_uses_its_result():
+    table = """
+        y = v[9 * k]; k  # out of range
+        np.zeros_like(m[9 * k])  # out of range
+        v[9 * i].shape  # out of range
+        y = m.copy(); y[0][-9 * k] = 1; k  # out of range
+        y = [s] * 20; y[10 * k]; k  # out of range
+        len([(v[9 * n], n)[1] for n in range(k)])  # trip 1 .* out of range
+    """
+    raises(table, sample(0), is_numpys=True)
+
+
+def test_an_index_that_is_used_gets_no_second_check():
+    def function(m, i, j):
+        m[i][j] += m[j][i]
+        return m
+
+    model = cudaep.jit(function, "cpu", "eager").onnx(np.ones((2, 2)), 0, 1)
+    assert "Less" not in {x.op_type for x in model.graph.node}
+
+
+def test_calls_that_numpy_rejects_are_rejected():
+    table = """
+        np.sum(m, [0, 1])  # TypeError
+        m.argmax(True)  # TypeError
+        np.stack(row for row in m)  # sequence
+        np.add(v, w, out=v, where=i)  # TypeError
+        np.interp(v, w, v, left=w)  # TypeError
+        np.sort(v, kind="best")  # kind
+        np.clip(v, 0, 1, min=0)  # twice
+        np.add.accumulate(m, None)  # one axis
+        np.zeros(k, order='K')  # order
+        np.pad(v, 1, "edge", constant_values=1)  # no constant_values
+        np.ravel_multi_index((i, i), (0, 4), "wrap")  # positive
+        np.searchsorted(v, 0, sorter=i[:3])  # sorter
+        np.searchsorted(v, 0, sorter=-i)  # sorter
+        np.max(v, initial=v)  # one number
+        np.var(v, ddof=v)  # one number
+        np.put_along_axis(m, m > 0, 1, 1)  # integers
+        max(k, 1, default=0)  # no default
+    """
+    raises(table, sample(0), is_numpys=True)
+    raises(["s.sum()  # AttributeError"], sample(0), is_numpys=False)
+
+
+def test_results_that_are_arrays_without_axes_change_in_place():
+    table = """
+        y = np.where(s > 0, v[0], v[1]); same = y; y += 1; same
+        y = np.tensordot(v, v, 1); y[...] = 2; y, isinstance(np.select([s > 0], [s]), np.ndarray)
+        y = np.where(s > 0, s, 1) if s > 0 else np.where(s > 0, k, 1); y + 1
+    """
+    hold(table, sample(0))
+
+
+def test_infinite_operands_give_numpys_results():
+    table = """
+        [np.gradient(np.r_[v[:n], np.inf, v], edge_order=2) for n in (0, 1, 2)]
+        [np.gradient(np.r_[v[:2], np.inf, v], np.arange(9.0) ** n, edge_order=2) for n in (1, 2)]
+        np.sqrt(z).real, np.sqrt(z).imag, np.tanh(z[2:]), np.exp(z[3]), np.sign(z[:3])
+    """
+    z = [complex(*parts) for parts in [(1, np.inf), (0, -np.inf), (np.inf, 1), (-np.inf, np.inf)]]
+    hold(table, {"v": sample(0)["v"], "z": np.array(z)})
 
 
 def test_refusals_say_what_to_write():

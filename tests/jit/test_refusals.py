@@ -220,37 +220,6 @@ def test_checks_on_one_line_keep_their_own_messages():
             jitted(*arguments)
 
 
-def least(costs):
-    best = np.inf
-    for cost in costs:
-        if cost < best:
-            best = cost
-    return best
-
-
-def listed(costs):
-    found = [np.inf]
-    for cost in costs:
-        found.append(cost)
-    return found[-1]
-
-
-@pytest.mark.parametrize("function", [least, listed, lambda costs: min(np.inf, *costs)])
-def test_an_integer_is_not_rounded_where_it_meets_a_float(function):
-    jitted = cudaep.jit(function, "cpu", "eager")
-    assert jitted(np.array([2**53, 2**53 - 1])) == 2**53 - 1
-    with pytest.raises(cudaep.Error, match=r"an integer beyond 2\*\*53"):
-        jitted(np.array([2**60 + 2, 2**60 + 1]))
-
-
-def test_an_integer_that_is_not_used_may_meet_a_float():
-    def unused(n, x):
-        y = n if x > 0 else x  # noqa: F841
-        return min(n, x)
-
-    assert cudaep.jit(unused, "cpu", "eager")(2**60 + 1, 0.5) == 0.5
-
-
 def test_a_helpers_error_names_its_callers():
     function = define("def g(x):\n    print(x)\ndef f(x):\n    return g(x)\n")
     with pytest.raises(cudaep.Error, match=r"line 2, in `print\(x\)`: .*; called from <cell .*>, line 4$"):

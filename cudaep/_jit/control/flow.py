@@ -8,15 +8,15 @@ from typing import Any
 import onnx_ir as ir
 
 from cudaep._building import Region
-from cudaep._dtypes import INT64, DType
-from cudaep._jit.control.merging import Merge, Variable, common_scalar
+from cudaep._dtypes import INT64
+from cudaep._jit.control.merging import Merge, Variable
 from cudaep._jit.objects.arrays import Buffer, Object
 from cudaep._jit.objects.containers import Column, Columns
 from cudaep._jit.objects.conversion import truth
 from cudaep._jit.objects.unions import UNUSED, Union
-from cudaep._jit.tensors.checks import promoted
 from cudaep._jit.tensors.shapes import Length, known
-from cudaep._jit.tensors.tensor import INT64_RANGE, Operand, Tensor, cast, python_number, require, tensor, where
+from cudaep._jit.tensors.tensor import INT64_RANGE, Operand, Tensor, cast, python_number, require, tensor
+from cudaep._jit.tensors.variants import either
 from cudaep._jit.trace import Path, Place, Raised, Refusal, Shown, Unsettled, current
 
 Condition = Tensor | bool
@@ -62,15 +62,7 @@ def select(condition: Condition, a: Operand, b: Operand) -> Operand:
     """One of two scalars that are both there already."""
     if not isinstance(condition := truth(condition), Tensor):
         return a if condition else b
-    dtype, is_python = common_scalar(a, b)
-    result = where(condition, _chosen(a, condition, dtype), _chosen(b, ~condition, dtype))
-    (a_low, a_high), (b_low, b_high) = tensor(a).bounds, tensor(b).bounds
-    return python_number(result, (min(a_low, b_low), max(a_high, b_high))) if is_python else result
-
-
-def _chosen(x: Operand, condition: Tensor, dtype: DType) -> Tensor:
-    is_converted = isinstance(x, Tensor) and x.constant is None and x.dtype.kind in "iu" and dtype.kind in "fc"
-    return promoted(where(condition, x, 0) if is_converted else x, dtype)
+    return either(condition, a, b)
 
 
 def loop(count: Length | None, going: Condition, body: Callable[[Length], Condition], name: str = "Loop") -> None:

@@ -6,11 +6,11 @@ read later. What cannot be merged becomes `Unknown`, and a phi that nothing read
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from cudaep._building import Region, Shape, new_value
@@ -22,9 +22,19 @@ from cudaep._jit.objects.containers import Column, Columns, Dict, List, Record
 from cudaep._jit.objects.conversion import CONSTANTS, Opaque, Range, as_operand, describe
 from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative, tag_of
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.checks import promoted
+from cudaep._jit.tensors.checks import is_exact
 from cudaep._jit.tensors.indexing import Key
-from cudaep._jit.tensors.tensor import Number, Operand, Tensor, cast, part_type, result_type, tensor
+from cudaep._jit.tensors.tensor import Number, Tensor, cast, part_type, tensor
+from cudaep._jit.tensors.variants import (
+    Variant,
+    alternatives,
+    coarse_bounds,
+    common_scalar,
+    held_as,
+    joined,
+    type_tag,
+    variant,
+)
 from cudaep._jit.trace import Cell, Path, Place, State, Unsettled, current
 
 
@@ -42,24 +52,9 @@ class Variable(Cell):
         self.name = name
 
 
-def common_scalar(a: Operand, b: Operand) -> tuple[DType, bool]:
-    """The type of a scalar that is one of two, and whether it is Python's."""
-    dtype, (x, y) = result_type(a, b), map(tensor, (a, b))
-    for number in (x, y):
-        if number.is_python and number.constant is not None and not _is_exact(number, dtype) and dtype.kind in "iu":
-            dtype = INT64
-    return dtype, x.is_python and y.is_python
-
-
-def _is_exact(x: Tensor, dtype: DType) -> bool:
-    assert x.constant is not None
-    with np.errstate(all="ignore"):
-        return bool(np.array_equal(x.constant.astype(dtype), x.constant, equal_nan=True))
-
-
 def _is_same_constant(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.parts == b.parts and a.is_python == b.is_python
+        return a.parts == b.parts and a.is_python == b.is_python and not any(isinstance(x, Variant) for x in (a, b))
     # By their text, since 0.0 equals -0.0 and NaN does not equal itself.
     return type(a) is type(b) and isinstance(a, CONSTANTS) and (repr(a) == repr(b) if isinstance(a, Number) else a == b)
 
@@ -198,11 +193,14 @@ class Merge:
         """The merge of two values of one kind, or of one and UNUSED."""
         there = [x for x in (a, b) if x is not UNUSED]
         try:
-            if all(isinstance(x, Array) for x in there):
-                return self._view(a, b) or self._array(a, b)
-            if all(
+            are_scalars = all(
                 isinstance(x, Tensor | Number) or self._is_0d(side, x) or x is UNUSED for side, x in enumerate((a, b))
-            ):
+            )
+            if all(isinstance(x, Array) for x in there):
+                # Arrays without axes that differ in their types are promoted, as numbers are.
+                with contextlib.suppress(*[_Mismatch] * are_scalars):
+                    return self._view(a, b) or self._array(a, b)
+            if are_scalars:
                 return self._scalar(a, b)
             if len(set(map(type, there))) > 1:
                 raise _Mismatch
@@ -240,15 +238,27 @@ class Merge:
         dtype, is_python = common_scalar(there[0], there[-1])
         if self._is_strict and len(there) > 1 and (first := there[0]).dtype != dtype:
             is_wide = dtype.kind in "fc" or dtype == INT64
-            if not (first.is_python and first.constant is not None and is_wide and _is_exact(first, dtype)):
+            if not (first.is_python and first.constant is not None and is_wide and is_exact(first, dtype)):
                 raise _Mismatch
-        return replace(self._phi(operands, dtype, ()), is_python=self._decided(is_python, is_python))
+        held = replace(self._phi(operands, dtype, ()), is_python=self._decided(is_python, is_python))
+        sides = [{} if x is UNUSED else alternatives(x) for x in operands]
+        if len(keys := sorted(sides[0].keys() | sides[1].keys())) == 1:
+            return held
+        merged = {key: self._alternative(held, [side.get(key, UNUSED) for side in sides]) for key in keys}
+        return variant(held, self._join(*(x if x is UNUSED else type_tag(x) for x in operands)), merged)
+
+    def _alternative(self, held: Tensor, values: list[Any]) -> Tensor:
+        """A variant's value for one of its types."""
+        there = [x for x in values if x is not UNUSED]
+        x = joined(there, held, lambda: self._phi(values, there[0].dtype, ()))
+        x = replace(x, bounds=coarse_bounds(x)) if self._is_head and x.constant is None else x
+        return self._decided(x, type_tag(x), x.bounds, x.constant is not None and x.parts)  # type: ignore[no-any-return]
 
     def _phi(self, tensors: list[Any], dtype: DType, shape: Shape) -> Tensor:
         sides = []
         for side, x in enumerate(tensors):
             with self._on(side):
-                sides.append(shapes.full([n or 0 for n in shape], 0, dtype) if x is UNUSED else promoted(x, dtype))
+                sides.append(shapes.full([n or 0 for n in shape], 0, dtype) if x is UNUSED else held_as(x, dtype))
         return Tensor(dtype, shape, self._phis(sides[0].parts, sides[1].parts, dtype, shape))
 
     def _phis(
@@ -354,9 +364,9 @@ class Merge:
 
         def merged(a: Column, b: Column) -> Column:
             kind, count = a.type, a.count if a.count == b.count else None
-            return Column(
-                kind, self._phis(a.parts, b.parts, kind.dtype, kind.shape or (count,), bool(kind.shape)), count
-            )
+            parts = self._phis(a.parts, b.parts, kind.dtype, kind.shape or (count,), bool(kind.shape))
+            tags = None if a.tags is None else self._phi([a.tags, b.tags], INT64, (count,))
+            return Column(kind, parts, count, tags)
 
         return self._decided(Columns(containers.mapped(merged, *sides)), wanted)  # type: ignore[no-any-return]
 

@@ -88,6 +88,12 @@ def _expand(operation: Operation, x: Tensor, lengths: Tensor) -> Tensor | None:
     return op("Squeeze", *operation.emit(x, shapes.concatenate([ones, lengths], 0)), shapes.integers([0]))
 
 
+@replaces("Where", "?")
+def _where(operation: Operation, mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """onnxruntime has no kernel for bools."""
+    return (mask & a) | (~mask & b)
+
+
 @replaces("NonZero", "i1 i2 u2 u4 u8 f2 f8")
 def _nonzero(operation: Operation, x: Tensor) -> tuple[Tensor, ...]:
     return operation.emit(cast(x, BOOL))

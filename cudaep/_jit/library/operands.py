@@ -15,6 +15,7 @@ from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import ALL, at
 from cudaep._jit.tensors.shapes import Length
 from cudaep._jit.tensors.tensor import Operand, Tensor, cast, maximum
+from cudaep._jit.tensors.variants import Variant
 from cudaep._jit.trace import Raised, Refusal
 
 
@@ -102,6 +103,8 @@ def index_items(index: Any) -> list[Any]:
         if item is None or item is Ellipsis:
             return item
         x = as_operand(item)
+        if isinstance(x, Variant):
+            return cast(x, INT64) if x.dtype.kind in "iu" else as_index(x)
         return cast(x, INT64) if isinstance(x, Tensor) and x.shape == (0,) and not isinstance(item, Array) else x
 
     return list(map(one, index if isinstance(index := definite(index), tuple) else [index]))

@@ -14,12 +14,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cudaep._jit.control.writes import store
+from cudaep._jit.library.rehearsal import rehearse
 from cudaep._jit.objects.arrays import Array
 from cudaep._jit.objects.containers import Columns, List, leaves, mapped
 from cudaep._jit.objects.conversion import Opaque, as_constant, as_dtype, as_operand, as_tensor, as_value, describe
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Tensor, cast, results_of, where
+from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Tensor, apply, cast, results_of, tensor, where
+from cudaep._jit.tensors.variants import dispatch
 from cudaep._jit.trace import Raised, Refusal
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -112,7 +114,10 @@ class Method(Opaque):
     description = "a method"
 
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        return _call(f".{self.name}", self.implementation, [self.receiver, *arguments], keywords)
+        result = _call(f".{self.name}", self.implementation, given := [self.receiver, *arguments], keywords)
+        if isinstance(self.receiver, Array) and hasattr(np.ndarray, self.name):
+            rehearse(getattr(np.ndarray, self.name), given, keywords)
+        return result
 
 
 def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -121,7 +126,13 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
         return function.call(arguments, keywords)
     if not callable(function):
         raise Raised(f"TypeError: {describe(function)} is not callable")
-    name = title(function)
+    result = _call_known(name := title(function), function, arguments, keywords)
+    if name.startswith("numpy.") and not name.startswith("numpy.random."):
+        rehearse(function, arguments, keywords)
+    return result
+
+
+def _call_known(name: str, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if function in FUNCTIONS:
         return _call(name, FUNCTIONS[function], arguments, keywords)
     if isinstance(function, np.ufunc):
@@ -239,10 +250,11 @@ def call_ufunc(function: np.ufunc, arguments: Sequence[Any], keywords: dict[str,
     if "where" in keywords:
         # The elements that are left out must not fail a check, nor make a NaN.
         numbers = [where(chosen, x, cast(1, x.dtype)) if isinstance(x, Tensor) and x.ndim else x for x in numbers]
-    results = results_of(function, *numbers, dtype=as_dtype(keywords.get("dtype")))
-    if out is None:
-        return as_value(results if function.nout > 1 else results[0], _are_c_ordered(operands))
-    return into(out, results[0], chosen)
+    dtype = as_dtype(keywords.get("dtype"))
+    if function.nout > 1:
+        return as_value(results_of(function, *numbers, dtype=dtype), _are_c_ordered(operands))
+    result = tensor(dispatch(functools.partial(apply, function, dtype=dtype), *numbers, is_ufunc=True))
+    return as_value(result, _are_c_ordered(operands)) if out is None else into(out, result, chosen)
 
 
 def into(out: Any, result: Tensor, chosen: Any = True) -> Array:

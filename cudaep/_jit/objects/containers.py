@@ -14,9 +14,10 @@ from cudaep._building import Shape
 from cudaep._dtypes import INT64, DType
 from cudaep._jit.objects.arrays import Array, Object, overlapping
 from cudaep._jit.tensors import indexing, shapes
-from cudaep._jit.tensors.checks import promoted
+from cudaep._jit.tensors.checks import exact_range, promoted
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import Number, Tensor, cast, constant, part_type, tensor
+from cudaep._jit.tensors.tensor import INT64_RANGE, Number, Tensor, cast, constant, part_type, python_number, tensor
+from cudaep._jit.tensors.variants import Variant, coarse_bounds, tag_for, type_tag, variant
 from cudaep._jit.trace import Unsettled, current
 
 
@@ -111,6 +112,23 @@ class ItemType:
     dtype: DType
     shape: Shape = ()
     is_python: bool = False
+    constant: bytes | None = None
+    """The number that all the items are."""
+    bounds: tuple[int, int] = INT64_RANGE
+    mixed: tuple[ItemType, ...] = ()
+    """The types that the numbers have in Python, if those are several."""
+
+    @property
+    def tag(self) -> int:
+        return tag_for(self.dtype, self.is_python)
+
+    def number(self, held: Tensor) -> Tensor:
+        """A number of this type, from a column of a type that covers it."""
+        if self.constant is not None:
+            number = np.frombuffer(self.constant, self.dtype)[0]
+            return tensor(number.item() if self.is_python else number)
+        bounds = min(self.bounds, exact_range(held.dtype), key=max) if self.dtype == INT64 else self.bounds
+        return replace(cast(held, self.dtype), is_python=self.is_python, bounds=bounds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +138,26 @@ class Column:
     type: ItemType
     parts: tuple[ir.Value, ...]
     count: int | None = None
+    tags: Tensor | None = None
+    """For numbers of mixed types, the tag of each, as a `Variant` has."""
 
     @property
     def vector(self) -> Tensor:
         return Tensor(self.type.dtype, (self.count,), self.parts)
+
+    def rearranged(self, rule: Callable[..., Tensor], *items: Any) -> Column:
+        """The column that a rule makes of the vector and of some new numbers, whose types it covers."""
+        vector = rule(self.vector, *(promoted(x, self.type.dtype) for x in items))
+        tags = None if self.tags is None else rule(self.tags, *(cast(type_tag(tensor(x)), INT64) for x in items))
+        return Column(self.type, vector.parts, vector.shape[0], tags)
+
+    def number(self, index: Length) -> Tensor:
+        held = indexing.take(self.vector, index, 0)
+        own = replace(held, is_python=self.type.is_python)
+        if self.tags is None:
+            return own
+        tag = python_number(indexing.take(self.tags, index, 0))
+        return variant(own, tag, {x.tag: x.number(held) for x in self.type.mixed})
 
     def each_part(self, op_type: str, *others: Tensor | ir.Value) -> tuple[ir.Value, ...]:
         """An operator of sequences, applied to each part."""
@@ -155,7 +189,7 @@ class Columns:
         def one(column: Column) -> Any:
             kind = column.type
             if not kind.shape:
-                return replace(indexing.take(column.vector, index, 0), is_python=kind.is_python)
+                return column.number(index)
             parts = column.each_part("SequenceAt", cast(index, INT64).value)
             return overlapping(Tensor(kind.dtype, kind.shape, parts), owner)
 
@@ -163,10 +197,10 @@ class Columns:
 
     def appended(self, item: Any) -> Columns:
         def one(column: Column, new: Any) -> Column:
-            new = promoted(new.read() if isinstance(new, Array) else new, column.type.dtype)
+            new = new.read() if isinstance(new, Array) else new
             if column.type.shape:
-                return Column(column.type, column.each_part("SequenceInsert", new))
-            return of_vector(shapes.concatenate([column.vector, shapes.unsqueeze(new, [0])], 0), column.type.is_python)
+                return Column(column.type, column.each_part("SequenceInsert", promoted(new, column.type.dtype)))
+            return column.rearranged(lambda old, x: shapes.concatenate([old, shapes.unsqueeze(x, [0])], 0), new)
 
         item = as_tree(item, is_kept=True)
         return Columns(mapped(one, in_columns(self, common_type(self.type, item_type(item))).tree, item))
@@ -206,7 +240,10 @@ def item_type(item: Any) -> Any:
             "numbers, and short tuples, lists and dicts of those; use arrays for the inner lists, and no strings"
         )
     x = item.read() if isinstance(item, Array) else tensor(item)
-    return ItemType(x.dtype, x.shape, x.is_python)
+    if isinstance(x, Variant):
+        return ItemType(x.dtype, (), x.is_python, mixed=tuple(map(item_type, x.alternatives.values())))
+    number = None if x.constant is None or x.ndim else x.constant.tobytes()
+    return ItemType(x.dtype, x.shape, x.is_python, number, coarse_bounds(x))
 
 
 def common_type(a: Any, b: Any) -> Any:
@@ -218,7 +255,13 @@ def common_type(a: Any, b: Any) -> Any:
     dtype = np.result_type(a.dtype, b.dtype)
     # A NumPy scalar that Python's numbers have widened must not widen others in turn.
     is_python = all(x.is_python or x.dtype != dtype for x in (a, b)) and (a.is_python or b.is_python)
-    return ItemType(dtype, common_shape(a.shape, b.shape), is_python)
+    if a.shape:
+        return ItemType(dtype, common_shape(a.shape, b.shape))
+    own: dict[int, ItemType] = {}
+    for x in (*(a.mixed or [a]), *(b.mixed or [b])):
+        same = own.get(x.tag, x)
+        own[x.tag] = x if same == x else replace(x, constant=None, bounds=max(x.bounds, same.bounds, key=max))
+    return ItemType(dtype, (), is_python, mixed=tuple(own[k] for k in sorted(own))) if len(own) > 1 else own[a.tag]
 
 
 def common_shape(a: Shape, b: Shape) -> Shape:
@@ -236,15 +279,20 @@ def in_columns(items: Sequence[Any] | Columns, wanted: Any) -> Columns:
 
     def converted(kind: ItemType, column: Column) -> Column:
         if not kind.shape:
-            return of_vector(promoted(column.vector, kind.dtype), kind.is_python)
+            tags = column.tags
+            if kind.mixed and tags is None:
+                tags = shapes.full(shapes.lengths(column.vector), column.type.tag, INT64)
+            return Column(kind, promoted(column.vector, kind.dtype).parts, column.count, tags)
         if kind.dtype != column.type.dtype:
             raise Unsettled(f"a list of {column.type.dtype} arrays gets one of {kind.dtype}; convert them with astype")
         return Column(kind, column.parts)
 
     def made(kind: ItemType, *own: Any) -> Column:
-        tensors = [promoted(x.read() if isinstance(x, Array) else x, kind.dtype) for x in own]
+        given = [x.read() if isinstance(x, Array) else x for x in own]
         if not kind.shape:
-            return of_vector(shapes.stack(tensors) if own else constant([], kind.dtype), kind.is_python)
+            none = Column(kind, constant([], kind.dtype).parts, 0, constant([], INT64) if kind.mixed else None)
+            return none.rearranged(lambda _, *numbers: shapes.stack(numbers), *given) if own else none
+        tensors = [promoted(x, kind.dtype) for x in given]
         builder = current().builder
         if not own:
             empty = builder.op("SequenceEmpty", dtype=ir.DataType.from_numpy(part_type(kind.dtype)))

@@ -31,6 +31,7 @@ from cudaep._jit.tensors.tensor import (
     require,
     tensor,
 )
+from cudaep._jit.tensors.variants import Variant, dispatch
 from cudaep._jit.trace import Raised, Refusal, current
 
 CONSTANTS = (
@@ -134,11 +135,23 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     """As `numpy.asarray`."""
     items = value.contents() if isinstance(value, List) else value
     if dtype is not None and isinstance(items, tuple) and items:
-        return shapes.stack([as_tensor(item, dtype) for item in items])
+        return shapes.stack([as_element(item, dtype) for item in items])
     operand = as_operand(value)
+    is_complex = isinstance(operand, Tensor) and operand.operand_type is complex and not isinstance(operand, Variant)
+    if is_complex and dtype is not None and dtype.kind in "iuf":
+        raise Raised(f"TypeError: Python's complex number cannot become {dtype}; take its .real")
     if dtype is None and not isinstance(operand, Tensor):
         return constant(operand)
     return cast(operand, tensor(operand).dtype if dtype is None else dtype)
+
+
+def as_element(value: Any, dtype: DType) -> Tensor:
+    """As `as_tensor`, for what NumPy stores as one element. Even its own scalars must then fit a signed integer."""
+    x = definite(value)
+    is_scalar = isinstance(x, Tensor) and not x.ndim and x.dtype.kind in "iuf"
+    if is_scalar and dtype.kind == "i" and not np.can_cast(x.dtype, dtype):
+        return tensor(dispatch(lambda y: cast(python_number(tensor(y)), dtype), x))
+    return as_tensor(x, dtype)
 
 
 def _stacked(tree: Any) -> Tensor:
@@ -176,6 +189,11 @@ def as_array(value: Any) -> Array:
     return value if isinstance(value, Array) else Buffer(as_tensor(value))
 
 
+def as_new_array(result: Tensor) -> Any:
+    """For `as_value`, the result of a function that gives an array even if that has no axes."""
+    return result if result.ndim else Buffer(result)
+
+
 def as_value(result: Any, is_c_ordered: bool = True) -> Any:
     """A result of tensors, or of NumPy itself, as a variable holds it: a tensor with axes becomes a new array."""
     if isinstance(result, np.ndarray):
@@ -197,6 +215,8 @@ def as_index(value: Any) -> Length:
     x = as_operand(value)
     if isinstance(x, int):
         return int(x)
+    if isinstance(x, Variant) and x.dtype.kind not in "iu":
+        return dispatch(as_index, x)  # type: ignore[return-value]
     if not isinstance(x, Tensor) or x.ndim or x.dtype.kind not in ("bi" if x.is_python else "iu"):
         raise Raised(f"TypeError: expected an integer, found {describe(x)}")
     return x if x.is_python and x.dtype != BOOL else python_number(cast(x, np.result_type(x.dtype, np.uint8)))  # type: ignore[return-value]
@@ -259,7 +279,7 @@ def truth(value: Any) -> Tensor | bool:
         return python_number(result)  # type: ignore[return-value]
     if isinstance(value := definite(value), Array | Tensor):
         problem = "ValueError: the truth value of an array is ambiguous; use .any() or .all()"
-        return python_number(cast(shapes.scalar(as_tensor(value), problem), BOOL))  # type: ignore[return-value]
+        return python_number(cast(shapes.scalar(tensor(as_operand(value)), problem), BOOL))  # type: ignore[return-value]
     if isinstance(value, List | Dict):
         items = value.contents()
         return truth(items.length) if isinstance(items, Columns) else bool(items)

@@ -164,8 +164,10 @@ class Expressions:
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         a, b = self.values(node, [node.left, node.right])
         is_reciprocal = isinstance(node.op, ast.Pow) and isinstance(getattr(node.right, "op", None), ast.USub)
-        if is_reciprocal and isinstance(b, Tensor) and b.is_python and operators.is_python_number(a):
-            a = operators.operate(operator.mul, a, 1.0)  # `10 ** -n` is a float for a positive n.
+        if is_reciprocal and isinstance(b, Tensor) and all(map(operators.is_python_integer, (a, b))):
+            # `10 ** -n` is meant to be a float, whereas `10 ** n` is not, though either may be both.
+            power = functools.partial(operators.operate, operator.pow)
+            return branch(b < 0, lambda: power(call(float, [a], {}), b), lambda: power(a, b))
         return operators.operate(OPERATORS[type(node.op)], a, b)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cudaep._dtypes import BOOL, INT64
+from cudaep._dtypes import BOOL, INT64, UINT64
 from cudaep._jit.tensors import masks, shapes
 from cudaep._jit.tensors.shapes import Length, known
 from cudaep._jit.tensors.tensor import (
@@ -100,7 +100,9 @@ def _integer(item: Any) -> Length:
     if not isinstance(item, Tensor) or item.dtype.kind not in "biu":
         raise Raised(f"IndexError: expected integers, slices, None, `...` or a mask as an index, found {item!r}")
     if item.constant is not None and not item.ndim:
-        return int(item.constant)
+        return _integer(int(item.constant))
+    if item.dtype == UINT64 and not item.ndim:
+        item = minimum(item, INT64_RANGE[1])  # It must not wrap around, and count from the end.
     return item if item.dtype == INT64 else cast(item, INT64)
 
 

@@ -116,6 +116,10 @@ class Tensor:
         """Its type as NumPy's promotion sees it."""
         return _PYTHON_TYPES[self.dtype] if self.is_python and self.dtype != BOOL else self.dtype
 
+    def for_cast(self, dtype: DType) -> Tensor:
+        """What `cast` converts. A `Variant` overrides it."""
+        return self
+
 
 Operand = Tensor | Number
 
@@ -204,7 +208,7 @@ def cast(operand: Operand, dtype: DType) -> Tensor:
     if not isinstance(operand, Tensor):
         with np.errstate(over="ignore"):
             return constant(operand, dtype)
-    x = operand
+    x = operand.for_cast(dtype)
     if x.is_python and x.dtype.kind in "if" and dtype.kind in "iu" and x.dtype != dtype:
         low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, INT64_RANGE[1])
         if x.dtype.kind == "f":
@@ -328,17 +332,21 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     a, b = cast(a, dtype), cast(b, dtype)
     if mask.constant is not None and not (mask.shape or a.shape or b.shape):
         return a if mask.constant else b
-    if dtype == BOOL:
-        return (mask & a) | (~mask & b)  # onnxruntime has no Where of bools.
     return by_parts(lambda x, y: op("Where", mask, x, y), a, b)
+
+
+def check(is_wrong: Tensor, problem: str, place: Place | None = None) -> Tensor:
+    """False, from a node that ends the run with an error if a scalar is true. It runs only if something reads it."""
+    trace = current()
+    node = trace.builder.fail_if((is_wrong if trace.is_checked is True else is_wrong & trace.is_checked).value)
+    trace.checks.setdefault(node, (place or trace.place, problem))
+    return Tensor(BOOL, (), tuple(node.outputs))
 
 
 def require(condition: Tensor | bool, problem: str, place: Place | None = None) -> None:
     """End the run with an error unless a scalar is true."""
-    trace = current()
     if isinstance(condition, Tensor) and condition.constant is None:
-        node = trace.builder.fail_if((~condition).value)
-        trace.builder.kept += node.outputs
-        trace.checks.setdefault(node, (place or trace.place, problem))
+        if current().is_checked is not False:
+            current().builder.kept += check(~condition, problem, place).parts
     elif not (condition.constant if isinstance(condition, Tensor) else condition):
         raise Raised(problem)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import HostArray
+from cudaep._dtypes import BOOL, HostArray
 from cudaep._jit.control.writes import store
 from cudaep._jit.library.arrays.sorting import sort
 from cudaep._jit.library.operands import as_axis, as_indices, as_target, positions
 from cudaep._jit.library.registry import NUMERIC, implements, into, method
 from cudaep._jit.objects.arrays import Array
-from cudaep._jit.objects.conversion import as_constant, as_operand, as_tensor
+from cudaep._jit.objects.conversion import as_constant, as_element, as_operand, as_tensor
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.tensor import cast, minimum, require, type_from
@@ -23,17 +23,13 @@ from cudaep._jit.trace import Refusal
 @method(NUMERIC, "fill")
 def fill(a: Any, value: Any) -> None:
     x = (array := as_target(a)).read()
-    store(
-        array,
-        shapes.broadcast_to(
-            shapes.scalar(as_tensor(value, x.dtype), "ValueError: fill takes one number"), shapes.lengths(x)
-        ),
-    )
+    require(not as_tensor(value).ndim, "ValueError: fill takes one number")
+    store(array, shapes.broadcast_to(as_element(value, x.dtype), shapes.lengths(x)))
 
 
 @method(NUMERIC, "sort")
 def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
-    store(array := as_target(a), sort(array, as_axis(axis, array.read().ndim)))
+    store(array := as_target(a), sort(array, as_axis(axis, array.read().ndim), kind, stable=stable))
 
 
 def _copied(target: HostArray, source: Any, casting: Any) -> HostArray:
@@ -68,6 +64,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     x, index = (array := as_target(arr)).read(), as_indices(indices)
     if axis is None:
         raise Refusal("jit needs an axis here; assign to arr.reshape(-1)[indices]")
+    require(as_tensor(indices).dtype != BOOL, "IndexError: the indices must be integers")
     require(index.ndim == x.ndim, "ValueError: the indices must have as many axes as the array")
     given = [index if k == as_axis(axis, x.ndim) else positions(x, k) for k in range(x.ndim)]
     store(array, indexing.assigned(x, given, as_tensor(values, x.dtype)))

@@ -20,7 +20,7 @@ from cudaep._jit.library.operands import as_real
 from cudaep._jit.library.registry import NUMERIC, call, implements, into, method
 from cudaep._jit.objects.arrays import Array
 from cudaep._jit.objects.containers import List
-from cudaep._jit.objects.conversion import as_array, as_constant, as_index, as_operand, as_tensor, truth
+from cudaep._jit.objects.conversion import as_array, as_constant, as_index, as_new_array, as_operand, as_tensor, truth
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.tensor import (
@@ -34,6 +34,7 @@ from cudaep._jit.tensors.tensor import (
     is_nan,
     one_for_zero,
     python_number,
+    require,
     result_type,
     tensor,
     type_from,
@@ -65,25 +66,28 @@ def angle(z: Any, deg: Any = False) -> Tensor:
 
 
 @implements(np.where)
-def where_(condition: Any, x: Any = None, y: Any = None, /) -> Any:
-    if x is None and y is None:
+def where_(condition: Any, /, *choices: Any) -> Any:
+    if not choices:
         return call(np.nonzero, [condition], {})
-    return where(as_operand(condition), as_operand(x), as_operand(y))
+    require(len(choices) == 2, "ValueError: where takes two choices, or none")
+    return as_new_array(where(as_operand(condition), *map(as_operand, choices)))
 
 
 @implements(np.select)
-def select_(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
+def select_(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     conditions, choices = [as_tensor(x) for x in unpacked(condlist)], [as_operand(x) for x in unpacked(choicelist)]
     if not conditions or len(conditions) != len(choices) or any(x.dtype != BOOL for x in conditions):
         raise Raised("ValueError: expected some arrays of bools, and as many choices")
     result = cast(as_operand(default), result_type(*choices, as_operand(default)))
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         result = where(condition, cast(choice, result.dtype), result)
-    return result
+    return as_new_array(result)
 
 
 @implements(np.clip, method="clip")
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    are_doubled = (a_min is not None or a_max is not None) and (min is not None or max is not None)
+    require(not are_doubled or (a_max is None and min is None), "ValueError: the bounds are given twice")
     x, given = as_tensor(a), {np.maximum: min if a_min is None else a_min, np.minimum: max if a_max is None else a_max}
     bounds = {key: tensor(as_operand(bound)) for key, bound in given.items() if bound is not None}
     x = cast(x, result_type(x, *bounds.values()))

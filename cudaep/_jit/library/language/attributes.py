@@ -19,6 +19,9 @@ def get_attribute(value: Any, name: str) -> Any:
         return value.attribute(name)
     if isinstance(value, Record):
         return records.get_attribute(value, name)
+    is_python = isinstance(value, Number) or (type(value) is Tensor and value.is_python)
+    if is_python and not hasattr(kind := type(value.dtype.type().item() if isinstance(value, Tensor) else value), name):
+        raise Raised(f"AttributeError: Python's {kind.__name__} has no attribute `{name}`")
     owner = NUMERIC if isinstance(value, Array | Tensor | Number) else type(value)
     if (owner, name) in ATTRIBUTES:
         return as_value(ATTRIBUTES[owner, name](value))

@@ -38,6 +38,7 @@ from cudaep._jit.tensors.tensor import (
     tensor,
     where,
 )
+from cudaep._jit.tensors.variants import Variant, dispatch
 from cudaep._jit.trace import Raised, Refusal, current
 
 _NO_DEFAULT: Any = object()
@@ -78,6 +79,7 @@ def sum_(iterable: Any, /, start: Any = 0) -> Any:
 
 def _extreme(beats: Callable[..., Any], *operands: Any, key: Any = None, default: Any = _NO_DEFAULT) -> Any:
     """As `min` and `max`, which keep the first of equals, and a NaN only if it comes first."""
+    require(len(operands) == 1 or default is _NO_DEFAULT, "TypeError: min() or max() of several numbers has no default")
     items = items_of(operands[0] if len(operands) == 1 else operands)
 
     def better(best: Any, item: Any) -> Any:
@@ -134,6 +136,8 @@ def real_number(value: Any) -> Tensor:
 
 @implements(int)
 def int_(value: Any, /) -> Operand:
+    if isinstance(value := definite(value), Variant):
+        return dispatch(int_, value)
     x = real_number(value)
     return x if x.dtype == INT64 else python_number(cast(x, INT64))
 
@@ -185,8 +189,18 @@ def _class_of(value: Any) -> type:
     return found or type(value)
 
 
-implements(type, folds=False)(lambda value, /: _class_of(value))
-implements(isinstance, folds=False)(lambda x, kinds, /: issubclass(_class_of(x), as_constant(kinds, "a class")))
+@implements(type, folds=False)
+def type_(value: Any, /) -> type:
+    if isinstance(value := definite(value), Variant):
+        raise Refusal("this number's type depends on the path to here; use isinstance, or give all paths one type")
+    return _class_of(value)
+
+
+@implements(isinstance, folds=False)
+def is_instance(value: Any, kinds: Any, /) -> Operand:
+    return dispatch(lambda x: issubclass(_class_of(x), as_constant(kinds, "a class")), definite(value))
+
+
 implements(np.isscalar, folds=False)(lambda x: isinstance(definite(x), Tensor | Number | str))
 implements(str)(lambda x="", /: str(as_constant(x, "a value in a string")))
 

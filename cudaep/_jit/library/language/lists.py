@@ -28,7 +28,7 @@ from cudaep._jit.library.operands import count_from, integer_slice
 from cudaep._jit.library.registry import implements, method
 from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Buffer, overlapping
-from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Vector, of_vector
+from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Vector
 from cudaep._jit.objects.conversion import as_constant, as_index, as_operand, describe, fixed_items
 from cudaep._jit.objects.unions import UNUSED, Union, bound, definite
 from cudaep._jit.tensors import indexing, shapes
@@ -131,12 +131,17 @@ def pop(owner: List, index: Any = -1, /) -> Any:
     def without(column: Column) -> Column:
         if column.type.shape:
             return Column(column.type, column.each_part("SequenceErase", cast(index, INT64).value))
-        rest = [] if index == -1 else [indexing.at(indexing.at(column.vector, slice(index, None)), slice(1, None))]
-        before = indexing.at(column.vector, slice(index))
-        return of_vector(shapes.concatenate([before, *rest], 0) if rest else before, column.type.is_python)
+        return column.rearranged(functools.partial(_without, index))
 
     write(owner, Columns(containers.mapped(without, columns.tree)))
     return item
+
+
+def _without(index: Length, x: Tensor) -> Tensor:
+    before = indexing.at(x, slice(index))
+    if index == -1:
+        return before
+    return shapes.concatenate([before, indexing.at(indexing.at(x, slice(index, None)), slice(1, None))], 0)
 
 
 @method(List, "insert")
@@ -171,7 +176,7 @@ def sliced(sequence: Any, part: slice) -> Any:
         return List(items[part] if items else ())
     columns = _columns(sequence)
     if not any(column.type.shape for column in columns):
-        tree = containers.mapped(lambda x: of_vector(indexing.at(x.vector, part), x.type.is_python), columns.tree)
+        tree = containers.mapped(lambda x: x.rearranged(lambda y: indexing.at(y, part)), columns.tree)
         return List(Columns(tree))
     positions, result = Buffer(indexing.at(shapes.arange(0, columns.length), part)), List(())
     for_all(items_of(positions), lambda k: append(result, item_of(sequence, k)), "slice")
@@ -188,12 +193,12 @@ def set_item(owner: List, index: Length, item: Any) -> None:
     wanted = containers.common_type(columns.type, containers.item_type(item))
 
     def changed(column: Column, new: Any) -> Column:
-        new = promoted(as_operand(new), column.type.dtype)
         if not column.type.shape:
-            return of_vector(indexing.assigned(column.vector, [index], new), column.type.is_python)
+            return column.rearranged(lambda old, x: indexing.assigned(old, [index], x), as_operand(new))
         position = where(tensor(index) < 0, tensor(index) + columns.length, index).value
         rest = Column(column.type, column.each_part("SequenceErase", position))
-        return Column(column.type, rest.each_part("SequenceInsert", new, position))
+        array = promoted(as_operand(new), column.type.dtype)
+        return Column(column.type, rest.each_part("SequenceInsert", array, position))
 
     write(owner, Columns(containers.mapped(changed, containers.in_columns(columns, wanted).tree, item)))
     return hold(owner, item)
@@ -223,9 +228,8 @@ def _repeated(sequence: tuple[Any, ...] | List, count: Length) -> Any:
         or (isinstance(count, int) and count <= MOST_LISTED)
     ):
         return List(items * as_constant(count, "the length of a list of arrays or lists"))
-    column, count = _columns(sequence).tree, count_from(count)
-    rows = shapes.broadcast_to(column.vector, [count, length_of(sequence)])
-    return List(Columns(of_vector(shapes.flatten(rows), column.type.is_python)))
+    sizes = [count_from(count), length_of(sequence)]
+    return List(Columns(_columns(sequence).tree.rearranged(lambda x: shapes.flatten(shapes.broadcast_to(x, sizes)))))
 
 
 def key_of(value: Any) -> Any:

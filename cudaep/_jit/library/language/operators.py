@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, FLOAT64, INT64
-from cudaep._jit.control.flow import branch
+from cudaep._jit.control.flow import branch, select
 from cudaep._jit.control.iteration import for_all, for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.language import lists
@@ -19,6 +19,7 @@ from cudaep._jit.objects.arrays import Array, Object
 from cudaep._jit.objects.containers import Dict, List, LongTuple
 from cudaep._jit.objects.conversion import Opaque, as_constant, describe, fixed_items, truth
 from cudaep._jit.objects.unions import Union, definite
+from cudaep._jit.tensors.checks import is_exact
 from cudaep._jit.tensors.tensor import (
     INT64_RANGE,
     Number,
@@ -31,6 +32,7 @@ from cudaep._jit.tensors.tensor import (
     require,
     tensor,
 )
+from cudaep._jit.tensors.variants import Variant, dispatch
 from cudaep._jit.trace import Raised, Refusal
 
 Operator = Callable[..., Any]
@@ -62,6 +64,7 @@ UFUNCS: dict[Operator, np.ufunc] = {
 }
 
 _ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
+_COMPARISONS = (*_ORDERS, operator.eq, operator.ne)
 _LOW, _HIGH = INT64_RANGE
 _OVERFLOW = "the integer grows beyond 64 bits; compute in floats, or in numpy.uint64, which wraps around"
 
@@ -70,11 +73,17 @@ def is_python_number(value: Any) -> bool:
     return isinstance(value, Number) or (isinstance(value, Tensor) and value.is_python)
 
 
+def is_python_integer(value: Any) -> bool:
+    return isinstance(value, int) or (is_python_number(value) and tensor(value).dtype == INT64)
+
+
 def operate(function: Operator, *operands: Any) -> Any:
     """The result of one of the `operator` module's functions."""
     if function in (operator.eq, operator.ne) and (same := _are_equal(*operands)) is not None:
         return same if function is operator.eq else negation(same)
     operands = tuple(map(definite, operands))
+    if any(isinstance(x, Variant) for x in operands) and all(isinstance(x, Tensor | Number) for x in operands):
+        return dispatch(functools.partial(operate, function), *operands, is_ufunc=True)
     arrays, texts = ([x for x in operands if isinstance(x, kind)] for kind in (Array, str | None))
     if arrays and texts and function in (operator.eq, operator.ne):
         return call(np.full_like, [arrays[0], function is operator.ne], {"dtype": bool})
@@ -241,7 +250,7 @@ def _on_numbers(function: Operator, *operands: Operand) -> Operand:
     if any(map(_is_huge, operands)):
         if function is operator.truediv or any(isinstance(x, Tensor) and x.dtype.kind in "fc" for x in operands):
             operands = tuple(_folded(float, x) if _is_huge(x) else x for x in operands)
-        elif function in (*_ORDERS, operator.eq, operator.ne):
+        elif function in _COMPARISONS:
             return bool(function(*(x if _is_huge(x) else 0 for x in operands)))
     ufunc, numbers = UFUNCS[function], [tensor(x) for x in operands]
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
@@ -253,16 +262,44 @@ def _on_numbers(function: Operator, *operands: Operand) -> Operand:
         require(~equal(b, 0), "ZeroDivisionError: division by zero")
     if all(x.dtype == INT64 for x in numbers) and ufunc in _INTEGER_RULES:
         return _INTEGER_RULES[ufunc](*numbers)
-    if ufunc is np.power and a.dtype.kind != "c" and b.dtype.kind != "c":
-        _require_real_power(a, b)
+    if function in _COMPARISONS and {a.dtype, b.dtype} == {INT64, FLOAT64}:
+        return _compare_exactly(ufunc, a, b)
+    if ufunc is np.power:
+        _require_power(a, b)
+    is_root = b.dtype.kind != "c" and b.constant is not None and -0.5 <= b.number <= 1
+    if (ufunc is np.power and not is_root) or (ufunc is np.absolute and a.dtype.kind == "c"):
+        return in_range(ufunc, *numbers)
     return python_number(call_ufunc(ufunc, numbers, {}))
 
 
-def _require_real_power(a: Tensor, b: Tensor) -> None:
+def in_range(ufunc: np.ufunc, *numbers: Tensor) -> Operand:
+    """A ufunc's result as Python's number. It is an error if that has overflowed."""
+    result = apply(ufunc, *numbers)
+    were_finite = functools.reduce(operator.and_, (apply(np.isfinite, x) for x in numbers))
+    require(~(apply(np.isinf, result) & were_finite), "OverflowError: the result is out of range")
+    return python_number(result)
+
+
+def _compare_exactly(ufunc: np.ufunc, a: Tensor, b: Tensor) -> Operand:
+    """Python does not round an integer that it compares with a float."""
+    integer, other = (a, b) if a.dtype == INT64 else (b, a)
+    is_small = other.constant is not None and not 2**53 <= abs(other.number) <= 2**63
+    if not (is_small or is_exact(integer, FLOAT64)):
+        # Both of its parts are exact as floats, and so is the difference wherever it is small.
+        low = apply(np.fmod, integer, 2**11)
+        integer, other = low, other - cast(integer - low, FLOAT64)
+    return python_number(apply(ufunc, integer, other) if a.dtype == INT64 else apply(ufunc, other, integer))
+
+
+def _require_power(a: Tensor, b: Tensor) -> None:
+    if "c" in (a.dtype.kind, b.dtype.kind):
+        has_no_limit = (b.real < 0) | ~equal(b, b.real)
+        return require(~(equal(a, 0) & has_no_limit), "ZeroDivisionError: 0 has no negative or complex power")
     if (is_negative := truth(b < 0)) is not False:
         require(~(equal(a, 0) & is_negative), "ZeroDivisionError: 0 cannot be raised to a negative power")
     if b.dtype == FLOAT64 and (is_fraction := truth(apply(np.floor, b) < b)) is not False:
         require(~((a < 0) & is_fraction), "a negative number to a fractional power is complex; write complex(x) ** y")
+    return None
 
 
 def _checked(result: Tensor, candidates: list[int], fits: Callable[[], Tensor]) -> Operand:
@@ -325,8 +362,8 @@ def _power(a: Tensor, b: Tensor) -> Operand:
     if b.constant is not None and 0 < b.bounds[0] <= 4:
         return functools.reduce(lambda x, y: _multiply(tensor(x), tensor(y)), [a] * b.bounds[0])  # type: ignore[arg-type,return-value]
     if b.bounds[0] < 0 and b.bounds[1] <= 0:
-        _require_real_power(a, b)
-        return python_number(cast(a, FLOAT64) ** b)
+        _require_power(a, b)
+        return select(b < 0, python_number(cast(a, FLOAT64) ** b), 1)
     if b.bounds[0] < 0:
         require(b >= 0, "an integer to a negative power is a float; write the base as a float, such as 2.0")
     require(_is_near(result := a**b, cast(a, FLOAT64) ** b), _OVERFLOW)

@@ -11,7 +11,7 @@ from cudaep._jit.library.language import lists
 from cudaep._jit.library.operands import sliced
 from cudaep._jit.library.registry import call, implements, method
 from cudaep._jit.objects import containers
-from cudaep._jit.objects.containers import Columns, List, leaves, mapped, of_vector
+from cudaep._jit.objects.containers import Columns, List, leaves, mapped
 from cudaep._jit.objects.conversion import as_constant
 from cudaep._jit.tensors import shapes
 from cudaep._jit.tensors.indexing import take
@@ -35,7 +35,7 @@ def sorted_(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> List:
     order = sliced(order if step == 1 else shapes.size(order) - 1 - order, 0, None, None, step)
     if key is not None:
         return lists.list_(Iterator(Items(shapes.size(order), lambda k: item_of(items, take(order, k, 0)))))
-    return List(Columns(mapped(lambda x: of_vector(take(x.vector, order, 0), x.type.is_python), tree)))
+    return List(Columns(mapped(lambda x: x.rearranged(lambda y: take(y, order, 0)), tree)))
 
 
 @method(List, "sort")

@@ -17,7 +17,7 @@ from cudaep._jit.control.merging import Variable
 from cudaep._jit.library.arrays.elementwise import is_infinite
 from cudaep._jit.library.arrays.special import erfc, gamma, is_pole, log_gamma
 from cudaep._jit.library.language.builtin_functions import int_, number, real_number
-from cudaep._jit.library.language.operators import operate
+from cudaep._jit.library.language.operators import in_range, operate
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.conversion import as_index
 from cudaep._jit.objects.unions import definite
@@ -78,11 +78,8 @@ def _complex(value: Any) -> Tensor:
 
 
 def _in_range(function: np.ufunc, *numbers: Tensor) -> Operand:
-    result = apply(function, *numbers)
-    if function in _GROWING or (result.dtype.kind == "c" and function in (np.sin, np.cos)):
-        were_finite = functools.reduce(operator.and_, (apply(np.isfinite, x) for x in numbers))
-        require(~(is_infinite(result) & were_finite), _RANGE)
-    return python_number(result)
+    is_growing = function in _GROWING or (numbers[0].dtype.kind == "c" and function in (np.sin, np.cos))
+    return in_range(function, *numbers) if is_growing else python_number(apply(function, *numbers))
 
 
 def _of_floats(function: np.ufunc, *values: Any) -> Operand:

@@ -6,23 +6,26 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cudaep._jit.control.iteration import item_of
+from cudaep._dtypes import BOOL
+from cudaep._jit.control.iteration import item_of, length_of
 from cudaep._jit.control.writes import store, write
 from cudaep._jit.library.language import lists, operators
 from cudaep._jit.library.operands import index_items
 from cudaep._jit.objects.arrays import Array, Buffer, Indexed
-from cudaep._jit.objects.containers import Dict, List
+from cudaep._jit.objects.containers import Dict, List, as_tree, leaves
 from cudaep._jit.objects.conversion import (
     Opaque,
     Range,
     as_constant,
+    as_element,
     as_index,
     as_tensor,
     as_value,
     describe,
 )
 from cudaep._jit.objects.unions import definite
-from cudaep._jit.tensors import indexing, masks
+from cudaep._jit.tensors import indexing, masks, shapes, subscript_checks
+from cudaep._jit.tensors.shapes import Length
 from cudaep._jit.tensors.tensor import Number, Tensor, where
 from cudaep._jit.trace import Raised, Refusal
 
@@ -36,12 +39,29 @@ def _joined(array: Array, given: list[Any]) -> tuple[Array, list[Any]]:
     return array, given
 
 
+def _note(array: Array, given: list[Any], key: indexing.Key, result: Tensor) -> None:
+    """Have a subscript's indices checked even if nothing uses its result. Those from a mask are in range."""
+    if not any(isinstance(x, Tensor) and x.dtype == BOOL for x in given):
+        for axis, item in enumerate(x for x in key.items if x is not None):
+            if not isinstance(item, slice):
+                subscript_checks.note(item, shapes.length(array.read(), axis), [result])
+
+
+def _item_of(sequence: tuple[Any, ...] | List, index: Length) -> Any:
+    item = item_of(sequence, index)
+    if shapes.known(index) is None or isinstance(length_of(sequence), Tensor):
+        found = (x.read() if isinstance(x, Array) else x for x in leaves(as_tree(item)))
+        subscript_checks.note(index, length_of(sequence), (x for x in found if isinstance(x, Tensor)))
+    return item
+
+
 def get_item(container: Any, index: Any) -> Any:
     container = definite(container)
     if isinstance(container, Array) or (isinstance(container, Tensor) and not container.is_python):
         array, given = _joined(container if isinstance(container, Array) else Buffer(container), index_items(index))
         key = indexing.parse(given, contents := array.read())
         result = indexing.get(contents, key)
+        _note(array, given, key, result)
         if (mask := indexing.whole_mask(given, contents)) is not None:
             masks.note(result, contents, mask)
         if key.is_basic and (result.ndim or any(x is Ellipsis for x in given)):
@@ -50,7 +70,7 @@ def get_item(container: Any, index: Any) -> Any:
     if isinstance(container, Dict):
         return lists.get_entry(container, index)
     if isinstance(container, tuple | List):
-        return lists.sliced(container, index) if isinstance(index, slice) else item_of(container, as_index(index))
+        return lists.sliced(container, index) if isinstance(index, slice) else _item_of(container, as_index(index))
     if isinstance(container, Tensor | Number) or container is None:
         raise Raised(f"TypeError: {describe(container)} is not subscriptable")
     if isinstance(container, Opaque) and not isinstance(container, Range):
@@ -65,7 +85,10 @@ def set_item(container: Any, index: Any, value: Any) -> None:
     if isinstance(container := definite(container), Array):
         array, given = _joined(container, index_items(index))
         contents = array.read()
-        store(array, indexing.assigned(contents, given, as_tensor(value, contents.dtype)))
+        is_basic = not any(isinstance(x, Tensor) and x.ndim for x in given)
+        result = indexing.assigned(contents, given, (as_element if is_basic else as_tensor)(value, contents.dtype))
+        _note(array, given, indexing.parse(given, contents), result)
+        store(array, result)
     elif isinstance(container, Dict):
         write(container, container.contents() | {lists.key_of(index): value})
     elif isinstance(container, List) and not isinstance(index, slice):

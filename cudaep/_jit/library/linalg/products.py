@@ -14,7 +14,7 @@ from cudaep._jit.library.arrays.reductions import sum_
 from cudaep._jit.library.operands import as_axis
 from cudaep._jit.library.registry import implements
 from cudaep._jit.objects.arrays import Buffer
-from cudaep._jit.objects.conversion import as_constant, as_tensor
+from cudaep._jit.objects.conversion import as_constant, as_new_array, as_tensor
 from cudaep._jit.tensors import matrices, shapes
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.matrices import conjugate
@@ -108,12 +108,12 @@ for _function in (matvec, vecmat):
 
 
 @implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     axes = as_constant(axes, "axes")
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     if len(pair) != 2:
         raise Raised("ValueError: expected `axes` as a number, or as the axes of each of the two arrays")
-    return _contracted(as_tensor(a), as_tensor(b), *(np.ravel(x).tolist() for x in pair))
+    return as_new_array(_contracted(as_tensor(a), as_tensor(b), *(np.ravel(x).tolist() for x in pair)))
 
 
 @implements(np.trace, method="trace")
