@@ -1,6 +1,7 @@
 """Running a model on a device: the executor chooses a tier for it, and the orchestrator drives the eager loops."""
 
 from cudaep._execution.executor import TIERS, Executor, Tier
+from cudaep._execution.partitioning import named_node
 from cudaep._execution.profiler import Profiler
 from cudaep._execution.program_cache import LAUNCHES, Decision
 from cudaep._execution.run import EagerState, LoopRecord, Position, Run, RunLock, ValueInfo
@@ -28,4 +29,5 @@ __all__ = [
     "ValueInfo",
     "Work",
     "for_caller",
+    "named_node",
 ]

@@ -47,6 +47,7 @@ class Executor:
     ) -> None:
         assert tier in TIERS and launch in ("auto", *LAUNCHES)
         self.graph, self.device, self.tier = model.graph, device, tier
+        self.source_lines = model.source_lines
         weights = Weights(device, model.graph.all_constants().values())
         self.programs = ProgramCache(model, device, weights, tier, launch)
         self._eager = EagerModel(model, device, weights, fallback)
@@ -59,7 +60,8 @@ class Executor:
         self.defaults = self._eager.constants.defaults
         self.records: Mapping[str, LoopRecord] | None = None
         """The loops' records from the latest run of the graph itself, with no watches or checks added."""
-        self.lock = RunLock(device, memory_limit)
+        self.has_run = False
+        self.lock = RunLock(device, memory_limit, self.source_lines)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The device can give the memory back to the driver only after all that holds it has gone.
@@ -103,6 +105,7 @@ class Executor:
 
     def _start(self, run: Run) -> None:
         self.require_weights()
+        self.has_run = True
         if run.seed is not None or self._seeds.nodes:
             run.draws = self.next_draws() if run.seed is None else Draws(run.seed)
             run.counters.seed = run.draws.seed

@@ -17,7 +17,7 @@ from cudaep._devices.meter import default_limit
 from cudaep._dtypes import DType
 from cudaep._errors import Error, StoppedError
 from cudaep._execution.profiler import Profiler
-from cudaep._graph import MAP
+from cudaep._graph import MAP, SourceLines
 from cudaep._primitives.randomness import Draws
 
 Result = TypeVar("Result")
@@ -215,7 +215,11 @@ class _DeferredInterrupts:
 class RunLock:
     """A device that runs use one at a time. Threads wait for their turn, and a run inside a run is refused."""
 
-    def __init__(self, device: Device, memory_limit: int | None = None) -> None:
+    def __init__(
+        self, device: Device, memory_limit: int | None = None, source_lines: SourceLines | None = None
+    ) -> None:
+        """`source_lines` are the model's, for the errors of its runs."""
+        self._source_lines = source_lines
         is_on_host = device.name in ("cpu", "sim")
         self.device = device
         self.memory_limit = default_limit(is_on_host) if memory_limit is None else memory_limit
@@ -256,6 +260,10 @@ class RunLock:
                 device.charge_to(run.counters, run.meter)
                 with device.activate():
                     return action(*arguments)
+            except Error as error:
+                if self._source_lines is not None:
+                    self._source_lines.add_to(error)
+                raise
             finally:
                 mutex.holder = None
                 if run.is_counted:

@@ -6,6 +6,7 @@ from cudaep._graph.external import Bundle, Parts
 from cudaep._graph.loader import ModelLike, load
 from cudaep._graph.model import MAP, Conversion, Fused, Graph, Map, Model, ModelMetadata, Node, Value, ValueType, Watch
 from cudaep._graph.names import plural
+from cudaep._graph.source_lines import SourceLines
 
 __all__ = [
     "MAP",
@@ -20,6 +21,7 @@ __all__ = [
     "Node",
     "NodeArg",
     "Parts",
+    "SourceLines",
     "Value",
     "ValueType",
     "Watch",

@@ -25,6 +25,7 @@ from cudaep._graph.names import domain_name, plural, text
 from cudaep._graph.nibbles import NIBBLE_TYPES, Nibbles
 from cudaep._graph.passes import NIBBLES, HostConstants, runnable_order, upgrade_scan
 from cudaep._graph.schemas import body_input_count, check_bodies, find_schema, first_schema, implied_opset
+from cudaep._graph.source_lines import SourceLines
 
 FunctionKey = tuple[str, str, str]  # Domain, name and overload.
 
@@ -126,6 +127,7 @@ class GraphBuilder:
         self._opsets = _opsets(model.opset_import)
         self._depth = self._body_depth = 0
         self._paths: set[str] = set()
+        self.source_lines = SourceLines()
         self._decoded: dict[int, tuple[object, Any]] = {}
         self._functions: dict[FunctionKey, onnx.FunctionProto] = {}
         for function in model.functions:
@@ -240,6 +242,7 @@ class GraphBuilder:
         entries = []
         for index, proto in enumerate(protos):
             path = self._path(scope.prefix + (text(proto.name) or f"{text(proto.op_type)}#{index}"), index)
+            self.source_lines.record(path, proto, scope.prefix[:-1] if scope.calls else None)
             names = [text(name) for name in proto.output]
             for name in filter(None, names):
                 scope.check_fresh(name, path)
@@ -252,6 +255,7 @@ class GraphBuilder:
             except (ModelError, UnsupportedError) as error:
                 if error.node is None:
                     error.node = path
+                    self.source_lines.add_to(error)
                 elif error.loop is None and proto.op_type in ("Loop", "Scan"):
                     error.loop = path
                 raise

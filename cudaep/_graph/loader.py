@@ -68,7 +68,8 @@ def load(model: ModelLike | Bundle) -> Model:
         proto, external = _own_proto(model)
         stored = Stored(proto, tensors.extract_weights(proto, external), tuple(external.mapped.values()))
         external = dataclasses.replace(external, decoded=stored.arrays)
-        return Model(source, GraphBuilder(proto, external).main_graph(), stored, declared.metadata(proto))
+        builder = GraphBuilder(proto, external)
+        return Model(source, builder.main_graph(), stored, declared.metadata(proto), builder.source_lines)
 
 
 def load_parts(model: ModelLike) -> Parts:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from cudaep._dtypes import DType, HostArray
 from cudaep._graph.external import Stored
+from cudaep._graph.source_lines import SourceLines
 
 
 @dataclass(frozen=True)
@@ -198,3 +199,4 @@ class Model:
     graph: Graph
     stored: Stored
     metadata: ModelMetadata
+    source_lines: SourceLines

@@ -131,6 +131,12 @@ class Iteration:
         return axes[index] if axes else 0, bool(directions and directions[index])
 
 
+def outline(loop: Node) -> Iteration:
+    """A loop without operands, for a look at its body."""
+    count = len(loop.inputs) - (2 if loop.op_type == "Loop" else loop.attributes["num_scan_inputs"])
+    return Iteration(loop, [None] * count)
+
+
 def iteration(node: Node, inputs: Sequence[Datum]) -> Iteration:
     if node.op_type == "Loop":
         trip_count = single(inputs[0], INT64, "the trip count M") if node.inputs[0] else None

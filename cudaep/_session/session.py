@@ -21,6 +21,7 @@ from cudaep._session.feeds import Feeds, quoted
 from cudaep._session.mapping import MappedModel
 from cudaep._watch import instruments
 from cudaep._watch.explain import Explanation, explain, is_settled
+from cudaep._watch.names import changing
 from cudaep._watch.plot import plot
 from cudaep._watch.profile import Profile, profile
 from cudaep._watch.progress import ProgressOption, showing_progress
@@ -213,7 +214,7 @@ class InferenceSession:
         self,
         input_feed: Mapping[str, Any],
         every: int = 1,
-        watch: Iterable[str] | None = None,
+        watch: str | Iterable[str] | None = None,
         *,
         seed: int | None = None,
         timeout: float | None = None,
@@ -285,7 +286,7 @@ class InferenceSession:
     def plot(
         self,
         input_feed: Mapping[str, Any],
-        watch: str | Iterable[str],
+        watch: str | Iterable[str] | None = None,
         every: int = 1,
         ax: Any = None,
         *,
@@ -293,12 +294,14 @@ class InferenceSession:
         timeout: float | None = None,
         max_trips: int | None = None,
     ) -> Any:
-        """Run the model, and plot the named values of its loops' bodies against the trips. It needs matplotlib.
+        """Run the model, and plot values of its loops against the trips: those in `watch`, or the carried ones.
 
-        `ax` is one Axes for all the values, or one for each. It gives the Axes, or a list of them for a list of names.
+        `ax` is one Axes for all the values, or one for each. It gives a list of the Axes, or one if `watch` is a name.
+        It needs matplotlib.
         """
         names = as_names("watch", watch)
-        axes = plot(self.steps(input_feed, every, names, seed=seed, timeout=timeout, max_trips=max_trips), names, ax)
+        steps = self.steps(input_feed, every, names, seed=seed, timeout=timeout, max_trips=max_trips)
+        axes = plot(steps, changing(self._model.graph) if watch is None else names, ax)
         return axes[0] if isinstance(watch, str) else axes
 
     @property

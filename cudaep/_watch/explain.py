@@ -25,6 +25,7 @@ from cudaep._execution import (
     LoopRecord,
     Raw,
     ValueInfo,
+    named_node,
 )
 from cudaep._graph import Graph, Node, plural
 from cudaep._ops import bodies
@@ -180,7 +181,16 @@ class _Outline:
                 entries.append(ReportEntry("No loops", "eager", f"because {self._disabled}"))
             else:
                 entries.append(ReportEntry("No loops", "undecided", f"because {self._basis.undecided}"))
+        if isinstance(whole, str):
+            entries[-1].facts += self._source_lines(None, whole if whole in entries[-1].why else "")
         return Report(title, entries, list(self._notes), self._sources)
+
+    def _source_lines(self, node: Node | None, why: str) -> list[str]:
+        """Where a loop or an If comes from, and the node that the reason for its tier names."""
+        lines, start = self._executor.source_lines, why.find("node '")
+        named = named_node(self._executor.graph.nodes, why[start:]) if start >= 0 else None
+        found = ((x, lines.of(x.path)) for x in dict.fromkeys((node, named)) if x is not None)
+        return [f"The {x.op_type} comes from {line}" for x, line in found if line]
 
     def _unit(self, name: str, program: Program) -> _Unit:
         if self._basis.is_exact:
@@ -215,7 +225,7 @@ class _Outline:
             tier, why = "eager", "and the host chooses the branch"
         else:
             tier, why = "undecided", "like the graph around it"
-        return ReportEntry(f"If '{node.path}'", tier, why, children=children)
+        return ReportEntry(f"If '{node.path}'", tier, why, children=children, facts=self._source_lines(node, ""))
 
     def _loop(self, node: Node, unit: _Unit | None) -> ReportEntry:
         subject, own = f"{node.op_type} '{node.path}'", self._disabled or self._basis.decisions.get(node)
@@ -242,6 +252,7 @@ class _Outline:
                 entry.values = _eager_rows(node, record.state, self._is_cuda)
             later = f"The other nodes of its body are compiled after {TRIPS_BEFORE_PARTITIONS} trips in all"
             self._partitioned(entry, node.attributes["body"], f"'{node.path}'", later)
+        entry.facts += self._source_lines(node, entry.why)
         entry.children = list(self._entries(node.attributes["body"], unit))
         return entry
 

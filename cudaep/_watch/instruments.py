@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +10,11 @@ import numpy as np
 
 from cudaep import _primitives as p
 from cudaep._dtypes import FLOATS, INT32, ON_HOST
-from cudaep._errors import FeedError
 from cudaep._graph import Fused, Graph, Node, Value, Watch
 from cudaep._ops import bodies
 from cudaep._ops.registry import Instrument, Operator
 from cudaep._primitives import Datum, Tensor, TensorSequence
+from cudaep._watch.names import carried, resolve, values_of
 
 _FINITE, _INFINITE, _NAN = range(3)
 
@@ -25,8 +24,7 @@ def with_watches(graph: Graph, every: int, names: Collection[str], only: Collect
 
     With `only`, no other carried values are shown, and a loop that has none of these does not pause.
     """
-    seen: set[str] = set()
-    appended = _appended(graph)
+    appended, meant = _appended(graph), resolve(graph, names)
 
     def watch(loop: Node, values: dict[str, Value], ends_trip: bool) -> Watch:
         inputs = tuple(values.values())
@@ -42,44 +40,19 @@ def with_watches(graph: Graph, every: int, names: Collection[str], only: Collect
             for node in inner.nodes
         ]
         if loop is not None:
-            own = {value.name: value for value in _values(inner, with_captures=is_body)}
+            own = {value.name: value for value in values_of(inner, with_captures=is_body)}
             # What was fused into its readers is computed only if it is asked for.
             for step in (step for node in inner.nodes if isinstance(node, Fused) for step in node.converting_nodes()):
                 for value in filter(None, step.outputs):
-                    seen.add(value.name)
-                    if value.name in names and own.setdefault(value.name, value) is value:
+                    if value.name in meant.values() and own.setdefault(value.name, value) is value:
                         nodes.append(step)
-            seen.update(own)
-            values = {name: x for name, x in _carried(loop).items() if is_body and (only is None or name in only)}
-            values |= {name: own[name] for name in names if name in own and name not in values}
+            state = carried(loop) if is_body else {}
+            values = {name: x for name, x in state.items() if only is None or name in only}
+            values |= {name: state.get(real, own[real]) for name, real in meant.items() if real in own}
             nodes += [watch(loop, values, is_body)] if values or (is_body and only is None) else []
         return replace(inner, nodes=tuple(nodes))
 
-    result = rewritten(graph, None, is_body=False)
-    for name in names:
-        if name not in seen:
-            close = difflib.get_close_matches(name, seen) or sorted(seen)[:10]
-            hint = f"; the bodies have {', '.join(map(repr, close))}" if close else "; the model has no loop"
-            raise FeedError(f"cannot watch {name!r}, since no loop's body has a value of that name{hint}")
-    return result
-
-
-def _values(graph: Graph, with_captures: bool) -> Iterator[Value]:
-    """The values that a graph can name. An inner one comes after the outer one that it hides."""
-    yield from graph.captures if with_captures else ()
-    yield from (*graph.constants, *graph.inputs)
-    yield from (value for node in graph.nodes for value in node.outputs if value is not None)
-
-
-def _iteration(loop: Node) -> bodies.Iteration:
-    count = len(loop.inputs) - (2 if loop.op_type == "Loop" else loop.attributes["num_scan_inputs"])
-    return bodies.Iteration(loop, [None] * count)
-
-
-def _carried(loop: Node) -> dict[str, Value]:
-    """The next trip's carried values, under the names of the body's inputs."""
-    model = _iteration(loop)
-    return {first.name: last for first, last in zip(model.carried_inputs, model.carried_outputs, strict=True)}
+    return rewritten(graph, None, is_body=False)
 
 
 def _appended(graph: Graph) -> dict[tuple[str, Value], bool]:
@@ -94,7 +67,7 @@ def _appended(graph: Graph) -> dict[tuple[str, Value], bool]:
         for node in inner.nodes:
             kept: list[Value] | None = None if lasting is None and bodies.is_branch(node) else []
             if bodies.is_loop(node):
-                model, kept = _iteration(node), []
+                model, kept = bodies.outline(node), []
                 unchanged = model.passed_through
                 for k, (first, last) in enumerate(zip(model.carried_inputs, model.carried_outputs, strict=True)):
                     if k not in unchanged and first in (chain := _prefixes(last, starts)):
@@ -126,7 +99,7 @@ def _appends_by_position(graph: Graph) -> set[Node]:
         if node.op_type == "SequenceInsert" and (length := made_by([*node.inputs, None][2], "SequenceLength")):
             found |= {node} if length.inputs[0] is node.inputs[0] else set()
         elif node.op_type == "Loop":
-            model = _iteration(node)
+            model = bodies.outline(node)
             for given, first, last in zip(node.inputs[2:], model.carried_inputs, model.carried_outputs, strict=True):
                 insert = made_by(last, "SequenceInsert")
                 if insert and made_by(given, "SequenceEmpty") and insert.inputs[::2] == (first, model.body.inputs[0]):
@@ -147,7 +120,7 @@ def _starts(graph: Graph, found: dict[Value, Value], at_end: Collection[Node]) -
             arms = ([_prefixes(x, found) for x in arm.outputs] for arm in node.subgraphs)
             starts = [next((x for x in a if x in b), None) for a, b in zip(*arms, strict=True)]
         elif node.op_type == "Loop":
-            model = _iteration(node)
+            model = bodies.outline(node)
             carried = zip(node.inputs[2:], model.carried_inputs, model.carried_outputs, strict=True)
             starts = [given if first in _prefixes(last, found) else None for given, first, last in carried]
         found.update((x, start) for x, start in zip(node.outputs, starts, strict=False) if x and start)

@@ -30,7 +30,7 @@ def plot(steps: Stepping, names: Sequence[str], ax: Any) -> list[Any]:
     except ImportError as error:
         raise Error('plot needs matplotlib; run pip install ".[plot]" in a clone of cudaep') from error
     if not names:
-        raise FeedError("expected the name of a value to plot, found none")
+        raise FeedError("expected a carried value that changes, or the name of a value to plot, found none")
     axes = [ax] * len(names) if ax is None or isinstance(ax, Axes) else list(np.ravel(np.array(ax, object)))
     if ax is not None and not (len(axes) == len(names) and all(isinstance(x, Axes) for x in axes)):
         raise FeedError(f"expected ax as one Axes, or as many as the {len(names)} names, found {ax!r}")
@@ -77,7 +77,8 @@ class Series:
         self.name, self.loop = name, loop
         self.trips: list[int] = []
         self.summaries: list[tuple[float, ...]] = []
-        self.flaws: dict[str, list[bool]] = {flaw: [] for flaw in _FLAWS}
+        self.flaws: dict[str, list[int]] = {flaw: [] for flaw in _FLAWS}
+        """How many elements are NaN, and how many are each infinity."""
         self.elements: list[HostArray] | None = []
         """None once the value is seen to be large, or to change its shape."""
         self.shape: tuple[int, ...] = ()
@@ -95,13 +96,22 @@ class Series:
         finite = flat[np.isfinite(flat)]
         is_flawed = finite.size < flat.size
         for flaw, test in _FLAWS.items():
-            self.flaws[flaw].append(is_flawed and bool(test(flat).any()))
+            self.flaws[flaw].append(int(test(flat).sum()) if is_flawed else 0)
         self.summaries.append(_summary(finite))
         if self.elements is not None and array.shape == self.shape and 0 < flat.size <= _MOST_ELEMENTS:
             self.elements.append(flat)
         else:
             self.elements = None
         self.trips.append(self.earlier_trips + trip)
+
+    def diverged(self) -> HostArray:
+        """The steps at which a summary of the finite elements would mislead, since they are only what is left.
+
+        An infinity that is there from the start is a mask, and NaN that only gets less is a buffer being filled.
+        """
+        nans, *infinities = map(np.array, self.flaws.values())
+        is_filling = nans[-1] < nans[0] and (np.diff(nans) <= 0).all()
+        return np.array([(nans > 0) & ~is_filling, *((x > 0) & (x[0] == 0) for x in infinities)]).sum(0) > 0  # type: ignore[no-any-return]
 
 
 def _summary(finite: HostArray) -> tuple[float, ...]:
@@ -116,6 +126,8 @@ def _summary(finite: HostArray) -> tuple[float, ...]:
 def _numbers(value: Any) -> tuple[HostArray, str]:
     if value is None:
         return np.empty(0), "an empty optional"
+    if any(not hasattr(x, "dtype") or x.dtype.kind in "OUS" for x in (value if isinstance(value, list) else [value])):
+        return np.empty(0), "no numbers"
     if isinstance(value, list):
         joined = np.concatenate([np.empty(0), *(x.reshape(-1).astype(FLOAT64) for x in value)])
         return joined, f"a sequence of {len(value)}"
@@ -127,11 +139,10 @@ def outermost(by_loop: Mapping[str, Series]) -> list[Series]:
     return [x for path, x in by_loop.items() if not any(path.startswith(f"{other}/") for other in by_loop)]
 
 
-_MARKS = {"NaN": ("x", 0.5, "tab:red"), "+inf": ("^", 0.97, "tab:orange"), "-inf": ("v", 0.03, "tab:purple")}
-"""Each one's marker, height in the Axes, and colour."""
+_COLOURS = {"NaN": "tab:red", "+inf": "tab:orange", "-inf": "tab:purple"}
 
 _WIDEST_LINEAR_RATIO = 1e3
-_MOST_DOTS, _MOST_MARKS = 60, 25
+_MOST_DOTS = 60
 _LARGEST, _EXTREME = 1e306, 1e100
 """Matplotlib's arithmetic overflows beyond the first, and from the second on its margins and ticks may."""
 
@@ -172,6 +183,7 @@ def _curves(series: Series, sizes: bool) -> HostArray:
         curves = np.abs(series.elements) if sizes else np.array(series.elements)
     else:
         curves = np.array(series.summaries)[:, 3:] if sizes else np.array(series.summaries)[:, :3]
+        curves[series.diverged()] = np.nan
     return np.where(np.isfinite(curves), curves.clip(-_LARGEST, _LARGEST), np.nan)
 
 
@@ -218,15 +230,20 @@ def _draw_values(ax: Any, series: Series, label: str) -> list[Any]:
 
 
 def _draw_flaws(ax: Any, series: Series, prefix: str) -> list[Any]:
-    handles = []
-    for flaw, (marker, height, colour) in _MARKS.items():
+    """A band over the whole height, which has no value that it could be mistaken for."""
+    from matplotlib.collections import PolyCollection
+
+    handles, trips = [], np.array(series.trips)
+    edges = np.concatenate([trips[:1], (trips[1:] + trips[:-1]) / 2, trips[-1:]])
+    for flaw, colour in _COLOURS.items():
         if (steps := np.flatnonzero(series.flaws[flaw])).size:
-            # One mark in each stretch of the axis that has any.
-            stretches = (steps - steps[0]) // math.ceil(len(series.trips) / _MOST_MARKS)
-            trips = np.array(series.trips)[steps[np.unique(stretches, return_index=True)[1]]]
-            style = {"color": colour, "label": f"{prefix}{flaw}, first seen at {trips[0]}"}
-            handles += ax.plot(trips, [height] * len(trips), marker, transform=ax.get_xaxis_transform(), **style)
-            ax.axvline(trips[0], color=colour, linestyle=":", linewidth=1)
+            changes = np.flatnonzero(np.diff(np.array(series.flaws[flaw]) > 0, prepend=False, append=False))
+            bands = [[(a, 0), (a, 1), (b, 1), (b, 0)] for a, b in edges[changes].reshape(-1, 2)]
+            style: Any = {"color": colour, "alpha": 0.15, "label": f"{prefix}{flaw}, first seen at {trips[steps[0]]}"}
+            handles.append(
+                ax.add_collection(PolyCollection(bands, transform=ax.get_xaxis_transform(), **style), autolim=False)
+            )
+            ax.axvline(trips[steps[0]], color=colour, linestyle=":", linewidth=1)
     # The axis spans the whole run, even if nothing is finite at its end.
     ax.update_datalim([(series.trips[0], 0), (series.trips[-1], 0)], updatey=False)
     return handles

@@ -18,7 +18,7 @@ from cudaep._graph import Graph, Node, plural, printable
 from cudaep._ops import bodies
 from cudaep._watch.tables import escaped, html_table, page, remark, text_table
 
-_MOST_ROWS, _MOST_NAMES = 40, 8
+_MOST_ROWS, _MOST_NAMES, _MOST_LINES = 40, 8, 4
 """What a table shows. `rows` and the trace have everything."""
 
 _NAMELESS = {"copy": "(carrying a value over)", "stage": "(laying out a value)", "scalars": "(counters and conditions)"}
@@ -29,7 +29,7 @@ class ProfileRow:
     """A "node" of the eager tier, or a compiled "stage", "copy" or run of "scalars", with the paths of its `nodes`.
 
     The kind is "onnxruntime" where that ran the node. `loop` is the path of the innermost loop that it runs in.
-    `seconds` is None on `sim`.
+    `seconds` is None on `sim`. `source_lines` are where the nodes come from, if the exporter has recorded that.
     """
 
     kind: str
@@ -37,6 +37,7 @@ class ProfileRow:
     nodes: tuple[str, ...]
     calls: int
     seconds: float | None
+    source_lines: tuple[str, ...]
 
 
 class Profile:
@@ -75,13 +76,29 @@ class Profile:
         timed = [[_duration(times[k]), f"{shares[k]:.1%}", each[k], *line] for k, line in enumerate(cells)]
         return ["Time", "Share", "Each", *head], timed, shares
 
+    def _sources(self) -> list[list[str]]:
+        """The first source lines for each line of the table, and none for the two that may follow the rows."""
+        shown = (row.source_lines for row in self.rows[:_MOST_ROWS])
+        return [
+            [*x[:_MOST_LINES], *[f"and {len(x) - _MOST_LINES} more"] * (len(x) > _MOST_LINES)] for x in (*shown, (), ())
+        ]
+
     def __repr__(self) -> str:
         head, cells, _ = self._table()
-        return "\n".join([printable(self._title), *text_table([head, *cells], range(len(head) - 3)), *self._notes])
+        top, *rest = text_table([head, *cells], range(len(head) - 3))
+        lines, indent = [printable(self._title), top], " " * (len(top) - len(head[-1]) + 2)
+        for line, sources in zip(rest, self._sources(), strict=False):
+            lines += [line, *(indent + printable(source) for source in sources)]
+        return "\n".join([*lines, *self._notes])
 
     def _repr_html_(self) -> str:
         head, cells, shares = self._table()
-        table = html_table(head, cells, range(len(head) - 3), shares)
+        numbers = range(len(head) - 3)
+        if any(sources := self._sources()):
+            head.append("Source")
+            for row, own in zip(cells, sources, strict=False):
+                row.append("; ".join(own))
+        table = html_table(head, cells, numbers, shares)
         return page(f"<b>{escaped(self._title)}</b>", table, *map(remark, self._notes))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -95,7 +112,7 @@ class Profile:
             raise FeedError(f"cannot write the trace to {path!r}: {error}") from None
 
     def _event(self, row: ProfileRow) -> dict[str, Any]:
-        details = {"calls": row.calls, "loop": row.loop, "nodes": row.nodes}
+        details = {"calls": row.calls, "loop": row.loop, "nodes": row.nodes, "source_lines": row.source_lines}
         return {"name": printable(self._name(row)), "cat": row.kind, "args": details}
 
     def _marks(self) -> list[dict[str, Any]]:
@@ -130,7 +147,7 @@ class Profile:
 
 def profile(executor: Executor, title: str, inputs: Sequence[Raw], run: Run) -> Profile:
     """The profile of one run, which is made in its turn."""
-    device, graph, is_first = executor.device, executor.graph, executor.records is None
+    device, graph, is_first = executor.device, executor.graph, not executor.has_run
     profiler, has_time = Profiler(device), device.name != "sim"
     start = time.perf_counter()
     run.profiler = profiler
@@ -144,7 +161,9 @@ def profile(executor: Executor, title: str, inputs: Sequence[Raw], run: Run) -> 
         if loop is not None and loop not in order:  # It lies in the function body of an operator.
             loop = parents[nodes[0]] if nodes else None
         if total.calls:
-            rows.append(ProfileRow(kind, loop, nodes, total.calls, total.seconds if has_time else None))
+            own = [path for path in nodes if path != loop] or nodes  # A loop takes part in most of its stages.
+            lines = tuple(dict.fromkeys(x.short() for x in map(executor.source_lines.of, own) if x))
+            rows.append(ProfileRow(kind, loop, nodes, total.calls, total.seconds if has_time else None, lines))
     trips = plural(run.counters.trips, "trip")
     if not has_time:
         return Profile(f"{title}: {trips}", graph, rows, None, ["sim is no GPU, so this has counts and no times."])

@@ -28,6 +28,12 @@ def lines(ax):
     return {x.get_label(): x.get_xydata().T.tolist() for x in ax.lines if not x.get_label().startswith("_child")}
 
 
+def bands(ax):
+    """The trips that each kind of NaN or infinity shades."""
+    shading = (x for x in ax.collections if "first seen" in x.get_label())
+    return {x.get_label(): [(y.vertices[0, 0], y.vertices[2, 0]) for y in x.get_paths()] for x in shading}
+
+
 def render(ax):
     ax.figure.savefig(io.BytesIO(), format="svg")
 
@@ -43,22 +49,35 @@ def test_a_blow_up_is_logarithmic_and_shows_where_it_stops_being_finite():
     found = lines(ax)
     assert ax.get_yscale() == "log"
     np.testing.assert_allclose(found["|v|"][1], [1e50, 1e100, 1e150, 1e200, 1e250, 1e300, *[np.nan] * 3])
-    marks = {label: points[0] for label, points in found.items() if "first seen" in label}
-    assert marks == {
-        "v: -inf, first seen at 7": [7, 9],
-        "v: +inf, first seen at 8": [8],
-        "gap: NaN, first seen at 7": [7, 8, 9],
+    assert bands(ax) == {
+        "v: -inf, first seen at 7": [(6.5, 7.5), (8.5, 9)],
+        "v: +inf, first seen at 8": [(7.5, 8.5)],
+        "gap: NaN, first seen at 7": [(6.5, 9)],
     }
     render(ax)
     assert ax.get_xlim()[1] >= 9
     assert ax.get_ylim()[1] >= 1e300
 
 
-def test_a_large_value_is_summed_up_over_its_finite_elements():
-    ax = plotted(parse(POWERS), {"n": 3, "x": [np.nan, -4, *[1] * 9], "rate": 1e4}, "v")
+def test_a_large_value_with_a_mask_is_summed_up_over_its_finite_elements():
+    ax = plotted(parse(POWERS), {"n": 3, "x": [-np.inf, -4, *[1] * 9], "rate": 1e4}, "v")
     found = lines(ax)
     np.testing.assert_allclose([found["largest |v|"][1], found["mean |v|"][1]], np.outer([4, 1.3], [1e4, 1e8, 1e12]))
-    assert found["NaN, first seen at 1"][0] == [1, 2, 3]
+    assert bands(ax) == {"-inf, first seen at 1": [(1, 3)]}
+
+
+@pytest.mark.parametrize(("name", "every"), [("v", 1), ("gap", 1), ("gap", 3)])
+def test_the_elements_that_outlast_a_blow_up_do_not_pass_for_a_recovery(name, every):
+    ax = plotted(parse(POWERS), {"n": 9, "x": [1e200, *[1e-300] * 9], "rate": 1e50}, name, every)
+    for trips, values in lines(ax).values():
+        assert list(np.isnan(values)) == [trip >= 3 for trip in trips]
+    render(ax)
+
+
+def test_the_default_is_the_carried_values_that_change():
+    axes = Figure().subplots(4)
+    cudaep.InferenceSession(menagerie(), "cpu", "eager").plot({"n": 3, "x": ramp(40)}, ax=axes)
+    assert [ax.get_ylabel() for ax in axes] == ["total", "scaled", "turned", "log"]
 
 
 @pytest.mark.parametrize("x", [[np.nan], [0] * 9, [1.7e308, -1.7e308], [5e-324], []], ids=str)

@@ -48,7 +48,9 @@ class Fallback:
             listed = ", ".join(f"{name} (node '{path}')" for name, path in sorted(first.items()))
             advice = obstacle or "onnxruntime lacks them too"
             message = f"{model.source}: these operators are not supported: {listed}; {advice}"
-            raise UnsupportedError(message, node=missing[0][0].path)
+            error = UnsupportedError(message, node=next(path for _, path in sorted(first.items())))
+            model.source_lines.add_to(error)
+            raise error
         self._announce({title(node) for node, _ in lacking})
 
     def _obstacle(self) -> str | None:
