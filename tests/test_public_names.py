@@ -105,11 +105,11 @@ def test_a_session(session):
         "get_providers(self)",
         "last_run",
         f"map(self, output_names, input_feed, over, *, {limits}, progress=False)",
-        f"plot(self, input_feed, watch, every=1, ax=None, *, {limits})",
+        f"plot(self, input_feed, watch=None, every=1, ax=None, *, {limits})",
         f"profile(self, input_feed, *, {limits})",
         f"run(self, output_names, input_feed, run_options=None, *, out=None, {limits}, progress=False, "
         "check_finite=False)",
-        f"steps(self, input_feed, every=1, watch=None, *, {limits})",
+        f"steps(self, input_feed, every=1, watch=None, *, {limits}, check_finite=False)",
     ]
 
 
@@ -121,7 +121,7 @@ def test_what_a_session_returns(session):
     assert members(next(steps)) == ["loop", "trip", "values"]
     profile = session.profile(FEEDS)
     assert members(profile) == ["rows", "save_trace(self, path)", "seconds"]
-    assert members(profile.rows[0]) == ["calls", "kind", "loop", "nodes", "seconds"]
+    assert members(profile.rows[0]) == ["calls", "kind", "loop", "nodes", "seconds", "source_lines"]
     assert isinstance(session.explain(), str)
     assert members(session.explain(), str) == []
 
@@ -133,7 +133,7 @@ def test_a_jitted_function():
         "map": f"over, {limits}",
         "plot": "watch=None, every=1, ax=None",
         "run": limits,
-        "steps": "every=1, watch=None",
+        "steps": "every=1, watch=None, timeout=None, max_trips=None, check_finite=False",
     }
     assert members(jitted) == sorted(
         [*plain, *(f"{x}(self, /, *arguments, {y}, **keywords)" for x, y in options.items())]

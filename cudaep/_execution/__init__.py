@@ -1,6 +1,6 @@
 """Running a model on a device: the executor chooses a tier for it, and the orchestrator drives the eager loops."""
 
-from cudaep._execution.executor import TIERS, Executor, Tier
+from cudaep._execution.executor import TIERS, Executor, Tier, Worker
 from cudaep._execution.partitioning import named_node
 from cudaep._execution.profiler import Profiler
 from cudaep._execution.program_cache import LAUNCHES, Decision
@@ -28,6 +28,7 @@ __all__ = [
     "Tier",
     "ValueInfo",
     "Work",
+    "Worker",
     "for_caller",
     "named_node",
 ]

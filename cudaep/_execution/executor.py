@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-from cudaep._compiler import Spec
+from cudaep._compiler import Program, Spec
 from cudaep._devices import Array, Device, OutOfMemoryError
 from cudaep._dtypes import describe
 from cudaep._errors import DeviceError, FeedError, RunError, UnsupportedError
@@ -27,6 +27,9 @@ from cudaep._primitives.randomness import Draws, Seeds
 
 Tier: TypeAlias = Literal["auto", "compiled", "eager"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
+
+Worker: TypeAlias = Callable[["Executor", Run, Sequence[Raw]], Work[list[Raw]]]
+"""What starts a run on some inputs, as `Executor.work` does for a given graph."""
 
 
 class Executor:
@@ -71,27 +74,48 @@ class Executor:
             self.device.trim()
 
     def outputs(
-        self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
+        self, run: Run, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None, work: Worker | None = None
     ) -> list[Raw]:
-        """The outputs of the model's graph, or of a copy with checks. `bound` has the caller's arrays for some."""
+        """The model's outputs, from its graph or from other `work`. `bound` has the caller's arrays for some."""
         run.instances = self._instances
-        results = finish(self.work(run, graph, inputs, bound))
+        results = finish(self.work(run, self.graph, inputs, bound) if work is None else work(self, run, inputs))
         if bound:
             try:
-                _copy_to_bound(results, bound, graph.outputs, self.device)
+                _copy_to_bound(results, bound, self.graph.outputs, self.device)
             except FeedError:
                 self._numbered_runs -= run.seed is None  # Not even the session's seeds have moved on.
                 raise
         return results
 
     def work(
-        self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
+        self,
+        run: Run,
+        graph: Graph,
+        inputs: Sequence[Raw],
+        bound: Mapping[int, Array] | None = None,
+        follows_model: bool = False,
     ) -> Work[list[Raw]]:
-        """A run of a graph that may have watches. It must be advanced only while it holds the `lock`."""
+        """A run of a graph that may have watches. It must be advanced only while it holds the `lock`.
+
+        One that `follows_model` has no eager first run of its own, once the model's graph has been compiled.
+        """
         self._start(run)
         if graph is self.graph:
             self.records = run.records
+        elif follows_model and isinstance(self.programs.decision(self.graph), Program):
+            return self._compiled(run, graph, inputs, ())
         return self._whole(run, graph, inputs, bound)
+
+    def again(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
+        """A run from its start once more, in the same tier and with the same draws, but of another copy."""
+        run.counters.trips = run.snapshots = 0
+        run.draws.rewind({})
+        return self._eagerly(run, graph, inputs) if run.is_first else self._compiled(run, graph, inputs, ())
+
+    def evaluate(self, run: Run, node: Node, operands: Mapping[Value, Raw], output: Value) -> Raw:
+        """An output of one node, from the eager tier. An operand that is not given is the model's constant."""
+        interpreter = Interpreter(self._eager, run, self._loop, Interpreter.nodes)
+        return finish(interpreter.run(Graph(tuple(operands), (output,), (node,)), list(operands.values())))[0]
 
     def map(self, run: Run, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         """The model's outputs for all the instances of a graph that is one `Map`: from one program, or one by one."""

@@ -111,7 +111,7 @@ def format_of(file: object) -> str:
     """The format that `onnx.save` and `onnx.load` choose for a path or an open file, by its extension."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     extension = os.path.splitext(os.fsdecode(name))[1] if isinstance(name, str | bytes | os.PathLike) else ""
-    return onnx.serialization.registry.get_format_from_file_extension(extension) or BINARY
+    return onnx.serialization.registry.get_format_from_file_extension(extension.lower()) or BINARY
 
 
 def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:

@@ -70,6 +70,8 @@ class Watch(Node):
 
     The one that `ends_trip` comes last in the body. Any other lies in a branch, or is the compiler's: that shows once
     the values that never change, which then stand `among` these names on every trip.
+
+    With an `every` of 0 it belongs to no loop, and shows its inputs whenever it is reached.
     """
 
     names: tuple[str, ...]

@@ -123,7 +123,7 @@ class JittedFunction(Generic[_P, _R]):
         return found.call(objects, {"timeout": timeout, "max_trips": max_trips, "progress": progress})  # type: ignore[no-any-return]
 
     def check_finite(self, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        """A call that ends with an `Error` at the first line that makes a NaN or an infinity."""
+        """A call that fails once a NaN or an infinity reaches a loop's state or a result, with the line that made it."""
         found, objects = self._find(self._root(arguments, keywords))
         return found.call(objects, {"check_finite": True})  # type: ignore[no-any-return]
 
@@ -151,14 +151,23 @@ class JittedFunction(Generic[_P, _R]):
         return sweeps.sweep(self._find, first, swept, options)
 
     def steps(
-        self, /, *arguments: Any, every: int = 1, watch: str | Iterable[str] | None = None, **keywords: Any
+        self,
+        /,
+        *arguments: Any,
+        every: int = 1,
+        watch: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        max_trips: int | None = None,
+        check_finite: bool = False,
+        **keywords: Any,
     ) -> FunctionSteps:
         """Run the function, and pause whenever some loop has made a multiple of `every` trips.
 
         A step's `values` are the variables that the loop hands on to later trips or to the code after it, and those in
-        `watch`. At the end the iterator has the `result`. No argument is changed.
+        `watch`. At the end the iterator has the `result`. No argument is changed. The other options are a session's.
         """
-        return FunctionSteps(*self._find(self._root(arguments, keywords), frozenset(as_names("watch", watch))), every)
+        found, objects = self._find(self._root(arguments, keywords), frozenset(as_names("watch", watch)))
+        return FunctionSteps(found, objects, every, timeout=timeout, max_trips=max_trips, check_finite=check_finite)
 
     def plot(
         self,

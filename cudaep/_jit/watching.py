@@ -15,7 +15,7 @@ from cudaep._watch.steps import Step
 class FunctionSteps:
     """An iterator of `Step`s, whose `values` are variables and whose `loop` is a line of the source."""
 
-    def __init__(self, specialization: Specialization, objects: Sequence[Any], every: int) -> None:
+    def __init__(self, specialization: Specialization, objects: Sequence[Any], every: int, **options: Any) -> None:
         self._specialization, known = specialization, specialization.variables.assigned
         for name in sorted(specialization.watch.difference(known)):
             close = ", ".join(difflib.get_close_matches(name, known) or known) or "none"
@@ -24,7 +24,7 @@ class FunctionSteps:
             )
         with specialization.explaining():
             self._steps = specialization.session.steps(
-                specialization.feeds(objects), every, seed=specialization.next_seed(objects)
+                specialization.feeds(objects), every, seed=specialization.next_seed(objects), **options
             )
 
     def __iter__(self) -> FunctionSteps:

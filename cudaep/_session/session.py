@@ -12,20 +12,21 @@ from cudaep._devices import Counters, open_device
 from cudaep._devices.forking import cached_property
 from cudaep._errors import FeedError
 from cudaep._execution import LAUNCHES, TIERS, Executor, Raw, Run, RunLock, Tier, for_caller
-from cudaep._graph import Graph, Model, ModelLike, ModelMetadata, NodeArg, load, node_arg
+from cudaep._graph import Model, ModelLike, ModelMetadata, NodeArg, load, node_arg
 from cudaep._primitives.randomness import Seeds
 from cudaep._session import compatibility, pickling
 from cudaep._session.arguments import as_names, as_seconds, as_seed, require_choice, whole_number
 from cudaep._session.binding import bind_outputs
 from cudaep._session.feeds import Feeds, quoted
 from cudaep._session.mapping import MappedModel
-from cudaep._watch import instruments
 from cudaep._watch.explain import Explanation, explain, is_settled
+from cudaep._watch.finite import CheckedGraph
 from cudaep._watch.names import changing
 from cudaep._watch.plot import plot
 from cudaep._watch.profile import Profile, profile
 from cudaep._watch.progress import ProgressOption, showing_progress
 from cudaep._watch.steps import Steps
+from cudaep._watch.watches import WatchedGraph
 
 _MOST_DERIVED_GRAPHS = 4
 """So many ways to watch, or to map, keep their programs in memory. The others' are read from the code cache again."""
@@ -86,8 +87,8 @@ class InferenceSession:
         self._executor = Executor(self._model, self._device, tier, launch, fallback, memory_limit, seeds)
         self._feeds = Feeds(self._model.graph.inputs, self._executor.defaults, self._device)
         self._positions = {value.name: k for k, value in enumerate(self._model.graph.outputs)}
-        with_watches = functools.partial(instruments.with_watches, self._model.graph)
-        self._watched_graph = functools.lru_cache(_MOST_DERIVED_GRAPHS)(with_watches)
+        watched = functools.partial(WatchedGraph, self._model.graph)
+        self._watched = functools.lru_cache(_MOST_DERIVED_GRAPHS)(watched)
         mapped = functools.partial(MappedModel, self._model.graph, self._executor.defaults, self._device)
         self._mapped = functools.lru_cache(_MOST_DERIVED_GRAPHS)(mapped)
 
@@ -171,9 +172,9 @@ class InferenceSession:
         )
 
     def _run(self, run: Run, input_feed: Mapping[str, Any], out: Any, check_finite: bool) -> list[Raw]:
-        graph, inputs = self._checked_graph if check_finite else self._model.graph, self._feeds.bind(input_feed)
-        bound = None if out is None else bind_outputs(out, graph.outputs, self._device)
-        return self._executor.outputs(run, graph, inputs, bound)
+        inputs = self._feeds.bind(input_feed)
+        bound = None if out is None else bind_outputs(out, self._model.graph.outputs, self._device)
+        return self._executor.outputs(run, inputs, bound, self._checked.work if check_finite else None)
 
     def map(
         self,
@@ -202,8 +203,8 @@ class InferenceSession:
         return [outputs[k] for k in chosen] if chosen else outputs
 
     @cached_property
-    def _checked_graph(self) -> Graph:
-        return instruments.with_finite_checks(self._model.graph)
+    def _checked(self) -> CheckedGraph:
+        return CheckedGraph(self._model.graph)
 
     def _hand_out_unbound(self, outputs: list[Any], out: Mapping[str, Any]) -> list[Any]:
         names = [value.name for value in self._model.graph.outputs]
@@ -219,6 +220,7 @@ class InferenceSession:
         seed: int | None = None,
         timeout: float | None = None,
         max_trips: int | None = None,
+        check_finite: bool = False,
     ) -> Steps:
         """Run the model, and pause whenever some loop has made a multiple of `every` trips.
 
@@ -229,8 +231,9 @@ class InferenceSession:
         The options are `run`'s. `timeout` leaves out the time for which the run is paused.
         """
         names, every, executor = as_names("watch", watch), whole_number("every", every, 1), self._executor
-        graph, run = self._watched_graph(every, names), self._new_run(seed, timeout, max_trips)
-        return executor.lock.hold(run, lambda: Steps(executor, run, graph, self._feeds.bind(input_feed), every))
+        graph, run = self._watched(every, names), self._new_run(seed, timeout, max_trips)
+        work = graph.checked.work if check_finite else graph.work
+        return executor.lock.hold(run, lambda: Steps(executor, run, work, self._feeds.bind(input_feed), every))
 
     def cancel(self) -> None:
         """End, with a `StoppedError`, every run that has begun or is waiting for its turn. Any thread may call it."""
@@ -338,9 +341,9 @@ def bind_feeds(session: InferenceSession, input_feed: Mapping[str, Any]) -> dict
 
 def steps_showing(session: InferenceSession, input_feed: Mapping[str, Any], carried: frozenset[str]) -> Steps:
     """As `steps`, but that only these carried values are shown, so the others are not copied."""
-    executor, graph = session._executor, session._watched_graph(1, (), carried)
+    executor, graph = session._executor, session._watched(1, (), carried)
     run = Run(executor.lock)
-    return executor.lock.hold(run, lambda: Steps(executor, run, graph, session._feeds.bind(input_feed), 1))
+    return executor.lock.hold(run, lambda: Steps(executor, run, graph.work, session._feeds.bind(input_feed), 1))
 
 
 def waiting_passes(session: InferenceSession) -> int:

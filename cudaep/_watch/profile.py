@@ -151,7 +151,7 @@ def profile(executor: Executor, title: str, inputs: Sequence[Raw], run: Run) -> 
     profiler, has_time = Profiler(device), device.name != "sim"
     start = time.perf_counter()
     run.profiler = profiler
-    executor.outputs(run, graph, inputs)
+    executor.outputs(run, inputs)
     profiler.settle()
     seconds = time.perf_counter() - start - profiler.compiling_seconds
     order = {node.path: k for k, node in enumerate(graph.walk())}

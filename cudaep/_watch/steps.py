@@ -15,8 +15,7 @@ from cudaep._devices import Array, Device, open_device
 from cudaep._devices.forking import cached_property
 from cudaep._devices.meter import ITEM_BYTES
 from cudaep._errors import Error
-from cudaep._execution import Executor, Growing, Raw, RawSequence, Run, RunLock, Snapshot, Work, for_caller
-from cudaep._graph import Graph
+from cudaep._execution import Executor, Growing, Raw, RawSequence, Run, RunLock, Snapshot, Work, Worker, for_caller
 from cudaep._primitives import HostValue
 
 
@@ -35,11 +34,11 @@ class Step:
 class Steps:
     """An iterator of `Step`s. The run advances only inside `next`, so it can be left, and taken up again."""
 
-    def __init__(self, executor: Executor, run: Run, graph: Graph, inputs: Sequence[Raw], every: int) -> None:
-        """Copy the inputs, in the run's turn, for a run of a graph that has watches."""
+    def __init__(self, executor: Executor, run: Run, work: Worker, inputs: Sequence[Raw], every: int) -> None:
+        """Copy the inputs, in the run's turn, for `work` on a graph that has watches."""
         run.instances = {}  # Its own, so that they go with it.
         copies = [_copy(executor.device, x) for x in inputs]
-        self._walk: _Walk | None = _Walk(executor, run, executor.work(run, graph, copies), every)
+        self._walk: _Walk | None = _Walk(executor, run, work(executor, run, copies), every)
         self._outputs: list[Any] | None = None
 
     @property

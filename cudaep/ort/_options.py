@@ -42,11 +42,12 @@ class Options(NamedTuple):
     memory_limit: int | None = None
     seed: int | None = None
     timeout: float | None = None
+    check_finite: bool = False
 
     @property
     def needs_every_node(self) -> bool:
         """Whether an option would fail to act on a node that is left to another provider."""
-        return self.seed is not None or self.timeout is not None
+        return self.seed is not None or self.timeout is not None or self.check_finite
 
     @property
     def claims_all(self) -> bool:
@@ -77,6 +78,11 @@ def parse_options(given: Mapping[str, str], selected_device: str) -> Options:
     for key in options.keys() & _NUMBERS.keys():
         value = _literal(options[key])
         options[key] = None if value is None else _NUMBERS[key](f"the option '{key}'", value)
+    if "check_finite" in options:
+        require_choice("the option 'check_finite'", options["check_finite"].lower(), ("true", "false", "1", "0"))
+        options["check_finite"] = options["check_finite"].lower() in ("true", "1")
+    if options.get("check_finite") and options.get("loop") == "kernel":
+        raise FeedError("the option 'check_finite' follows values through a whole region, so it needs 'loop': 'fused'")
     return Options(**options)
 
 

@@ -12,6 +12,7 @@ from cudaep._devices import open_device
 from cudaep._execution import Executor, Run
 from cudaep._graph import load
 from cudaep._watch.explain import explain
+from cudaep._watch.finite import CheckedGraph
 from cudaep.ort._abi import STRUCTS, api
 from cudaep.ort._operands import host_operands
 from cudaep.ort._options import Options
@@ -40,6 +41,7 @@ class FusedNode(Native):
         self._executor = Executor(
             loaded, self._device, options.tier, options.launch, False, options.memory_limit, seeds
         )
+        self._work = CheckedGraph(loaded.graph).work if options.check_finite else None
         self._is_explained, self._operands = False, host_operands()
         self._has_large_outputs = True
         """Whether the latest run had any. The first may."""
@@ -69,7 +71,7 @@ class FusedNode(Native):
         if self._has_large_outputs:
             results = self._run_in_place(run, context, inputs)
         else:
-            results = self._executor.outputs(run, graph, inputs)
+            results = self._executor.outputs(run, inputs, None, self._work)
             done = self._operands.copy_outputs(context, results, len(results), _MOST_COPIED_BYTES)
             if done == len(results):
                 return
@@ -79,9 +81,9 @@ class FusedNode(Native):
     def _run_in_place(self, run: Run, context: int, inputs: list[Any] | None = None) -> list[Any]:
         """Let the program write the outputs whose shapes are foreseen. onnxruntime gives each its shape only once."""
         inputs = inputs or self._inputs(context)
-        foreseen: Any = self._executor.foresee(inputs)
+        foreseen: Any = () if self._work else self._executor.foresee(inputs)
         bound = {k: self._target.output(context, k, x.shape, x.dtype) for k, x in enumerate(foreseen) if x.is_static}
-        results = self._executor.outputs(run, self._executor.graph, inputs, bound)
+        results = self._executor.outputs(run, inputs, bound, self._work)
         self._copy(context, {k: x for k, x in enumerate(results) if k not in bound})
         return results
 

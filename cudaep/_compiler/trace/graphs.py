@@ -132,6 +132,9 @@ class GraphTracer:
         return None if results is None else [*_ops.spread(node, results)]
 
     def _watch(self, watch: Watch, values: list[Traced]) -> list[Traced]:
+        if not watch.every:
+            self._report(watch, dict(zip(watch.names, values, strict=True)), 0, True)
+            return []
         loop = next((x.loop for x in self._tracer.builder.region.outwards() if x.loop and x.loop.path), None)
         if loop is None:  # A body is traced on its own for the shapes of its rows.
             return []

@@ -106,7 +106,7 @@ class Interpreter:
                         results = self._fall_back(node, values, lack, around)
                 elif isinstance(node, Watch):
                     results = ()
-                    if (trips := around[-1][1] + 1) % node.every == 0:
+                    if (trips := node.every and around[-1][1] + 1) % max(node.every, 1) == 0:
                         backend.settle()
                         yield Snapshot(node, trips, self.boundary.watched(node, operands))
                 elif bodies.is_branch(node):

@@ -1,4 +1,4 @@
-"""Copies of a graph with nodes added that look inside it. Both tiers run them like any other graph."""
+"""A copy of a graph with watches in its loops. Both tiers run it like any other graph."""
 
 from __future__ import annotations
 
@@ -6,17 +6,26 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from cudaep import _primitives as p
-from cudaep._dtypes import FLOATS, INT32, ON_HOST
+from cudaep._devices.forking import cached_property
+from cudaep._execution import Executor, Raw, Run, Work
 from cudaep._graph import Fused, Graph, Node, Value, Watch
 from cudaep._ops import bodies
-from cudaep._ops.registry import Instrument, Operator
-from cudaep._primitives import Datum, Tensor, TensorSequence
+from cudaep._watch.finite import CheckedGraph
 from cudaep._watch.names import carried, resolve, values_of
 
-_FINITE, _INFINITE, _NAN = range(3)
+
+class WatchedGraph:
+    """A graph `with_watches`, and the two ways to run it."""
+
+    def __init__(self, graph: Graph, every: int, names: Collection[str], only: Collection[str] | None = None) -> None:
+        self._graph = with_watches(graph, every, names, only)
+
+    def work(self, executor: Executor, run: Run, inputs: Sequence[Raw]) -> Work[list[Raw]]:
+        return executor.work(run, self._graph, inputs)
+
+    @cached_property
+    def checked(self) -> CheckedGraph:
+        return CheckedGraph(self._graph)
 
 
 def with_watches(graph: Graph, every: int, names: Collection[str], only: Collection[str] | None = None) -> Graph:
@@ -138,46 +147,3 @@ def _prefixes(value: Value, starts: Mapping[Value, Value]) -> list[Value]:
 def _with_subgraphs(node: Node, change: Callable[[Graph, Node], Graph]) -> Node:
     changed = {name: change(value, node) for name, value in node.attributes.items() if isinstance(value, Graph)}
     return replace(node, attributes={**node.attributes, **changed}) if changed else node
-
-
-def with_finite_checks(graph: Graph) -> Graph:
-    """A copy in which each node is followed by a check of its outputs, which bears its path."""
-    nodes = []
-    for node in graph.nodes:
-        nodes.append(_with_subgraphs(node, lambda inner, _: with_finite_checks(inner)))
-        if not node.subgraphs:
-            outputs = tuple(value for value in node.outputs if value is not None)
-            read = (*outputs, *node.reads)
-            attributes = {"names": tuple(value.name for value in outputs)}
-            nodes.append(Instrument(node.op_type, "", 0, node.path, read, (), attributes, operator=_REQUIRE_FINITE))
-    return replace(graph, nodes=tuple(nodes))
-
-
-def _require_finite(node: Node, *data: Datum) -> Sequence[Datum]:
-    """The check. An infinity that a node was given is passed on, since masks and running minima start so."""
-    names = node.attributes["names"]
-    inputs = data[len(names) :]
-    is_given = node.op_type == "ConstantOfShape" or any(isinstance(x, TensorSequence) for x in inputs)
-    for name, x in zip(names, data, strict=False):
-        if _is_float(x):
-            what = f"its output '{name}'".replace("{", "{{").replace("}", "}}")
-            worst = _worst(x)
-            p.check_range(worst, _FINITE, _INFINITE, f"{what} holds NaN")
-            for given in filter(_is_float, inputs):
-                worst = p.where(_worst(given) > _FINITE, _FINITE, worst)
-            if not is_given:
-                p.check_range(worst, _FINITE, _FINITE, f"{what} holds an infinity, although its inputs are finite")
-    return ()
-
-
-def _is_float(datum: Datum) -> bool:
-    return isinstance(datum, Tensor) and datum.dtype in FLOATS
-
-
-def _worst(x: Datum) -> Tensor:
-    assert isinstance(x, Tensor)
-    is_infinite = p.cast(p.equal(p.apply("absolute", x), np.inf), INT32)
-    return p.maximum(p.reduce("maximum", p.where(p.is_nan(x), _NAN, is_infinite)), _FINITE)
-
-
-_REQUIRE_FINITE = Operator(_require_finite, tensors_only=False, host_types=ON_HOST)

@@ -1,0 +1,149 @@
+"""Where a NaN or an infinity matters in a graph, and the ways by which it can get there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cudaep import _ops
+from cudaep._graph import Graph, Node, Value, Watch
+from cudaep._ops import activations, bodies, elementwise
+
+_COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+_CASTS = frozenset({"Cast", "CastLike"})
+_CHOICES = frozenset({"ArgMax", "ArgMin", "TopK", "Hardmax", "Multinomial", "QuantizeLinear", "DynamicQuantizeLinear"})
+_INTO_SEQUENCES = {"SequenceInsert": slice(1, 2), "SequenceConstruct": slice(None), "SplitToSequence": slice(1)}
+_ALONG_AN_AXIS = frozenset({"Softmax", "LogSoftmax", "Hardmax", "GeGLU", "SwiGLU"})
+_FIRST_NUMPY_OPSET = 7
+
+
+@dataclass(frozen=True, eq=False)
+class Sink:
+    """A value that must be finite: a loop's state, an output, or an operand that the result would not show.
+
+    `what` it is, and `loops` are those around it. A carried value may keep a NaN that it had `before` the trip, since a
+    buffer may start so. A Cast's operand is a sink only if its `result` is no float.
+    """
+
+    value: Value
+    what: str
+    loops: tuple[Node, ...]
+    takes_infinity: bool = False
+    before: Value | None = None
+    result: Value | None = None
+
+
+class Handover(NamedTuple):
+    """The value that a body's input or a loop's output starts as. For a row of a Scan, `scanned` says which input."""
+
+    source: Value
+    loop: Node
+    scanned: int | None = None
+
+
+class Dataflow:
+    """A graph's definitions at every depth, and its `sinks` by the node or the graph that they are checked after."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.makers: dict[Value, Node] = {}
+        self.handovers: dict[Value, Handover] = {}
+        self.loops: dict[Value, tuple[Node, ...]] = {}
+        """The loops around each value. The values are in the order of their computation."""
+        self.sinks: dict[Node | Graph, list[Sink]] = {}
+        self.constants = {value: x for value, x in graph.all_constants().items() if value not in graph.inputs}
+        self._visit(graph, ())
+        self.sinks[graph] = [Sink(x, f"the output '{x.name}'", ()) for x in dict.fromkeys(graph.outputs)]
+
+    def _visit(self, graph: Graph, loops: tuple[Node, ...]) -> None:
+        self.loops.update(dict.fromkeys((*graph.constants, *graph.inputs), loops))
+        used = _used_without_where(graph)
+        for node in graph.nodes:
+            for inner in node.subgraphs:
+                self._visit(inner, (*loops, node) if bodies.is_loop(node) else loops)
+            if bodies.is_loop(node):
+                self._add_loop(node, (*loops, node))
+            elif not bodies.is_branch(node):
+                for inner in node.subgraphs:
+                    self.sinks[inner] = [Sink(x, f"the result '{x.name}'", loops) for x in inner.outputs]
+            if not node.domain:
+                self.sinks[node] = list(_operand_sinks(node, loops, not used.isdisjoint(node.outputs)))
+            for value in filter(None, node.outputs):
+                self.makers[value], self.loops[value] = node, loops
+
+    def _add_loop(self, node: Node, loops: tuple[Node, ...]) -> None:
+        model = bodies.outline(node)
+        given, count, same = node.inputs[0 if model.is_scan else 2 :], len(model.state), model.passed_through
+        for k, (source, inner) in enumerate(zip(given, model.body.inputs[0 if model.is_scan else 2 :], strict=False)):
+            for value in filter(None, (inner, *(node.outputs[k : k + 1] if k < count else ())) if source else ()):
+                self.handovers[value] = Handover(source, node, None if k < count else k - count)  # type: ignore[arg-type]
+        pairs = enumerate(zip(model.carried_inputs, model.carried_outputs, strict=True))
+        self.sinks[model.body] = [
+            *(
+                Sink(new, f"the carried value '{old.name}'", loops, before=old)
+                for k, (old, new) in pairs
+                if k not in same
+            ),
+            *(Sink(x, f"the scan output '{x.name}'", loops) for x in model.scan_outputs),
+        ]
+
+    def arms(self, value: Value) -> list[Value]:
+        """What the two branches give for an output of an If, and nothing for any other value."""
+        node = self.makers.get(value)
+        if node is None or not bodies.is_branch(node):
+            return []
+        return [node.attributes[arm].outputs[node.outputs.index(value)] for arm in ("then_branch", "else_branch")]
+
+    def parents(self, value: Value) -> list[Value]:
+        """The values outside any further body or branch that a value is computed from, within one trip."""
+        if value in self.handovers:
+            return [self.handovers[value].source]
+        node = self.makers.get(value)
+        # What a loop has computed was checked inside it.
+        return [] if node is None or bodies.is_loop(node) else node.reads
+
+    def upstream(self, values: Iterable[Value], into_branches: bool) -> set[Value]:
+        """Some values, with all that they are computed from."""
+        found = set(pending := list(values))
+        while pending:
+            value = pending.pop()
+            new = {*self.parents(value), *(self.arms(value) if into_branches else ())} - found
+            found |= new
+            pending += new
+        return found
+
+
+def elementwise_operands(node: Node) -> list[Value] | None:
+    """The operands of a node that computes each element from theirs at the same place, and None for any other node."""
+    if type(node) is not Node or node.domain or node.opset < _FIRST_NUMPY_OPSET or node.op_type in _ALONG_AN_AXIS:
+        return None
+    if node.op_type in _CASTS:
+        return list(filter(None, node.inputs[:1]))
+    operator = _ops.find(node)
+    is_elementwise = operator is not None and operator.module in (elementwise.__name__, activations.__name__)
+    return list(filter(None, node.inputs)) if is_elementwise else None
+
+
+def _operand_sinks(node: Node, loops: tuple[Node, ...], is_used: bool) -> Iterator[Sink]:
+    def sinks(operands: slice, takes_infinity: bool, result: Value | None = None) -> Iterator[Sink]:
+        for x in dict.fromkeys(filter(None, node.inputs[operands])):
+            yield Sink(x, f"the node '{node.path}' ({node.op_type})", loops, takes_infinity, result=result)
+
+    if node.op_type in _INTO_SEQUENCES:  # Checking a whole sequence would cost more on every trip.
+        yield from sinks(_INTO_SEQUENCES[node.op_type], False)
+    elif node.op_type in _CHOICES:
+        yield from sinks(slice(1), True)
+    elif node.op_type in _COMPARISONS and is_used:
+        yield from sinks(slice(2), True)
+    elif node.op_type in _CASTS and is_used:
+        yield from sinks(slice(1), False, node.outputs[0])
+
+
+def _used_without_where(graph: Graph) -> set[Value]:
+    """The values that have some way to the graph's outputs which passes through no Where."""
+    used = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if not isinstance(node, Watch) and node.op_type != "Where" and not used.isdisjoint(node.outputs):
+            used.update(node.reads)
+    return used
