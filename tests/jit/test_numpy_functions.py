@@ -268,6 +268,10 @@ def test_calls_that_numpy_rejects_are_rejected():
     raises(["s.sum()  # AttributeError"], sample(0), is_numpys=False)
 
 
+def test_lists_may_stand_for_long_arrays():
+    hold(["np.average(v, weights=[1, 2, 3, 4, 5, 6]), np.polyfit(np.arange(4), [1, 3, 5, 7], 1)"], sample(0))
+
+
 def test_results_that_are_arrays_without_axes_change_in_place():
     table = """
         y = np.where(s > 0, v[0], v[1]); same = y; y += 1; same

@@ -127,7 +127,8 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
     if not callable(function):
         raise Raised(f"TypeError: {describe(function)} is not callable")
     result = _call_known(name := title(function), function, arguments, keywords)
-    if name.startswith("numpy.") and not name.startswith("numpy.random."):
+    is_numpys = function in FUNCTIONS and name.startswith("numpy.") and not name.startswith("numpy.random.")
+    if is_numpys or isinstance(function, np.ufunc):
         rehearse(function, arguments, keywords)
     return result
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from cudaep._jit.objects.containers import List
 from cudaep._jit.objects.conversion import CONSTANTS
 from cudaep._jit.tensors.tensor import Tensor
 from cudaep._jit.tensors.variants import Variant
-from cudaep._jit.trace import Raised, current
+from cudaep._jit.trace import Raised, Refusal, current
 
 _LONGEST = 3
 """No length of a stand-in is greater, and no number, since that may be a length."""
@@ -41,11 +40,13 @@ def _stand_in(value: Any) -> Any:
 
 def rehearse(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
     """Raise NumPy's TypeError for a call. Its other errors may come from the stand-ins' lengths and values."""
-    if current().outside.uses_cupy:  # CuPy takes more than NumPy does.
+    # CuPy takes more than NumPy does, and `average` raises a TypeError for lengths that differ.
+    if current().outside.uses_cupy or function is np.average:
         return
-    ignored = ArithmeticError, LookupError, ValueError
     try:
-        with contextlib.suppress(*ignored), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             function(*map(_stand_in, arguments), **{key: _stand_in(x) for key, x in keywords.items()})
     except TypeError as error:
         raise Raised.like(error) from None
+    except (ArithmeticError, LookupError, ValueError, Refusal):
+        pass
