@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         onnxruntime = importlib.import_module("onnxruntime")
     except ImportError as error:
-        raise Error(f'bench needs onnxruntime ({error}); run pip install ".[ort]" in a clone of cudaep') from None
+        raise Error(f"bench needs onnxruntime ({error}); run pip install onnxruntime") from None
     opened = common.open_model(arguments)
     start = time.perf_counter()
     opened = made_up.run_once(opened)

@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
         {name: benchmark.median_seconds(x, feeds, _SECONDS_PER_TIMING) for name, x in sessions.items()}
     )
     if peer is None:
-        print('  To see the time of onnxruntime beside these, run pip install ".[ort]" in a clone of cudaep.')
+        print("  To see the time of onnxruntime beside these, run pip install onnxruntime.")
 
 
 def _show(tier: str, session: InferenceSession, feeds: Mapping[str, HostArray], expected: HostArray) -> None:

@@ -36,9 +36,9 @@ _SECONDS = 120.0
 _MARK = "cudaep-finding: "
 """What a child prints before its finding."""
 
-_PIP_INSTALL = 'pip install ".[{}]" in a clone of cudaep'
+_PIP_INSTALL = 'pip install "cudaep[{}]"'
 _INSTALL_CUDA = (
-    f'{_PIP_INSTALL.format("cuda13")}, or ".[cuda12]" and a CUDA 12 toolkit if the driver is for CUDA 12; '
+    f'{_PIP_INSTALL.format("cuda13")}, or "cudaep[cuda12]" and a CUDA 12 toolkit if the driver is for CUDA 12; '
     "only a GPU needs it"
 )
 _NO_DEVICE = 100

@@ -62,10 +62,6 @@ class Helper(ABC):
     def transpose(self, source: Array, permutation: Sequence[int], output: Array) -> None:
         """Write the C-contiguous `source` to `output` with its axes permuted, in one launch."""
 
-    @abstractmethod
-    def release(self) -> None:
-        """Give back the helper's own memory. It may be used again afterwards."""
-
 
 class Device(ABC):
     """One session's handle on a device: one stream, used by one thread at a time, inside `activate`."""
@@ -182,17 +178,16 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
+    def read(self, array: Array) -> HostArray:
+        """A copy of a C-contiguous array in pinned memory, which is waited for."""
+        self.download(array, host := self.pinned(array.shape, array.dtype))
+        self.synchronize()
+        return host
+
     @abstractmethod
     def check_range(self, values: Array, low: int, high: int, ticket: int, status: HostArray) -> None:
         """Queue a check that the C-contiguous int64 `values` lie in [low, high], in one launch.
 
         `status` is a pinned int64[2]. If `status[0]` is still 0 and a value lies outside, it becomes the positive
         `ticket`, and `status[1]` the first such value.
-        """
-
-    @abstractmethod
-    def load_program(self, *units: str) -> Callable[[HostArray], None]:
-        """Compile generated source in this device's dialect, through the code cache.
-
-        The result queues one launch on a pinned int64 frame: one block of `BLOCK_THREADS` threads on CUDA.
         """

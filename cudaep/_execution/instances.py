@@ -57,10 +57,7 @@ def from_program(results: Sequence[Any], device: Device) -> list[Any]:
 
 
 def _divided(elements: Array, stacked_shapes: Array, device: Device) -> Any:
-    host = device.pinned(stacked_shapes.shape, stacked_shapes.dtype)
-    device.download(stacked_shapes, host)
-    device.synchronize()
-    shapes = list(map(tuple, host.tolist()))
+    shapes = list(map(tuple, device.read(stacked_shapes).tolist()))
     if len(set(shapes)) == 1:
         return device.xp.reshape(elements, (len(shapes), *shapes[0]))
     ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))

@@ -11,13 +11,10 @@ from cudaep import _ops
 from cudaep._graph import Graph, Node, Value, Watch, printable
 from cudaep._ops import bodies, custom
 from cudaep._ops.coverage import title
+from cudaep._primitives.randomness import is_random
 
 _FEWEST_NODES = 4
 """Calling a program takes about as long as running three small nodes eagerly."""
-
-_RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +88,7 @@ def cut(
     eager = {node for node in nodes if node.path in obstacles or isinstance(node, Watch) or holds_loop(node)}
     foldable: dict[Value, Node] = {}
     for node in nodes:
-        is_pure = node not in eager and not node.subgraphs and node.op_type not in _RANDOM
+        is_pure = node not in eager and not node.subgraphs and not is_random(node)
         if is_pure and all(value in constants or value in foldable for value in node.reads):
             foldable.update((value, node) for value in node.outputs if value is not None)
     folded, order = set(foldable.values()), {node: k for k, node in enumerate(nodes)}

@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
+import onnx.parser
 from google.protobuf.message import DecodeError
 
 from cudaep._dtypes import NUMBERS, HostArray
@@ -119,7 +120,7 @@ def _read(model: ModelLike) -> tuple[onnx.ModelProto, ExternalData]:
     if isinstance(model, onnx.ModelProto):
         proto = model
     elif isinstance(model, str) and path is None:
-        proto = _parse(model.removeprefix("\ufeff").encode(errors="replace"), "onnxtxt", reason="")
+        proto = _parse(model.encode(errors="replace"), "onnxtxt", reason="")
     elif (found := _read_large(model)) is not None:
         proto, inline = found
     elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
@@ -182,6 +183,8 @@ def _parse(data: bytes, file_format: str, reason: str = ", as its extension says
         if re.match(magic, data):
             raise ModelError(f"expected an ONNX model but found {found}")
     try:
+        if file_format == "onnxtxt":  # The same parser, without a warning that the format is experimental.
+            return onnx.parser.parse_model(data.decode("utf-8-sig"))
         return onnx.load_model_from_string(data, file_format)
     except (MemoryError, Warning):
         raise

@@ -123,7 +123,7 @@ class JittedFunction(Generic[_P, _R]):
         return found.call(objects, {"timeout": timeout, "max_trips": max_trips, "progress": progress})  # type: ignore[no-any-return]
 
     def check_finite(self, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        """A call that fails once a NaN or an infinity reaches a loop's state or a result, with the line that made it."""
+        """A call that fails if a NaN or an infinity reaches a loop's state or a result, and names its line."""
         found, objects = self._find(self._root(arguments, keywords))
         return found.call(objects, {"check_finite": True})  # type: ignore[no-any-return]
 

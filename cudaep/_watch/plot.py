@@ -28,7 +28,7 @@ def plot(steps: Stepping, names: Sequence[str], ax: Any) -> list[Any]:
     try:
         from matplotlib.axes import Axes
     except ImportError as error:
-        raise Error('plot needs matplotlib; run pip install ".[plot]" in a clone of cudaep') from error
+        raise Error("plot needs matplotlib; run pip install matplotlib") from error
     if not names:
         raise FeedError("expected a carried value that changes, or the name of a value to plot, found none")
     axes = [ax] * len(names) if ax is None or isinstance(ax, Axes) else list(np.ravel(np.array(ax, object)))

@@ -10,6 +10,7 @@ from ctypes import byref
 from typing import Any
 
 from cudaep._devices import Array
+from cudaep._errors import FeedError
 from cudaep._graph.declared import DTYPES
 from cudaep.interop import ExternalMemory, ExternalSemaphore, GraphicsInteropConfig, SyncStream, _fields
 from cudaep.interop._config import FIRST_VERSION, GRAPHICS_APIS
@@ -110,7 +111,7 @@ def _call(function: Callable[..., int], *arguments: object) -> None:
     try:
         function(*arguments)
     except OrtError as error:
-        raise OrtError(str(error).removeprefix("cudaep: ")) from None
+        raise FeedError(str(error).removeprefix("cudaep: ")) from None
 
 
 @contextlib.contextmanager

@@ -149,13 +149,6 @@ class _KernelHelper(Releasable):
         self._target, self._name = target, name
         super().__init__()
 
-    @implements("Release", CallbackKind.PLAIN)
-    def release(self) -> None:
-        try:
-            self._target.device.helper.release()
-        finally:
-            super().release()
-
 
 class LoopHelper(_KernelHelper):
     """An OrtLoopKernelHelper, which stacks a scan output's values on the device."""

@@ -90,7 +90,7 @@ def test_two_packages_for_one_module(site, check, names):
         install(site, name)
     finding = check()
     assert finding.status is Status.FAILED
-    assert finding.remedy.startswith(f'pip uninstall {" ".join(names)}, then pip install ".[')
+    assert finding.remedy.startswith(f'pip uninstall {" ".join(names)}, then pip install "cudaep[')
 
 
 @pytest.mark.parametrize(

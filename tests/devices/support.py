@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cudaep._devices import PROGRAM_ENTRY
 from cudaep._devices.cuda.device import CudaDevice
 from cudaep._devices.sim import SimRuntime
 from cudaep._dtypes import INT64
@@ -27,11 +28,19 @@ extern "C" __global__ void __launch_bounds__(256) cudaep_program(long long *fram
 }}"""
 
 
+def load_program(device, source):
+    """A function that launches a program on a pinned frame, as one block on CUDA."""
+    if not device.is_gpu:
+        return device.load_program(source)
+    (kernel,) = device.load_kernels(source, [PROGRAM_ENTRY])
+    return lambda frame: kernel(1, (np.uintp(frame.ctypes.data),))
+
+
 def run(device, source, *words):
     """Run a program to its end on a frame of `words`, and return the frame."""
     frame = device.pinned((len(words),), INT64)
     frame[:] = words
-    device.load_program(source)(frame)
+    load_program(device, source)(frame)
     device.synchronize()
     return frame
 

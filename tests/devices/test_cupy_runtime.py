@@ -16,7 +16,7 @@ from cudaep._devices.cuda import driver, nvrtc
 from cudaep._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 from cudaep._errors import DeviceError
 from tests.devices.real_cupy import cupy, signature, unbacked
-from tests.devices.support import program
+from tests.devices.support import load_program, program
 
 cupy_runtime = pytest.importorskip("cudaep._devices.cuda.cupy_runtime")
 cupy_pool = pytest.importorskip("cudaep._devices.cuda.cupy_pool")
@@ -227,7 +227,7 @@ def test_transfers_and_launches_go_to_our_stream(gpu):
     device = gpu.device
     array, frame = device.upload(np.arange(3)), device.pinned((3,), INT64)
     device.download(array, frame)
-    device.load_program(program("out[t] = t;"))(frame)
+    load_program(device, program("out[t] = t;"))(frame)
     assert device.address(array) == 4096
     assert device.runtime.record().done
     device.synchronize()
@@ -313,7 +313,7 @@ def test_work_goes_to_a_given_stream(gpu, stream, handle):
     device = open_device("cuda:1", stream)
     assert ("from_external", handle) in gpu.calls
     with device.activate():
-        device.load_program(program("out[t] = t;"))(device.pinned((1,), INT64))
+        load_program(device, program("out[t] = t;"))(device.pinned((1,), INT64))
     assert ("given", "enter") in gpu.calls
     assert [repr(call[5]) for call in gpu.calls if call[0] == "kernel"] == ["given"]
 

@@ -11,7 +11,7 @@ from cudaep._devices.cuda import driver
 from cudaep._dtypes import BFLOAT16, FLOAT32, INT32, INT64, SUPPORTED, UINT8
 from cudaep._errors import DeviceError
 from tests.devices.ptxas import assert_fits
-from tests.devices.support import noise, output_of, program, python, run
+from tests.devices.support import load_program, noise, output_of, program, python, run
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 5)])
@@ -88,7 +88,7 @@ def test_a_program_reads_and_writes_its_frame(active):
 def test_a_broken_program_quotes_the_compiler(active):
     source = "void cudaep_program(long long *frame) { *frame = no_such_name; }"
     with pytest.raises(DeviceError, match="no_such_name"):
-        active.load_program(source if not active.is_gpu else program("out[0] = no_such_name;"))
+        load_program(active, source if not active.is_gpu else program("out[0] = no_such_name;"))
 
 
 VOCABULARY = program(

@@ -184,12 +184,11 @@ def test_operands_are_checked_before_the_launch(active, call, message):
     assert active.counters.launches == 0
 
 
-def test_many_long_tables_in_flight_and_use_after_release(active):
+def test_many_long_tables_in_flight(active):
     source = active.upload(np.arange(200, dtype=INT32))
     outputs = [active.empty((40,), INT32) for _ in range(160)]
     for first, output in enumerate(outputs):
         active.helper.concat_output([source[i : i + 1] for i in range(first, first + 40)], output)
-        active.helper.release()
     assert active.counters.host_syncs == 0
     active.synchronize()
     assert [asnumpy(output)[-1] for output in outputs] == list(range(39, 199))

@@ -7,7 +7,7 @@ from cudaep._devices import asnumpy, open_device, sim
 from cudaep._devices.sim import engine
 from cudaep._dtypes import FLOAT32, INT32, INT64
 from cudaep._errors import DeviceError
-from tests.devices.support import open_sim, program, run
+from tests.devices.support import load_program, open_sim, program, run
 
 
 def outputs(source, order="ascending", count=256):
@@ -141,7 +141,7 @@ def test_a_missing_argument_an_empty_grid_and_a_missing_kernel(simulated):
     with pytest.raises(DeviceError, match="0 blocks"):
         kernel(0, tuple(typed_arguments(simulated)))
     with pytest.raises(DeviceError, match="named cudaep_program"):
-        simulated.load_program(TYPED)
+        load_program(simulated, TYPED)
 
 
 def test_the_portable_fibers(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from cudaep._devices import asnumpy, open_device, sim
 from cudaep._dtypes import FLOATS, INT32, INT64, UINT8
 from cudaep._errors import DeviceError
-from tests.devices.support import open_sim, program
+from tests.devices.support import load_program, open_sim, program
 
 INCREMENT = program("if (t == 0) { frame[1] += 1; out[0] += 10; }")
 
@@ -24,7 +24,7 @@ def test_a_missing_synchronisation_after_a_download(simulated):
 
 def test_a_missing_synchronisation_after_a_kernel(simulated):
     """Later work on the stream sees earlier writes, even through raw addresses. Only the host does not."""
-    launch = simulated.load_program(INCREMENT)
+    launch = load_program(simulated, INCREMENT)
     frame, other = simulated.pinned((2,), INT64), simulated.pinned((1,), INT32)
     frame[0] = other.ctypes.data
     simulated.download(simulated.upload(np.array([5], INT32)), other)
@@ -38,7 +38,7 @@ def test_a_missing_synchronisation_after_a_kernel(simulated):
 def test_the_host_must_not_overwrite_what_a_queued_launch_reads(simulated):
     out, frame = simulated.upload(np.zeros(1, INT32)), simulated.pinned((2,), INT64)
     frame[0] = simulated.address(out)
-    simulated.load_program(INCREMENT)(frame)
+    load_program(simulated, INCREMENT)(frame)
     frame[1] = 5
     with pytest.raises(DeviceError, match="the host wrote to pinned memory"):
         simulated.synchronize()

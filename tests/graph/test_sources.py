@@ -8,7 +8,7 @@ import onnx
 import onnx_ir
 import pytest
 
-from cudaep._errors import Error
+from cudaep._errors import Error, ModelError
 from cudaep._graph import load
 from tests.graph.models import FUNCTION, assert_refused, parse, returned_constant, with_initializer
 
@@ -157,3 +157,44 @@ def test_damaged_bytes_load_or_raise_our_error():
         except Error:
             refused += 1
     assert loaded and refused
+
+
+TEXT = '<ir_version: 10, opset_import: ["": 21]>\nnegating (float x) => (float y) { y = Neg(x) }'
+
+
+@pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", " "), "\ufeff\r\n" + TEXT.replace("\n", "\r\n")])
+def test_a_string_may_be_onnx_s_text(text):
+    model = load(text)
+    assert (model.source, model.graph.nodes[0].op_type) == ("<text>", "Neg")
+
+
+def test_faulty_text_is_not_echoed_and_a_file_may_have_an_arrow_in_its_name(tmp_path):
+    with pytest.raises(ModelError, match=r"^<text>: expected an ONNX model in the format onnxtxt, but") as caught:
+        load(TEXT.replace("Neg(x)", "Neg(x" + "\n" * 99 + " z" * 999))
+    assert len(str(caught.value)) < 500
+    (path := tmp_path / "a=>b.ONNXTXT").write_text(TEXT)
+    assert load(str(path)).source == str(path)
+
+
+def test_pytorch_s_program_is_a_model():
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("onnxscript")
+    linear = torch.nn.Linear(600, 500).eval()
+    graph = load(torch.onnx.export(linear, (torch.ones(1, 600),), dynamo=True, verbose=False)).graph
+    assert any(np.array_equal(x, linear.weight.detach()) for x in graph.constants.values())
+
+
+def test_what_stands_for_a_model_is_asked_for_it():
+    proto = onnx.parser.parse_model(TEXT)
+
+    class Program:
+        model = onnx_ir.from_proto(proto)
+        model_proto = property()
+
+    class Function:
+        def to_model_proto(self):
+            return proto
+
+    for given in (Program(), Function()):
+        assert load(given).graph.nodes[0].op_type == "Neg"
+    with pytest.raises(ModelError, match=r"found builtin_function_or_method; export .* cudaep\.jit"):
+        load(abs)

@@ -63,7 +63,7 @@ def test_a_stream_carries_the_stored_configuration(device, monkeypatch):
     during = target.create_sync_stream()
     assert (SyncStream(before).config, SyncStream(during).config) == (None, CONFIG)
     assert SyncStream(cudaep.InferenceSession(advancer(), device)).config == CONFIG
-    with refused("device", "in use", "1 SyncStream", kind=cudaep.Error):
+    with refused("device", "in use", "1 SyncStream"):
         interop.deinit(target)
     del during
     interop.deinit(target)
@@ -74,12 +74,12 @@ def test_a_stream_carries_the_stored_configuration(device, monkeypatch):
 def test_either_way_in_reaches_the_same_configuration(device):
     target = ep_device(device)
     interop.init(device, CONFIG)
-    with refused("device", "already", kind=cudaep.Error):
+    with refused("device", "already"):
         interop.init(target, CONFIG)
     session = plugin(advancer(), device)
     session.run(None, {"frame": np.zeros(LENGTH, np.int32)})
     interop.deinit(target)  # A session's own streams do not stand in the way.
-    with refused("device", "not initialised", kind=cudaep.Error):
+    with refused("device", "not initialised"):
         interop.deinit(target)
 
 

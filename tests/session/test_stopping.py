@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 
 import cudaep
 from cudaep._devices import cancellation, forking
+from cudaep._execution.program_cache import ProgramCache
 from tests.session.support import FOREVER, WAYS, accumulator, assert_fails, assert_same, f32, parse, run
 
 
@@ -222,3 +224,32 @@ def test_ctrl_c_at_any_call_leaves_the_session_and_the_thread_as_they_were(way):
         if next(points) <= when:
             break
     assert when > 40
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A time that stands still, until the test adds to it."""
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return now
+
+
+def test_the_timeout_of_steps_leaves_out_the_pauses(clock):
+    cudaep.kernel("local", "Slow")(lambda device, x: clock.__setitem__(0, clock[0] + 1) or x)
+    model = parse("""(int64 n, float x) => (y) {
+      y = Loop(n, , x) <body = g (int64 i, bool c, v) => (c, w) { w = local.Slow(v) }>
+    }""")
+    trips = []
+    with pytest.raises(cudaep.StoppedError, match=r"timeout=3\.5 s"):
+        for step in cudaep.InferenceSession(model, "cpu", "eager").steps({"n": 9, "x": 0}, timeout=3.5):
+            trips.append(step.trip)
+            clock[0] += 100
+    assert trips == [1, 2, 3]
+
+
+def test_a_timeout_says_how_much_went_into_compiling(clock, monkeypatch):
+    session, real = cudaep.InferenceSession(accumulator(), "cpu"), ProgramCache._load
+    monkeypatch.setattr(ProgramCache, "_load", lambda *arguments: (real(*arguments), clock.__setitem__(0, 5))[0])
+    with pytest.raises(cudaep.StoppedError, match="timeout=1 s, of which compiling took 5 s; the next run"):
+        session.run(None, {"n": 10**6, "x": [0, 0, 0]}, timeout=1)
+    assert session.run(["total"], {"n": 10**6, "x": [0, 0, 0]}, timeout=1)[0][0] == 10**6

@@ -129,4 +129,4 @@ def test_bad_arguments(monkeypatch):
     assert_fails(lambda: session.plot(feeds, "total", ax=Figure()), "expected ax")
     assert "no watched trip" in session.plot(feeds, "total", ax=Figure().subplots()).texts[0].get_text()
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    assert_fails(lambda: session.plot(feeds, "total"), "needs matplotlib", '".[plot]"')
+    assert_fails(lambda: session.plot(feeds, "total"), "needs matplotlib", "pip install matplotlib")

@@ -10,7 +10,7 @@ from cudaep._devices import sim
 from cudaep._execution import profiler
 from cudaep._ops import registry
 from tests.compiler.support import STOP_EVERYWHERE
-from tests.session.support import WAYS, assert_fails, assert_same, f32, lookup, menagerie, parse, ramp, run
+from tests.session.support import WAYS, accumulator, assert_fails, assert_same, f32, lookup, menagerie, parse, ramp, run
 
 FEEDS = {"n": 6, "x": ramp(40)}
 BODY = {f"all/body/{name}" for name in ("scale", "bend", "turn", "append", "sum", "count", "test")}
@@ -139,3 +139,10 @@ def test_a_failure_is_reported_as_in_a_run_and_leaves_no_range_open():
         assert_fails(lambda: session.profile(feeds | {"n": 6}), "walk/body/position", "trip 5")
     assert log.ranges.count(None) * 2 == len(log.ranges) > 0
     assert_same(run(session, **feeds), [f32(17, 22)])
+
+
+def test_a_run_after_steps_is_not_called_the_first():
+    session, feeds = cudaep.InferenceSession(accumulator(), "cpu", "eager"), {"n": 1, "x": [0, 0, 0]}
+    list(session.steps(feeds))
+    assert "first run" not in str(session.profile(feeds))
+    assert "first run" in str(cudaep.InferenceSession(accumulator(), "cpu", "eager").profile(feeds))

@@ -101,9 +101,6 @@ class CpuHelper(Helper):
             self._device.counters.launches += 1
             output[...] = source.transpose(permutation)
 
-    def release(self) -> None:
-        """This helper holds no memory."""
-
 
 def _transfer(source: HostArray, destination: HostArray) -> None:
     if source.dtype == destination.dtype and source.shape == destination.shape:
@@ -198,6 +195,7 @@ class CpuDevice(Device):
             status[:] = ticket, values[(values < low) | (values > high)][0]
 
     def load_program(self, *units: str) -> Callable[[HostArray], None]:
+        """Compile generated C through the code cache. The result runs it on a frame of int64."""
         library = toolchain.load_library(toolchain.C, units, C_FLAGS)
         try:
             entry = library[PROGRAM_ENTRY]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudaep._devices import checks
-from cudaep._devices.base import PROGRAM_ENTRY, Array, Counters, Device
+from cudaep._devices.base import Array, Counters, Device
 from cudaep._devices.cuda.gemm import Matrix, as_gemm
 from cudaep._devices.cuda.helper import CudaHelper, blocks_for
 from cudaep._devices.cuda.kernel import Kernel
@@ -141,14 +141,6 @@ class CudaDevice(Device):
         """
         functions = zip(names, self.runtime.load(source, names), strict=True)
         return [Kernel(self, name, function, (shapes or {}).get(name)) for name, function in functions]
-
-    def load_program(self, *units: str) -> Callable[[HostArray], None]:
-        (kernel,) = self.load_kernels("\n".join(units), [PROGRAM_ENTRY])
-
-        def launch(frame: HostArray) -> None:
-            kernel(1, (_pointer(frame),))
-
-        return launch
 
     def matmul(self, a: Matrix, b: Matrix, out: Matrix) -> None:
         """Queue `out = a @ b` in one launch, or none if `out` is empty. `out` overlaps neither itself nor the others.

@@ -86,9 +86,6 @@ class CudaHelper(Helper):
         arguments = (table, np.int32(len(axes)), np.int64(work), np.int32(width), source, output)
         self._launch("transpose.cu", name, blocks, arguments)
 
-    def release(self) -> None:
-        """Do nothing, as each table goes with its launch."""
-
     def _table(self, rows: Sequence[Any]) -> tuple[HostArray, Array | None]:
         """A kernel's `short_table` and `long_table`."""
         table = np.array(rows, INT64)

@@ -91,19 +91,12 @@ def _value(device: Device, spec: Spec, arrays: list[Any]) -> Any:
     elements, table = arrays
     if isinstance(table, Growing):
         return Growing(table.length - 1, functools.partial(_tail, device, elements, table))
-    return _items(device, elements, _on_host(device, table))
+    return _items(device, elements, device.read(table).tolist())
 
 
 def _tail(device: Device, elements: Growing, table: Growing, start: int) -> RawSequence:
-    rows = _on_host(device, table.tail(start))
+    rows = device.read(table.tail(start)).tolist()
     return _items(device, elements.tail(rows[0][0]), rows)
-
-
-def _on_host(device: Device, table: Any) -> list[list[int]]:
-    device.download(table, host := device.pinned(table.shape, table.dtype))
-    device.synchronize()
-    rows: list[list[int]] = host.tolist()
-    return rows
 
 
 def _items(device: Device, elements: Array, rows: list[list[int]]) -> RawSequence:

@@ -55,7 +55,7 @@ class PersistentExecutable(Executable):
         super().__init__(program, device, constants)
         self.code, self.limits = code, limits
         self.launch = (
-            self._load_kernels() if isinstance(device, CudaDevice) else device.load_program(*translation_units(program))
+            device.load_program(*translation_units(program)) if isinstance(device, CpuDevice) else self._load_kernels()
         )
         self.foreseen = Foreseen(program, code, device) or None
         self.slots: dict[int, int] = {

@@ -96,6 +96,7 @@ class Interpreter:
         backend, profiler = self.backend, self.current.profiler
         steps = self._model.steps(graph) if profiler is None else self._timed(graph, profiler, around)
         for node, operator, spent in steps:
+            self.current.poll()
             backend.place = place = Location(node.path, node.op_type, around)
             operands = [None if value is None else values[value] for value in node.inputs]
             try:
