@@ -22,7 +22,7 @@ _OUTERMOST_FIRST = re.compile(r'^ *File "(.{1,500})", line (\d{1,9}).*\n?((?:(?!
 _INNERMOST_FIRST = re.compile(r"^(.{1,500}?)(?:\((\d{1,9})\): .*|:(\d{1,9})(?: \(.*\))?)$", re.MULTILINE)
 """A frame as torch.jit.trace writes it, or jax2onnx."""
 _MARKED = re.compile(r"^(.*)\n[ \t]*~+(?: <--- HERE)?$", re.MULTILINE)
-_GENERATED = re.compile(r"<(eval_with_key|module)")
+_GENERATED = re.compile(r"<(eval_with_key|module|string)")
 _IN_A_FRAMEWORK = re.compile(r"-packages[/\\](torch|jax|jax2onnx|flax|equinox)[/\\]")
 
 _MOST_QUOTED = 100
@@ -32,7 +32,6 @@ class SourceLine(NamedTuple):
     """A line, with its text if that is known. In a body dynamo has only the loop's line, and its `rewritten` code."""
 
     file: str
-    """Unless it is asked for whole traces, jax2onnx gives the function's name instead."""
     number: int
     text: str = ""
     rewritten: str = ""
@@ -68,8 +67,10 @@ class SourceLines:
 
     def add_to(self, error: Error) -> None:
         """End an error's message with the line of its node or, if it has none, of its loop."""
-        if (line := self.of(error.node or error.loop)) is not None:
-            error.args = (f"{error.args[0]}; the {'node' if error.node else 'loop'} comes from {line}",)
+        for kind, path in (("node", error.node), ("loop", error.loop)):
+            if (line := self.of(path)) is not None:
+                error.args = (f"{error.args[0]}; the {kind} comes from {line}",)
+                return
 
 
 def _parsed(trace: str) -> SourceLine | None:
@@ -91,4 +92,7 @@ def _frames(trace: str) -> Iterator[SourceLine]:
             line = (marked[1] if marked else quoted.partition("\n")[0]).strip()
             yield SourceLine(file, int(number), line if len(line) <= _MOST_QUOTED else f"{line[:_MOST_QUOTED]}...")
     else:
-        yield from (SourceLine(file, int(a or b)) for file, a, b in _INNERMOST_FIRST.findall(trace))
+        for place, *numbers in _INNERMOST_FIRST.findall(trace):
+            # Unless it is asked for whole traces, jax2onnx names the function in place of the file.
+            is_file = place.startswith("<") or re.search(r"\.py$|[/\\]", place)
+            yield SourceLine(place if is_file else f"the function {place}", int("".join(numbers)))

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from cudaep._building import inlining
 from cudaep._devices import asnumpy
-from cudaep._errors import Error, FeedError, reworded
+from cudaep._errors import Error, FeedError, RunError, reworded
 from cudaep._jit.converting import convert
 from cudaep._jit.exporting import portable
 from cudaep._jit.python import guards
@@ -147,6 +147,8 @@ class Specialization:
 
     def _explained(self, error: Error) -> Error:
         text = Exception.__str__(error)
+        if error.node is None:
+            return reworded(error, self.variables.renamed(text)) if isinstance(error, RunError) else error
         if (found := _NODE.search(text)) is None or found["label"] not in self._places:
             return error
         place, problem = self._checks.get(found["name"], (self._places[found["label"]], None))

@@ -11,6 +11,15 @@ import onnx_ir as ir
 from cudaep._devices import asnumpy
 from cudaep._jit.trace import Shown
 
+_RENAMINGS = (
+    (r"'%[^']*' = ", ""),
+    (r"\b(its|the) output '%[^']*'", "the result"),
+    (r"\bthe (carried value|scan output) '%[^']*'", r"a \1"),
+    (r"\bthe node '(?:[^']*/)?([^/' ]+:\d+) [^']*' \((\w+)\)", r"the \2 at \1"),
+    (r"'(\w+)\.\d+'", r"'\1'"),
+)
+"""A value that stands for no variable has a name that starts with %."""
+
 
 class ShownVariables:
     """The variables that a finished model's loops carry."""
@@ -39,4 +48,6 @@ class ShownVariables:
     @staticmethod
     def renamed(message: str) -> str:
         """A message with the variable for each value that is named after one."""
-        return re.sub(r"'(\w+)\.\d+'", r"'\1'", re.sub(r" (?:in )?(?:its )?output '%[^']*'", "", message))
+        for pattern, replacement in _RENAMINGS:
+            message = re.sub(pattern, replacement, message)
+        return message

@@ -9,7 +9,7 @@ from typing import Any
 from cudaep._errors import FeedError
 from cudaep._jit.results import Outcome
 from cudaep._jit.specialization import Specialization
-from cudaep._watch.steps import Step
+from cudaep._watch.steps import Step, uncopied
 
 
 class FunctionSteps:
@@ -58,6 +58,10 @@ class _Variables(Mapping[str, Any]):
         if imag and isinstance(real, list):
             return [x + 1j * y for x, y in zip(real, imag[0], strict=True)]
         return real + 1j * imag[0] if imag else real
+
+    def uncopied(self, name: str) -> Any:
+        first, *imag = self._parts[name]
+        return self[name] if imag else uncopied(self._values, first)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)

@@ -68,9 +68,10 @@ class Draws:
 
     def _origin(self, path: str, attribute: float | None) -> tuple[object, object]:
         """All that the node's first draw depends on."""
-        return (
-            (self.seed, path) if attribute is None else (float(attribute), self.seed >> _RUN_NUMBER_SHIFT or self.seed)
-        )
+        if attribute is None:
+            return self.seed, path
+        # Nodes with one seed draw alike, as in onnxruntime. But 0 is what exporters write where the user gave none.
+        return float(attribute) or path, self.seed >> _RUN_NUMBER_SHIFT or self.seed
 
     def checkpoint(self) -> dict[str, int]:
         """How far each node has drawn, for `rewind`."""

@@ -45,6 +45,8 @@ class MappedModel:
     def bind(self, feeds: Mapping[str, Any]) -> list[Any]:
         """One value for each input. A mapped one that is no plain tensor becomes a list."""
         rest = {x: y for x, y in feeds.items() if x not in self._listed} if isinstance(feeds, Mapping) else feeds
+        if isinstance(rest, dict):  # A run converts each of these numbers, as it does those of a list.
+            rest |= {x: y.tolist() for x, y in rest.items() if self._needs_converting(x, y)}
         found: dict[str, Any] = dict(zip((x.name for x in self._arrays), self._feeds.bind(rest), strict=True))
         for name, each in self._listed.items():
             if isinstance(feed := feeds.get(name), str | bytes | Mapping) or not hasattr(feed, "__iter__"):
@@ -59,6 +61,17 @@ class MappedModel:
                 f"expected the feeds in over to have the same number of instances, 1 or more, found {listed}"
             )
         return [found[x.name] for x in self._inputs]
+
+    def _needs_converting(self, name: str, feed: Any) -> bool:
+        """Whether a feed is a NumPy vector of another type, with an instance of a scalar input in each element."""
+        is_numbers = isinstance(feed, np.ndarray) and feed.ndim == 1 and feed.dtype.kind in "fiub"
+        declared = next((self._inputs[k].type for k in self._over if self._inputs[k].name == name), None)
+        return (
+            is_numbers
+            and declared is not None
+            and declared.shape in _SINGLE
+            and declared.dtype not in (None, feed.dtype)
+        )
 
     def _instances(self, value: Value, feed: Any) -> tuple[Any, int]:
         """A mapped feed and its number of instances. As in a run, a scalar and a vector of one stand for each other."""

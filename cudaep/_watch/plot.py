@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cudaep._devices import asnumpy
-from cudaep._dtypes import FLOAT64, HostArray, describe
+from cudaep._dtypes import HostArray
 from cudaep._errors import Error, FeedError
 from cudaep._graph import printable
-from cudaep._watch.steps import Step
+from cudaep._watch.series import Series
+from cudaep._watch.steps import Step, uncopied
 
 
 class Stepping(Protocol):
@@ -30,7 +30,7 @@ def plot(steps: Stepping, names: Sequence[str], ax: Any) -> list[Any]:
     except ImportError as error:
         raise Error("plot needs matplotlib; run pip install matplotlib") from error
     if not names:
-        raise FeedError("expected a carried value that changes, or the name of a value to plot, found none")
+        raise FeedError("expected the name of a value to plot, or a loop with a carried value that changes, found none")
     axes = [ax] * len(names) if ax is None or isinstance(ax, Axes) else list(np.ravel(np.array(ax, object)))
     if ax is not None and not (len(axes) == len(names) and all(isinstance(x, Axes) for x in axes)):
         raise FeedError(f"expected ax as one Axes, or as many as the {len(names)} names, found {ax!r}")
@@ -49,7 +49,7 @@ def plot(steps: Stepping, names: Sequence[str], ax: Any) -> list[Any]:
                 for name in found.keys() & step.values.keys():
                     if step.loop not in found[name]:
                         found[name][step.loop] = Series(name, step.loop)
-                    found[name][step.loop].add(step.trip, step.values[name])
+                    found[name][step.loop].add(step.trip, uncopied(step.values, name))
     except (Error, KeyboardInterrupt):
         if any(found.values()):
             draw()
@@ -62,76 +62,6 @@ def _new_axes(count: int) -> list[Any]:
 
     _, axes = pyplot.subplots(count, squeeze=False, figsize=(8, 1 + 2.3 * count), layout="constrained")
     return list(axes.flat)
-
-
-_MOST_ELEMENTS = 8
-"""Up to so many, each element has a line."""
-
-_FLAWS: dict[str, Any] = {"NaN": np.isnan, "+inf": np.isposinf, "-inf": np.isneginf}
-
-
-class Series:
-    """The lists have an item for each step."""
-
-    def __init__(self, name: str, loop: str) -> None:
-        self.name, self.loop = name, loop
-        self.trips: list[int] = []
-        self.summaries: list[tuple[float, ...]] = []
-        self.flaws: dict[str, list[int]] = {flaw: [] for flaw in _FLAWS}
-        """How many elements are NaN, and how many are each infinity."""
-        self.elements: list[HostArray] | None = []
-        """None once the value is seen to be large, or to change its shape."""
-        self.shape: tuple[int, ...] = ()
-        self.first_type = self.last_type = ""
-        self.earlier_trips = 0
-        """An inner loop starts again and again. Its trips are laid end to end."""
-
-    def add(self, trip: int, value: Any) -> None:
-        if self.trips and self.earlier_trips + trip <= self.trips[-1]:
-            self.earlier_trips = self.trips[-1]
-        array, self.last_type = _numbers(asnumpy(value) if value is not None else None)
-        if not self.trips:
-            self.shape, self.first_type = array.shape, self.last_type
-        flat = array.reshape(-1)
-        finite = flat[np.isfinite(flat)]
-        is_flawed = finite.size < flat.size
-        for flaw, test in _FLAWS.items():
-            self.flaws[flaw].append(int(test(flat).sum()) if is_flawed else 0)
-        self.summaries.append(_summary(finite))
-        if self.elements is not None and array.shape == self.shape and 0 < flat.size <= _MOST_ELEMENTS:
-            self.elements.append(flat)
-        else:
-            self.elements = None
-        self.trips.append(self.earlier_trips + trip)
-
-    def diverged(self) -> HostArray:
-        """The steps at which a summary of the finite elements would mislead, since they are only what is left.
-
-        An infinity that is there from the start is a mask, and NaN that only gets less is a buffer being filled.
-        """
-        nans, *infinities = map(np.array, self.flaws.values())
-        is_filling = nans[-1] < nans[0] and (np.diff(nans) <= 0).all()
-        return np.array([(nans > 0) & ~is_filling, *((x > 0) & (x[0] == 0) for x in infinities)]).sum(0) > 0  # type: ignore[no-any-return]
-
-
-def _summary(finite: HostArray) -> tuple[float, ...]:
-    """The least, the mean and the greatest element, then the mean and the largest absolute value."""
-    if not finite.size:
-        return (np.nan,) * 5
-    shares = finite / finite.size  # Dividing first keeps the sum of huge values finite.
-    least, greatest = finite.min(), finite.max()
-    return least, shares.sum(), greatest, np.abs(shares).sum(), max(-least, greatest)
-
-
-def _numbers(value: Any) -> tuple[HostArray, str]:
-    if value is None:
-        return np.empty(0), "an empty optional"
-    if any(not hasattr(x, "dtype") or x.dtype.kind in "OUS" for x in (value if isinstance(value, list) else [value])):
-        return np.empty(0), "no numbers"
-    if isinstance(value, list):
-        joined = np.concatenate([np.empty(0), *(x.reshape(-1).astype(FLOAT64) for x in value)])
-        return joined, f"a sequence of {len(value)}"
-    return value.astype(FLOAT64), describe(value.dtype, value.shape)
 
 
 def outermost(by_loop: Mapping[str, Series]) -> list[Series]:
@@ -182,7 +112,7 @@ def _curves(series: Series, sizes: bool) -> HostArray:
     if series.elements is not None:
         curves = np.abs(series.elements) if sizes else np.array(series.elements)
     else:
-        curves = np.array(series.summaries)[:, 3:] if sizes else np.array(series.summaries)[:, :3]
+        curves = np.array(series.summaries)[:, 3:5] if sizes else np.array(series.summaries)[:, :3]
         curves[series.diverged()] = np.nan
     return np.where(np.isfinite(curves), curves.clip(-_LARGEST, _LARGEST), np.nan)
 
@@ -209,7 +139,7 @@ def _make_logarithmic(ax: Any, sizes: HostArray) -> None:
 def _draw_values(ax: Any, series: Series, label: str) -> list[Any]:
     """A logarithmic axis gets absolute values."""
     sizes = ax.get_yscale() == "log"
-    curves, bar = _curves(series, sizes), "|" * (sizes and any(summary[0] < 0 for summary in series.summaries))
+    curves, bar = _curves(series, sizes), "|" * (sizes and any(summary.least < 0 for summary in series.summaries))
     # A point between two gaps has no line to show it.
     is_there = np.pad(~np.isnan(curves), [(1, 1), (0, 0)])
     dotted = is_there[1:-1] & ((len(curves) <= _MOST_DOTS) | ~(is_there[:-2] | is_there[2:]))
@@ -235,9 +165,10 @@ def _draw_flaws(ax: Any, series: Series, prefix: str) -> list[Any]:
 
     handles, trips = [], np.array(series.trips)
     edges = np.concatenate([trips[:1], (trips[1:] + trips[:-1]) / 2, trips[-1:]])
-    for flaw, colour in _COLOURS.items():
-        if (steps := np.flatnonzero(series.flaws[flaw])).size:
-            changes = np.flatnonzero(np.diff(np.array(series.flaws[flaw]) > 0, prepend=False, append=False))
+    for flaw, counts in series.flaws().items():
+        if (steps := np.flatnonzero(counts)).size:
+            colour = _COLOURS[flaw]
+            changes = np.flatnonzero(np.diff(counts > 0, prepend=False, append=False))
             bands = [[(a, 0), (a, 1), (b, 1), (b, 0)] for a, b in edges[changes].reshape(-1, 2)]
             style: Any = {"color": colour, "alpha": 0.15, "label": f"{prefix}{flaw}, first seen at {trips[steps[0]]}"}
             handles.append(

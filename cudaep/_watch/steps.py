@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections import UserDict
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,7 +112,7 @@ class _Walk:
                 if self.run.snapshots > self._shown:
                     self._shown += 1
                     return Step(
-                        watch.path, trips, _LazyValues(values) if _Prefix in map(type, values.values()) else values
+                        watch.path, trips, _LazyValues(values) if Prefix in map(type, values.values()) else values
                     )
 
     def _values(self, snapshot: Snapshot) -> dict[str, Any]:
@@ -135,16 +135,17 @@ class _History:
         self._lock, self._length = lock, 0
         self._parts: list[Array] = []
         """A sequence's items, or runs of a tensor's rows."""
-        self._is_sequence = False
+        self.is_sequence = False
 
-    def extend(self, growing: Growing, device: Device) -> _Prefix:
+    def extend(self, growing: Growing, device: Device) -> Prefix:
+        start, known = self._length, len(self._parts)
         # A program that has started again shows what is here already.
         if growing.length > self._length or not self._length:
             tail, self._length = growing.tail(self._length), growing.length
-            self._is_sequence = isinstance(tail, RawSequence)
+            self.is_sequence = isinstance(tail, RawSequence)
             self._parts += device.hand_out(tail if isinstance(tail, RawSequence) else [tail])
             device.meter.require(len(self._parts) * ITEM_BYTES, "keeping what a watched value has appended")
-        return _Prefix(self, growing.length)
+        return Prefix(self, growing.length, start, self._parts[known:])
 
     def prefix(self, length: int) -> Any:
         """A copy of the first items or rows, which is the caller's."""
@@ -152,7 +153,7 @@ class _History:
 
     def _copy(self, length: int) -> Any:
         device = self._lock.device
-        if not self._is_sequence:
+        if not self.is_sequence:
             if len(parts := self._parts[:]) > 1:  # The run may add to them meanwhile.
                 self._parts[: len(parts)] = [device.xp.concatenate(parts, axis=0)]
             return _copy(device, self._parts[0][:length])
@@ -164,26 +165,37 @@ class _History:
 
 
 @dataclass(frozen=True)
-class _Prefix:
-    """The first items or rows of a history, not yet copied."""
+class Prefix:
+    """The first `length` items or rows of a history, not yet copied. Those from `start` on are the `new` arrays."""
 
     history: _History
     length: int
+    start: int
+    new: list[Array]
 
 
 class _LazyValues(UserDict[str, Any]):
     """A step's values, of which those that grow are copied only when they are first read."""
 
     def __getitem__(self, name: str) -> Any:
-        if isinstance(value := self.data[name], _Prefix):
+        if isinstance(value := self.data[name], Prefix):
             value = self.data[name] = value.history.prefix(value.length)
         return value
+
+    def uncopied(self, name: str) -> Any:
+        """A value, or the `Prefix` that stands for it."""
+        return self.data[name]
 
     def __repr__(self) -> str:
         return repr(dict(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def uncopied(values: Mapping[str, Any], name: str) -> Any:
+    """One of a step's values, or a `Prefix` if it grows. Reading all of it in every step would take quadratic time."""
+    return getattr(values, "uncopied", values.__getitem__)(name)
 
 
 def _copy(device: Device, raw: Any) -> Any:

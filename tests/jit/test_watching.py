@@ -144,3 +144,21 @@ def test_map_does_not_take_the_first_string_for_all():
     jitted = cudaep.jit(lambda x, sign: x if sign == "+" else -x, "cpu", "eager")
     with pytest.raises(cudaep.Error, match="instance 1 needs another model"):
         jitted.map([1.0, 2.0], np.array(["+", "-"]), over=["x", "sign"])
+
+
+def test_check_finite_passes_what_numpy_code_means_and_names_the_rest():
+    def drain(s, p, n):
+        best = np.inf
+        for t in range(n):
+            s = np.sqrt(s - 1) + np.where(p > 0, p * np.log(p), 0).sum()
+            if t > 0:
+                best = min(best, np.max(s[:0], initial=0))
+        return s, best
+
+    jitted, p = cudaep.jit(drain, "cpu", "eager"), np.array([-1.0, 0, 1])
+    assert jitted.check_finite(np.array([5.0, 9]), p, 1)[1] == np.inf
+    words = r"in `s = np.sqrt.*: trip 3 of .*: the result holds NaN at \[0\], from -1\.0\. It reaches .* 's'$"
+    for call in (jitted.check_finite, lambda *x: list(jitted.steps(*x, check_finite=True, timeout=60))):
+        with pytest.raises(cudaep.RunError, match=words) as caught:
+            call(np.array([5.0, 9]), p, 9)
+        assert caught.value.trip == 3

@@ -10,7 +10,7 @@ from bench import workloads
 from cudaep._compiler import translate
 from cudaep._execution import program_files
 from cudaep._graph import MAP
-from tests.session.support import FOREVER, accumulator, f32, lookup, parse, ramp
+from tests.session.support import FOREVER, accumulator, assert_fails, assert_same, f32, lookup, parse, ramp
 
 TIERS = ["auto", "eager"]
 
@@ -171,3 +171,10 @@ def test_a_session_that_has_mapped_can_be_pickled():
     session, feeds = cudaep.InferenceSession(accumulator(), "cpu"), {"n": 2, "x": ramp(2, 3)}
     (expected,) = session.map(["total"], feeds, ["x"])
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(session)).map(["total"], feeds, ["x"])[0], expected)
+
+
+def test_a_vector_of_scalars_is_converted_as_each_of_them_would_be():
+    session = cudaep.InferenceSession(parse("(float x, int32 k) => (y, j) { y = Neg(x)  j = Neg(k) }"), "cpu", "eager")
+    found = session.map(None, {"x": np.linspace(0, 1, 3), "k": np.arange(3)}, ["x", "k"])
+    assert_same(found, [np.float32([0, -0.5, -1]), np.int32([0, -1, -2])])
+    assert_fails(lambda: session.map(None, {"x": 0, "k": np.array([2**40])}, "k"), "'k'", "int32")

@@ -113,3 +113,8 @@ def test_a_jitted_function_follows_the_seed_of_the_session_that_it_calls():
 
     assert calls(1) == calls(1)
     assert len({*calls(1), *calls(2), *calls(None), *calls(None)}) == 8
+
+
+def test_two_nodes_with_one_seed_draw_alike_unless_it_is_the_exporters_zero():
+    seeded, zero = (drawn(eager(walk(node, node))) for node in (SEEDED, SEEDED.replace("3.0", "0.0")))
+    assert (seeded[0] == seeded[1], zero[0] == zero[1]) == (True, False)

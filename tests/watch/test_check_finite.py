@@ -124,6 +124,7 @@ HARMLESS = {
     "an overflow that is absorbed": "a = Exp(large)  b = Add(v, a)  w = Div(v, b)",
     "a test that only selects": "m = Neg(v)  a = Log(m)  k = Less(a, one)  w = Where(k, a, one)",
     "a test for NaN": "m = Neg(v)  a = Log(m)  k = IsNaN(a)  w = Cast<to = 1>(k)",
+    "a test for finite numbers": "m = Neg(v)  a = Log(m)  k = Greater(a, low)  w = Cast<to = 1>(k)",
     "a value that nothing reads": "m = Neg(v)  unused = Sqrt(m)  w = Add(v, one)",
 }
 

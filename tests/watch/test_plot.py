@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cudaep
+from cudaep._watch import steps
 from tests.session.support import assert_fails, lookup, menagerie, parse, ramp
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -130,3 +131,16 @@ def test_bad_arguments(monkeypatch):
     assert "no watched trip" in session.plot(feeds, "total", ax=Figure().subplots()).texts[0].get_text()
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
     assert_fails(lambda: session.plot(feeds, "total"), "needs matplotlib", "pip install matplotlib")
+
+
+def test_a_value_that_grows_is_read_only_where_it_is_new(monkeypatch):
+    model = parse("""(int64 n, float[2] x) => (y, s) {
+      empty = SequenceEmpty()
+      y, s = Loop(n, , x, empty) <body = g (int64 i, bool c, v, items) => (c, w, more) {
+        w = Add(v, v)  more = SequenceInsert(items, w)
+      }>
+    }""")
+    monkeypatch.delattr(steps._History, "prefix")
+    ax = plotted(model, {"n": 3, "x": [1, 3]}, "items")
+    np.testing.assert_allclose(lines(ax)["mean items"][1], [4, 6, 28 / 3])
+    assert ax.get_title("left") == "items: a sequence of 1 to a sequence of 3"

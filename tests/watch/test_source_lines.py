@@ -36,7 +36,8 @@ TRACES = {
         "/env/lib/site-packages/jax/_src/core.py:705 (Primitive.bind)\n/lab/model.py:9 (step)\n/lab/main.py:3 (main)",
         "/lab/model.py, line 9",
     ),
-    "jax2onnx in brief": ("pkg.jax2onnx.callsite", "step:9", "step, line 9"),
+    "jax2onnx in brief": ("pkg.jax2onnx.callsite", "step:9", "the function step, line 9"),
+    "PyTorch's own script": ("", SCRIPTED.replace("/lab/model.py", "<string>"), None),
     "prose": ("", "Fetches a row, as in model.py", None),
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class _CheckedRun:
         self._failed: dict[Sink, Error] = {}
         """The plain checks that have failed."""
         self._harmless: set[Sink] = set()
-        self._shown: dict[Value, Raw] = {}
+        self._shown: dict[Value, Any] = {}
 
     def outputs(self, work: Work[list[Raw]], inputs: Sequence[Raw]) -> Work[list[Raw]]:
         instrumented = self._graph.plain
@@ -77,8 +78,8 @@ class _CheckedRun:
         self._shown.update(zip(report.values, snapshot.values, strict=True))
         if (sink := report.sink) is None:
             return
-        flag, *numbers = (np.asarray(asnumpy(x)).item() for x in snapshot.values[-1 - len(sink.loops) :])
-        if flag or np.isnan(asnumpy(self._shown.get(sink.value, self._graph.flow.constants.get(sink.value)))).any():
+        flag, *numbers = (asnumpy(self._shown[x]).item() for x in report.values[-1 - len(sink.loops) :])
+        if flag or sink.value not in self._shown or np.isnan(asnumpy(self._shown[sink.value])).any():
             trips, evaluate = (
                 dict(zip(sink.loops, numbers, strict=True)),
                 functools.partial(self._executor.evaluate, self._run),

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from cudaep import _ops
+from cudaep._dtypes import FLOATS
 from cudaep._graph import Graph, Node, Value, Watch
 from cudaep._ops import activations, bodies, elementwise
 
@@ -58,7 +61,7 @@ class Dataflow:
 
     def _visit(self, graph: Graph, loops: tuple[Node, ...]) -> None:
         self.loops.update(dict.fromkeys((*graph.constants, *graph.inputs), loops))
-        used = _used_without_where(graph)
+        used, read = _used_without_where(graph), {*graph.outputs, *(x for node in graph.nodes for x in node.reads)}
         for node in graph.nodes:
             for inner in node.subgraphs:
                 self._visit(inner, (*loops, node) if bodies.is_loop(node) else loops)
@@ -67,10 +70,17 @@ class Dataflow:
             elif not bodies.is_branch(node):
                 for inner in node.subgraphs:
                     self.sinks[inner] = [Sink(x, f"the result '{x.name}'", loops) for x in inner.outputs]
-            if not node.domain:
+            if not (node.domain or self._hides_nothing(node, read)):
                 self.sinks[node] = list(_operand_sinks(node, loops, not used.isdisjoint(node.outputs)))
             for value in filter(None, node.outputs):
                 self.makers[value], self.loops[value] = node, loops
+
+    def _hides_nothing(self, node: Node, read: set[Value]) -> bool:
+        """Whether a node is a sort, whose values keep a NaN, or a test for finite numbers such as `abs(x) < inf`."""
+        if node.op_type == "TopK":
+            return read.isdisjoint(node.outputs[1:])
+        bounds = (self.constants[x] for x in node.inputs if x in self.constants)
+        return node.op_type in _COMPARISONS and any(x.dtype in FLOATS and np.isinf(x).all() for x in bounds)
 
     def _add_loop(self, node: Node, loops: tuple[Node, ...]) -> None:
         model = bodies.outline(node)

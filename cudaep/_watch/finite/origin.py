@@ -20,7 +20,7 @@ from cudaep._primitives.guards import Location
 from cudaep._primitives.randomness import is_random
 from cudaep._watch.finite.dataflow import Dataflow, Sink, elementwise_operands
 
-Evaluate = Callable[[Node, Mapping[Value, Raw], Value], Raw]
+Evaluate = Callable[[Node, Mapping[Value, Raw], Value], Any]
 """One output of a node for some operands. Those that are left out are the model's constants."""
 
 _MOST_OPERANDS = 6
