@@ -63,6 +63,8 @@ class Executor:
         self.defaults = self._eager.constants.defaults
         self.records: Mapping[str, LoopRecord] | None = None
         """The loops' records from the latest run of the graph itself, with no watches or checks added."""
+        self._seed_of_first_run: int | None = None
+        """That of the graph's first run, if that was eager."""
         self.has_run = False
         self.lock = RunLock(device, memory_limit, self.source_lines)
 
@@ -102,7 +104,11 @@ class Executor:
         self._start(run)
         if graph is self.graph:
             self.records = run.records
-        elif follows_model and isinstance(self.programs.decision(self.graph), Program):
+        elif (
+            follows_model
+            and isinstance(self.programs.decision(self.graph), Program)
+            and not self._repeats_first_run(run)
+        ):
             return self._compiled(run, graph, inputs, ())
         return self._whole(run, graph, inputs, bound)
 
@@ -143,8 +149,16 @@ class Executor:
         self, run: Run, graph: Graph, inputs: Sequence[Raw], bound: Mapping[int, Array] | None = None
     ) -> Work[list[Raw]]:
         # A profile is wanted of what every later run does.
-        run.is_first = not self.programs.is_due(graph) and run.profiler is None and self.programs.see(graph, inputs)
+        may_wait = not self.programs.is_due(graph) and run.profiler is None and self.programs.see(graph, inputs)
+        # The tiers differ in their last digits, so a seed must always lead to the same one.
+        is_seeded = bool(self._seeds.nodes) and (run.seed is not None or self._seeds.is_given)
+        run.is_first = self._repeats_first_run(run) or (may_wait and not is_seeded)
+        if run.is_first and graph is self.graph:
+            self._seed_of_first_run = run.counters.seed
         return self._eagerly(run, graph, inputs) if run.is_first else self._compiled(run, graph, inputs, (), bound)
+
+    def _repeats_first_run(self, run: Run) -> bool:
+        return bool(self._seeds.nodes) and run.seed is not None and run.seed == self._seed_of_first_run
 
     def _eagerly(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
         drive_graph = functools.partial(self.partitions.run, self._partition)

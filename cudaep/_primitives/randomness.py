@@ -41,6 +41,7 @@ class Seeds:
     def __init__(self, graph: Graph, seed: int | None = None, entropy: str = "") -> None:
         """`entropy` stands in for the system's."""
         self.nodes = list(filter(is_random, graph.walk()))
+        self.is_given = seed is not None
         self._has_run_numbers = seed is None and any("seed" in node.attributes for node in self.nodes)
         self._entropy, self._secret = entropy if seed is None else f"{seed:x} {entropy}", secrets.token_hex(16)
 

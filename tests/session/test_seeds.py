@@ -118,3 +118,17 @@ def test_a_jitted_function_follows_the_seed_of_the_session_that_it_calls():
 def test_two_nodes_with_one_seed_draw_alike_unless_it_is_the_exporters_zero():
     seeded, zero = (drawn(eager(walk(node, node))) for node in (SEEDED, SEEDED.replace("3.0", "0.0")))
     assert (seeded[0] == seeded[1], zero[0] == zero[1]) == (True, False)
+
+
+def test_a_seed_gives_the_same_bits_although_a_first_run_may_be_eager():
+    model = parse("() => (y) { x = RandomNormal<shape = [256]>()  y = Tanh(x) }")
+    seeded, unseeded = (cudaep.InferenceSession(model, "cpu") for _ in range(2))
+    assert_same(seeded.run(None, {}, seed=1), seeded.run(None, {}, seed=1))
+    runs = [(unseeded.run(None, {}), unseeded.last_run.seed) for _ in range(2)]
+    for found, seed in runs:
+        assert_same(unseeded.run(None, {}, seed=seed), found)
+        assert_same(unseeded.run(None, {}, seed=seed, check_finite=True), found)
+    assert_same(
+        cudaep.InferenceSession(model, "cpu", seed=1).run(None, {}),
+        cudaep.InferenceSession(model, "cpu", "compiled", seed=1).run(None, {}),
+    )

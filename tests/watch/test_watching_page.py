@@ -18,7 +18,7 @@ def test_the_snippets_run(tmp_path, monkeypatch, capsys):
     pyplot.close("all")
     printed = capsys.readouterr().out
     assert "solve 300 " in printed
-    assert "holds an infinity" in printed
+    assert " ".join(re.search(r"```text\n(node .*?)\n```", page, re.DOTALL)[1].split()) in printed
     assert {path.name for path in tmp_path.iterdir()} == {"trace.json", "solver.png"}
     on_cpu = cudaep.InferenceSession(names["model"], "cpu")
     on_cpu.run(None, names["feeds"])
