@@ -12,7 +12,8 @@ from cudaep._graph.schemas import find_schema
 INSTANCE_DISTANCE, LAST_START = 0x278DDE6E5FD29F05, 2**62 - 1
 """How far apart the series of a map's instances start, modulo the starts. The golden ratio spreads them evenly."""
 
-_RUN_NUMBER_SHIFT = 64
+_WORD, _NUMBERED = 2**32, 0x9E3779B9
+"""A seed whose lowest word is this mark has a run's number in the next. Nobody picks such a seed by chance."""
 
 _process = ""
 """What sets a forked child's draws apart from those of its parent and its siblings."""
@@ -35,20 +36,23 @@ class Seeds:
     """The seeds of a session's runs. They follow `seed` if it is given, and else differ in every session and process.
 
     Without one, a node with a `seed` attribute must still repeat from session to session, as in onnxruntime, and go by
-    the run's number alone. The seeds for a graph with such a node therefore have that number in their upper bits.
+    the run's number alone. The seeds for a graph with such a node therefore hold that number.
     """
 
     def __init__(self, graph: Graph, seed: int | None = None, entropy: str = "") -> None:
         """`entropy` stands in for the system's."""
         self.nodes = list(filter(is_random, graph.walk()))
         self.is_given = seed is not None
-        self._has_run_numbers = seed is None and any("seed" in node.attributes for node in self.nodes)
+        has_attribute = ["seed" in node.attributes for node in self.nodes]
+        self._is_numbered, self._is_fixed = (seed is None and test(has_attribute) for test in (any, all))
         self._entropy, self._secret = entropy if seed is None else f"{seed:x} {entropy}", secrets.token_hex(16)
 
     def draws(self, run: int) -> Draws:
         """Those of the session's run of this number, counted from 1."""
         seed = _hashed(self._entropy or self._secret + _process, run)
-        return Draws(run << _RUN_NUMBER_SHIFT | seed if self._has_run_numbers else seed)
+        if self._is_numbered:
+            seed = ((0 if self._is_fixed else seed) * _WORD + run % _WORD) * _WORD + _NUMBERED
+        return Draws(seed)
 
 
 class Draws:
@@ -72,7 +76,7 @@ class Draws:
         if attribute is None:
             return self.seed, path
         # Nodes with one seed draw alike, as in onnxruntime. But 0 is what exporters write where the user gave none.
-        return float(attribute) or path, self.seed >> _RUN_NUMBER_SHIFT or self.seed
+        return float(attribute) or path, self.seed % _WORD**2 if self.seed % _WORD == _NUMBERED else self.seed
 
     def checkpoint(self) -> dict[str, int]:
         """How far each node has drawn, for `rewind`."""

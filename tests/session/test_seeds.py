@@ -38,7 +38,7 @@ def test_a_session_s_seed_repeats_its_sequence(node):
 
 @pytest.mark.parametrize("node", [UNSEEDED, SEEDED])
 def test_a_run_s_seed_repeats_it_in_any_session(node):
-    session, seeds = eager(walk(node)), (0, 1, 2**32, 2**64 - 1, 2**100)
+    session, seeds = eager(walk(node)), (0, 1, 2**32, 2**64 - 1, 2**64, 2**100, 2**100 + 1)
     runs = [drawn(session, seed=seed)[0] for seed in seeds]
     assert len(set(runs)) == len(seeds)
     assert [drawn(eager(walk(node), seed=9), seed=seed)[0] for seed in seeds] == runs
@@ -63,6 +63,13 @@ def test_last_run_has_the_seed_that_replays_it(nodes, seed):
 def test_without_a_seed_only_the_attribute_repeats():
     one, other = (drawn(eager(walk(SEEDED))) for _ in range(2))
     assert (one[0] == other[0], one[1] == other[1]) == (True, False)
+
+
+def test_the_seed_of_a_model_whose_nodes_all_have_the_attribute_fits_int64():
+    session = eager(walk(SEEDED, SEEDED))
+    assert drawn(session) != drawn(session, seed=1)
+    drawn(session)
+    assert 0 <= session.last_run.seed < 2**63
 
 
 def test_every_way_to_run_draws_alike(device):
