@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudaep._cli import common
-from cudaep._devices import OutOfMemoryError
 from cudaep._dtypes import BOOL, FLOATS, SUPPORTED, HostArray, describe
 from cudaep._errors import Error, FeedError, RunError, StoppedError, printable, reworded
 from cudaep._graph import Value, ValueType
@@ -52,7 +51,7 @@ def run_once(opened: common.OpenedModel) -> common.OpenedModel:
         attempt = dataclasses.replace(opened, session=session, feeds=opened.feeds | feeds)
         try:
             attempt.run(max_trips=limit)
-        except (RunError, OutOfMemoryError) as error:
+        except RunError as error:
             failures.append(reworded(error, f"{error}; that was with made-up inputs, so give real ones: {listed}"))
         except StoppedError as error:
             raise reworded(

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from cudaep._devices import Counters, Device, Meter, cancellation, forking
+from cudaep._devices import Counters, Device, Meter, OutOfMemoryError, cancellation, forking
 from cudaep._devices.forking import cached_property
 from cudaep._devices.meter import default_limit
 from cudaep._dtypes import DType
-from cudaep._errors import Error, StoppedError
+from cudaep._errors import Error, RunError, StoppedError
 from cudaep._execution.profiler import Profiler
 from cudaep._graph import MAP, SourceLines
 from cudaep._primitives.randomness import Draws
@@ -260,6 +260,8 @@ class RunLock:
                 device.charge_to(run.counters, run.meter)
                 with device.activate():
                     return action(*arguments)
+            except OutOfMemoryError as error:  # Outside all nodes, as for a feed or an output.
+                raise RunError(*error.args) from error.__cause__
             except Error as error:
                 if self._source_lines is not None:
                     self._source_lines.add_to(error)

@@ -117,6 +117,12 @@ def test_outgrowing_the_memory_is_a_run_error_in_either_tier(tier):
     assert (kind, loop) == (cudaep.RunError, "add_up")
 
 
+def test_so_is_a_feed_that_does_not_fit():
+    model, feeds = parse("(float[?] x) => (y) { y = Identity(x) }"), {"x": ramp(10**5)}
+    session = cudaep.InferenceSession(model, "sim", "eager", memory_limit=1000)
+    assert fields(lambda: session.run(None, feeds))[0] is fields(lambda: session.steps(feeds))[0] is cudaep.RunError
+
+
 CODES, SPELLED = "é\x1b[2J\r\n\x9b\u202e", r"é\x1b[2J\r\n\x9b\u202e"
 
 
