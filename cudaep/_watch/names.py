@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from cudaep._errors import FeedError
 from cudaep._graph import Fused, Graph, Node, Value
@@ -12,6 +12,9 @@ from cudaep._ops import bodies
 
 _DECORATIONS = re.compile(r"^.*/|(_\d+)?_(while_loop_body|scan_combine)_graph_\d+(__subgraph_in)?$|([._:]\d+)+$")
 """A scope, dynamo's name for a body, and the numbers that make a name unique."""
+
+_NAMELESS = re.compile(r"\d*|in|clone|loop_\w+_in|while_placeholder")
+"""What is left of the names that exporters make up for carried values."""
 
 _MOST_LISTED = 12
 
@@ -23,10 +26,11 @@ def carried(loop: Node) -> dict[str, Value]:
 
 
 def changing(graph: Graph) -> list[str]:
-    """The names of the carried values of all loops, but for those that plainly never change."""
+    """The plainest names of the carried values of all loops, but for those that never change."""
     models = map(bodies.outline, filter(bodies.is_loop, graph.walk()))
     pairs = ((model.carried_inputs, model.passed_through) for model in models)
-    return list(dict.fromkeys(x.name for inputs, same in pairs for k, x in enumerate(inputs) if k not in same))
+    names = dict.fromkeys(x.name for inputs, same in pairs for k, x in enumerate(inputs) if k not in same)
+    return list(map(_Names(graph).plainest, names))
 
 
 def values_of(graph: Graph, with_captures: bool) -> Iterator[Value]:
@@ -38,10 +42,53 @@ def values_of(graph: Graph, with_captures: bool) -> Iterator[Value]:
 
 def resolve(graph: Graph, names: Collection[str]) -> dict[str, str]:
     """For each of the caller's names, the one that the model has for that value."""
-    loops = list(filter(bodies.is_loop, graph.walk()))
-    known = list(dict.fromkeys(x.name for loop in loops for x in _inside(loop.attributes["body"], True)))
-    outside = {inner: outer for loop in loops for inner, outer in _outer_names(loop)}
-    return {name: name if name in known else _only_match(name, known, outside) for name in names}
+    return dict(zip(names, map(_Names(graph).only_match, names), strict=True))
+
+
+class _Names:
+    """The names of the values in the bodies of a graph's loops."""
+
+    def __init__(self, graph: Graph) -> None:
+        loops = list(filter(bodies.is_loop, graph.walk()))
+        self._plain = {x.name: _plain(x.name) for loop in loops for x in _inside(loop.attributes["body"], True)}
+        self._interface = {_plain(x.name) for x in (*graph.inputs, *graph.outputs)}
+        stacked = {x.inputs[0]: x.outputs[0] for x in graph.walk() if x.op_type == "ConcatFromSequence"}
+        self._outside = {inner: outer for loop in loops for inner, outer in _outer_names(loop, stacked)}
+
+    def _matches(self, name: str) -> list[str]:
+        """Carried values come first, since a variable also names each value that is assigned to it on the way."""
+        if name in self._plain:
+            return [name]
+        decorated = [x for x, plain in self._plain.items() if plain == name]
+        by_outer = [x for x, outer in self._outside.items() if any(name in (y, _plain(y)) for y in outer)]
+        return [x for x in decorated if x in self._outside] or by_outer or decorated
+
+    def plainest(self, name: str) -> str:
+        """What the user has called a carried value, if that finds it alone, and else its own name."""
+        tried = [_plain(name), *(x for x in map(_plain, self._outside[name]) if x in self._interface)]
+        return next((x for x in tried if not _NAMELESS.fullmatch(x) and self._matches(x) == [name]), name)
+
+    def only_match(self, name: str) -> str:
+        if len(matches := self._matches(name)) == 1:
+            return matches[0]
+        if matches:
+            raise FeedError(f"cannot watch {name!r}, since it may mean any of {_listed(matches)}; name one in full")
+        problem = f"cannot watch {name!r}, since no loop's body has a value of that name"
+        if not self._plain:
+            raise FeedError(f"{problem}; the model has no loop")
+        short = {plain or x: x for x, plain in reversed(self._plain.items())}
+        short |= {self.plainest(x): x for x in self._outside}
+        near = [short[x] for x in difflib.get_close_matches(name, short)] + difflib.get_close_matches(name, self._plain)
+        groups = {
+            "near matches are": list(dict.fromkeys(near)),
+            "the loops carry": list(self._outside),
+            "the bodies also have": [x for x in self._plain if x not in self._outside and x not in near],
+        }
+        raise FeedError("; ".join([problem, *(f"{what} {_listed(x)}" for what, x in groups.items() if x)]))
+
+
+def _plain(name: str) -> str:
+    return _DECORATIONS.sub("", name)
 
 
 def _inside(graph: Graph, is_body: bool) -> Iterator[Value]:
@@ -53,34 +100,12 @@ def _inside(graph: Graph, is_body: bool) -> Iterator[Value]:
             yield from _inside(inner, False)
 
 
-def _outer_names(loop: Node) -> Iterator[tuple[str, list[str]]]:
-    """Each carried value's name, with those of the value that it starts as and of the one that it ends as."""
+def _outer_names(loop: Node, stacked: Mapping[Value | None, Value | None]) -> Iterator[tuple[str, list[str]]]:
+    """Each carried value's name, with those of the values that it starts as, ends as, and is then `stacked` as."""
     starts, ends = loop.inputs[2 if loop.op_type == "Loop" else 0 :], loop.outputs
     for k, name in enumerate(carried(loop)):
-        yield name, [x.name for x in (*starts[k : k + 1], *ends[k : k + 1]) if x is not None]
-
-
-def _only_match(name: str, known: Sequence[str], outside: dict[str, list[str]]) -> str:
-    """Carried values come first, since a variable is also the name of each value that is assigned to it on the way."""
-    decorated = [x for x in known if _DECORATIONS.sub("", x) == name]
-    by_outer = [x for x, outer in outside.items() if any(name in (y, _DECORATIONS.sub("", y)) for y in outer)]
-    matches = [x for x in decorated if x in outside] or by_outer or decorated
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise FeedError(f"cannot watch {name!r}, since it may mean any of {_listed(matches)}; name one in full")
-    problem = f"cannot watch {name!r}, since no loop's body has a value of that name"
-    if not known:
-        raise FeedError(f"{problem}; the model has no loop")
-    others = [x for x in known if x not in outside]
-    plain = {_DECORATIONS.sub("", x) or x: x for x in reversed(known)}
-    near = [plain[x] for x in difflib.get_close_matches(name, plain)] + difflib.get_close_matches(name, known)
-    groups = {
-        "near matches are": list(dict.fromkeys(near)),
-        "the loops carry": list(outside),
-        "the bodies also have": [x for x in others if x not in near],
-    }
-    raise FeedError("; ".join([problem, *(f"{what} {_listed(x)}" for what, x in groups.items() if x)]))
+        outer = *starts[k : k + 1], *ends[k : k + 1], *map(stacked.get, ends[k : k + 1])
+        yield name, [x.name for x in outer if x is not None]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -53,3 +53,28 @@ def test_an_unknown_name_lists_near_matches_and_carried_values_first():
     assert "; near matches are 'state.19'" in str(caught.value)
     assert "; the loops carry 'state.19', 't'; the bodies also have 'one', " in str(caught.value)
     assert str(caught.value).endswith(" and 14 more")
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (("s_while_loop_body_graph_0__subgraph_in",), ["s", "t"]),
+        (("in_3", "next", "s", "14"), ["s", "z"]),
+        (("s.19", "next", "x", "s.20"), ["x", "z"]),
+    ],
+    ids=str,
+)
+def test_a_plot_of_the_carried_values_has_their_plainest_names(names, labels):
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots(2)
+    model = exported(*names)
+    cudaep.InferenceSession(model, "cpu", "eager").plot({"n": 1, model.graph.input[1].name: 3}, ax=axes)
+    assert [ax.get_ylabel() for ax in axes] == labels
+
+
+def test_a_list_is_found_by_the_name_of_its_stack():
+    model = parse("""(int64 n, float x) => (traj) {
+      empty = SequenceEmpty()
+      "9" = Loop(n, , empty) <body = g (int64 i, bool c, "10") => (c, more) { more = SequenceInsert("10", x) }>
+      traj = ConcatFromSequence<axis = 0, new_axis = 1>("9")
+    }""")
+    assert first_step(model, "traj")["traj"] == [3]
