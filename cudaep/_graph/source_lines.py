@@ -19,7 +19,9 @@ _KEYS = ("pkg.torch.onnx.stack_trace", "pkg.jax2onnx.jax_traceback", "pkg.jax2on
 
 _OUTERMOST_FIRST = re.compile(r'^ *File "(.{1,500})", line (\d{1,9}).*\n?((?:(?! *File ").*\n?)*)', re.MULTILINE)
 """A frame of Python's traceback, or of TorchScript's, with the lines that it quotes."""
-_INNERMOST_FIRST = re.compile(r"^(.{1,500}?)(?:\((\d{1,9})\): .*|:(\d{1,9})(?: \(.*\))?)$", re.MULTILINE)
+_INNERMOST_FIRST = re.compile(
+    r"^(.{1,500}?\.py|<.{1,500}?>|[\w.<>]{1,500})(?:\((\d{1,9})\): .*|:(\d{1,9})(?: \(.*\))?)$", re.MULTILINE
+)
 """A frame as torch.jit.trace writes it, or jax2onnx."""
 _MARKED = re.compile(r"^(.*)\n[ \t]*~+(?: <--- HERE)?$", re.MULTILINE)
 _GENERATED = re.compile(r"<(eval_with_key|module|string)")
@@ -94,5 +96,5 @@ def _frames(trace: str) -> Iterator[SourceLine]:
     else:
         for place, *numbers in _INNERMOST_FIRST.findall(trace):
             # Unless it is asked for whole traces, jax2onnx names the function in place of the file.
-            is_file = place.startswith("<") or re.search(r"\.py$|[/\\]", place)
+            is_file = place.startswith("<") or place.endswith(".py")
             yield SourceLine(place if is_file else f"the function {place}", int("".join(numbers)))

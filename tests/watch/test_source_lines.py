@@ -38,6 +38,7 @@ TRACES = {
     ),
     "jax2onnx in brief": ("pkg.jax2onnx.callsite", "step:9", "the function step, line 9"),
     "PyTorch's own script": ("", SCRIPTED.replace("/lab/model.py", "<string>"), None),
+    "prose with a time": ("", "Exported by model.py at 12:30", None),
     "prose": ("", "Fetches a row, as in model.py", None),
 }
 
