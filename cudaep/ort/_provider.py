@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 from cudaep._graph.serialization import as_model
 from cudaep.ort._abi import STRUCTS, VERSION, api, array, put, words
 from cudaep.ort._claims import Claim, Claims
@@ -107,13 +105,13 @@ class Provider(Native):
     @implements("OnRunStart")
     def on_run_start(self, run_options: int) -> None:
         begin_run()
-        self.timeout.start = time.monotonic()
+        self.timeout.begin()
 
     @implements("OnRunEnd")
     def on_run_end(self, run_options: int, must_wait: int) -> None:
         """Wait if asked to. This is where a device's fault becomes the run's: onnxruntime only logs a failed flush."""
         end_run()
-        self.timeout.start = None
+        self.timeout.end()
         if must_wait & 0xFF:
             self.synchronize()
 

@@ -1,10 +1,13 @@
 """The option `timeout` ends a run, whoever drives its loop."""
 
+import queue
+
 import numpy as np
+import onnxruntime
 import pytest
 
 from tests.ort.models import through_text
-from tests.ort.support import plugin
+from tests.ort.support import plugin, session_options
 from tests.session.support import FOREVER, f32, parse
 
 
@@ -31,6 +34,15 @@ def test_an_endless_loop_is_stopped(device, loop):
 def test_so_is_one_that_onnxruntime_drives():
     model = counting(f"u = Add(v, one)  {through_text('u', 'w')}")
     assert_stops(plugin(model, "cpu", alone=False, claim="faster", timeout=0.2))
+
+
+def test_so_is_one_on_the_threads_of_onnxruntime():
+    options, ends = session_options(), queue.Queue()
+    options.intra_op_num_threads = options.inter_op_num_threads = 2
+    options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    session = plugin(counting(), "cpu", "kernel", options=options, timeout=0.05)
+    session.run_async(None, {"n": np.array(10**6), "x": f32(0)}, lambda *end: ends.put(end[-1]), None)
+    assert "longer than timeout=0.05 s" in ends.get()
 
 
 def test_each_run_has_its_own_time(monkeypatch):
