@@ -264,9 +264,11 @@ def serialized(model: onnx_ir.Model) -> tuple[onnx.ModelProto, dict[str, HostArr
 
 
 def _is_large_array(tensor: Any) -> bool:
-    if type(tensor) is not sys.modules["onnx_ir"].Tensor or not isinstance(array := tensor.raw, np.ndarray):
+    if not isinstance(tensor, sys.modules["onnx_ir"].Tensor) or tensor.nbytes < _LEAST_LARGE_BYTES:
         return False
-    return array.nbytes >= _LEAST_LARGE_BYTES and array.dtype in NUMBERS and array.shape == tensor.shape.numpy()
+    if isinstance(array := tensor.raw, np.ndarray):
+        return array.dtype in NUMBERS and array.shape == tensor.shape.numpy()
+    return tensor.dtype.numpy() in NUMBERS  # A framework's tensor, as in an ONNXProgram.
 
 
 def _ir_tensors(model: onnx_ir.Model) -> Iterator[Any]:

@@ -10,6 +10,7 @@ import pytest
 
 from cudaep._errors import Error, ModelError
 from cudaep._graph import load
+from cudaep._graph.loader import serialized
 from tests.graph.models import FUNCTION, assert_refused, parse, returned_constant, with_initializer
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4\n"
@@ -181,6 +182,21 @@ def test_pytorch_s_program_is_a_model():
     linear = torch.nn.Linear(600, 500).eval()
     graph = load(torch.onnx.export(linear, (torch.ones(1, 600),), dynamo=True, verbose=False)).graph
     assert any(np.array_equal(x, linear.weight.detach()) for x in graph.constants.values())
+
+
+def test_a_frameworks_large_tensor_stays_out_of_the_proto():
+    class Parameter:
+        shape = (512, 512)
+
+        def __array__(self, dtype=None, copy=None):
+            return weights.T
+
+    model, weights = onnx_ir.from_onnx_text(TEXT), np.arange(2**18, dtype=np.float32).reshape(512, 512)
+    tensor = onnx_ir.Tensor(Parameter(), onnx_ir.DataType.FLOAT)
+    model.graph.register_initializer(onnx_ir.Value(name="k", const_value=tensor))
+    proto, arrays = serialized(model)
+    assert proto.ByteSize() < weights.nbytes
+    np.testing.assert_array_equal(*arrays.values(), weights.T)
 
 
 def test_what_stands_for_a_model_is_asked_for_it():
