@@ -34,6 +34,7 @@ _BUILDING = Lock()
 """Threads that begin together would otherwise each build a loop, with its own weights on the device."""
 
 _PLACE = re.compile(r"\A.*?decoding\.py, line \d+, in `.*?`: |; called from .*\Z", re.DOTALL)
+_OWN_PATH = re.compile(r"\A.*decoding\.py:\d+ [^/]*/?")
 _TRIP = re.compile(r"trip (\d+) of '[^']*'")
 
 
@@ -231,6 +232,7 @@ class Generator:
             encoder = self._models.encoder
             source = model_of(encoder).source if encoder and "encoder.run" in place[0] else self._source
             problem = _TRIP.sub(r"step \1", _PLACE.sub("", text)).replace("in the called model's node", "node")
+            error.node, error.loop = (_OWN_PATH.sub("", x or "") or None for x in (error.node, error.loop))
             raise reworded(error, f"{source}: {problem}") from None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -176,6 +176,8 @@ class JittedFunction(Generic[_P, _R]):
         watch: str | Iterable[str] | None = None,
         every: int = 1,
         ax: Any = None,
+        timeout: float | None = None,
+        max_trips: int | None = None,
         **keywords: Any,
     ) -> Any:
         """Plot some variables against the trips, by default those that `steps` shows. It needs matplotlib.
@@ -184,14 +186,15 @@ class JittedFunction(Generic[_P, _R]):
         """
         names = as_names("watch", watch)
         found, objects = self._find(self._root(arguments, keywords), frozenset(names))
-        axes = plot(FunctionSteps(found, objects, every), names or found.variables.names, ax)
+        steps = FunctionSteps(found, objects, every, timeout=timeout, max_trips=max_trips)
+        axes = plot(steps, names or found.variables.names, ax)
         return axes[0] if isinstance(watch, str) else axes
 
     def profile(self, /, *arguments: _P.args, **keywords: _P.kwargs) -> Profile:
         """Run the function once, and give the time of each stage with the lines that went into it."""
         found, objects = self._find(self._root(arguments, keywords))
         with found.explaining():
-            return found.session.profile(found.feeds(objects))
+            return found.session.profile(found.feeds(objects), seed=found.next_seed(objects))
 
     def explain(self, /, *arguments: _P.args, **keywords: _P.kwargs) -> Explanation:
         """The tree of loops that a call with these arguments gets, and where their variables live."""

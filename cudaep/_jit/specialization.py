@@ -27,6 +27,7 @@ from cudaep._session.session import expect_changes, lock_of, next_seed
 _NODE = re.compile(
     r"node '(?:[^']*/)?(?P<name>(?P<label>[^/' ]+:\d+) [^']*)' \(\w+\)(?P<trips>(?:, trip \d+ of '[^']*')*)"
 )
+_TRIP = re.compile(r"trip (\d+) of '([^']*)'")
 
 
 class Specialization:
@@ -146,17 +147,25 @@ class Specialization:
             raise self._explained(error) from None
 
     def _explained(self, error: Error) -> Error:
-        text = Exception.__str__(error)
-        if error.node is None:
-            return reworded(error, self.variables.renamed(text)) if isinstance(error, RunError) else error
-        if (found := _NODE.search(text)) is None or found["label"] not in self._places:
+        if error.node is None and error.loop is None and not isinstance(error, RunError):
             return error
+
+        def in_python(found: re.Match[str]) -> str:
+            loop, trip = self.variables.trip(found[2], int(found[1]))
+            return f"trip {trip} of '{loop}'"
+
+        text = _TRIP.sub(in_python, Exception.__str__(error))
+        if error.loop is not None and error.trip is not None:
+            error.loop, error.trip = self.variables.trip(error.loop, error.trip)
+        if error.node is None:
+            return reworded(error, self.variables.renamed(text) if isinstance(error, RunError) else text)
+        if (found := _NODE.search(text)) is None or found["label"] not in self._places:
+            return reworded(error, text)
         place, problem = self._checks.get(found["name"], (self._places[found["label"]], None))
-        trips = re.sub(r"'[^']*/", "'", found["trips"])
         rest = self.variables.renamed(text[found.end() :]) if problem is None else f": {problem}"
         if inner := found["name"].partition("/")[2]:
             rest = f": in the called model's node '{inner}'{rest}"
-        where = f"{text[: found.start()]}{trips[2:]}".removesuffix(": ")
+        where = f"{text[: found.start()]}{found['trips'][2:]}".removesuffix(": ")
         return reworded(error, place.message(f"{where}{rest}".removeprefix(": ")))
 
     def onnx(self) -> onnx.ModelProto:

@@ -34,10 +34,17 @@ class ShownVariables:
         """In the order of the loops' ends."""
         self.assigned = sorted({x.name for x in shown})
         """All that can be watched."""
+        bodies = ((x.name, x.attributes["body"].as_graph()) for x in graph.all_nodes() if x.op_type == "Loop")
+        self._peeled = {name: self._peeled_before(body) for name, body in bodies}
 
-    def peeled(self, values: Mapping[str, Any]) -> int:
-        """How many trips were made before the Loop that has these carried values."""
-        return next((x.peeled for name in values for x in self._by_value.get(name, ())), 0)
+    def _peeled_before(self, body: ir.Graph) -> int:
+        """How many trips were made before the Loop that has this body."""
+        return next((x.peeled for value in body.inputs for x in self._by_value.get(value.name, ())), 0)
+
+    def trip(self, path: str, trip: int) -> tuple[str, int]:
+        """A trip of the Loop at a path, as the line of its Python loop and the trip of that."""
+        name = path.rpartition("/")[2]
+        return name, trip + self._peeled.get(name, 0)
 
     def among(self, values: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
         """The variables that have a value in a step, with the names of their parts."""

@@ -33,8 +33,8 @@ class FunctionSteps:
     def __next__(self) -> Step:
         with self._specialization.explaining():
             step = next(self._steps)
-        trip = step.trip + self._specialization.variables.peeled(step.values)
-        return Step(step.loop.rpartition("/")[2], trip, _Variables(self._specialization, step.values))  # type: ignore[arg-type]
+        loop, trip = self._specialization.variables.trip(step.loop, step.trip)
+        return Step(loop, trip, _Variables(self._specialization, step.values))  # type: ignore[arg-type]
 
     @property
     def result(self) -> Any:

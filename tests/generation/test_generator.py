@@ -270,5 +270,6 @@ def test_a_bad_argument_is_named(generator_on, name, value):
 def test_an_error_names_the_model_the_step_and_the_node(generator_on):
     with pytest.raises(cudaep.Error, match=r"^<ModelProto>: node 'Gather#0'[^;]*99[^;]*$"):
         generator_on("cpu").generate([[99]])
-    with pytest.raises(cudaep.Error, match=r"^<ModelProto>: step 3: node 'Gather#1'[^;]*256[^;]*$"):
+    with pytest.raises(cudaep.Error, match=r"^<ModelProto>: step 3: node 'Gather#1'[^;]*256[^;]*$") as caught:
         list(generator_on("cpu").stream([1] * 254))
+    assert (caught.value.node, caught.value.loop, caught.value.trip) == ("Gather#1", None, 3)

@@ -162,3 +162,18 @@ def test_check_finite_passes_what_numpy_code_means_and_names_the_rest():
         with pytest.raises(cudaep.RunError, match=words) as caught:
             call(np.array([5.0, 9]), p, 9)
         assert caught.value.trip == 3
+
+
+def test_an_error_has_the_loop_and_the_trip_of_the_steps_though_a_trip_was_peeled():
+    def total(rows, n):
+        v = 0.0
+        for i in range(n):
+            v = v + rows[i]
+        return v
+
+    jitted, steps = cudaep.jit(total, "cpu", "eager"), []
+    with pytest.raises(cudaep.RunError, match=r"trip 4 of '[^/']* for i': index 4") as caught:
+        steps.extend(jitted.steps(np.ones((4, 2)), 9))
+    assert (caught.value.loop, caught.value.trip) == (steps[-1].loop, steps[-1].trip)
+    with pytest.raises(cudaep.StoppedError, match=r"stopped at trip 1 of '[^/']* for i'"):
+        jitted.plot(np.ones((4, 2)), 4, ax=pytest.importorskip("matplotlib.figure").Figure().subplots(), max_trips=0)
