@@ -88,6 +88,8 @@ def choose(providers: Providers) -> tuple[str, str]:
         if name not in _DEVICES:
             continue
         if others := sorted(options.keys() - {"device_id", *["device"] * (name == CUPY)}):
+            if name == CUPY and others[0] in ("tier", "launch", "memory_limit", "seed"):
+                raise FeedError(f"expected {others[0]} as a keyword of the session, found it in the options of {name}")
             raise refusal(f"the option {others[0]!r} of {name}")
         device = f"cuda:{options['device_id']}" if "device_id" in options and name != CPU else _DEVICES[name]
         try:

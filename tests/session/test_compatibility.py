@@ -51,6 +51,7 @@ def test_the_cuda_provider_names_its_gpu(monkeypatch):
     ("options", "kind", "words"),
     [
         ({"providers": [CUDA]}, cudaep.DeviceError, "there is no driver"),
+        ({"providers": [(CUPY, {"seed": 1})]}, cudaep.FeedError, "expected seed as a keyword of the session"),
         ({"providers": [(CUPY, {"device": "gpu"}), CPU]}, cudaep.DeviceError, "unknown device 'gpu'"),
         ({"providers": ["cuda"]}, cudaep.FeedError, "found 'cuda'"),
         ({"providers": 0}, cudaep.FeedError, "found 0"),
