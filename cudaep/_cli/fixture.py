@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from cudaep._cli import benchmark, common
-from cudaep._devices import CudaDevice
 from cudaep._devices.cuda import driver
 from cudaep._errors import DeviceError, FeedError
-from cudaep._execution import Executor, Run
+from cudaep._execution import Usage
 from cudaep._session import InferenceSession
 
 _NOTHING_PENDING = (0, 3, 34, 201)
@@ -35,7 +32,7 @@ class CudaepBenchmark(BenchmarkFixture):
         timed = _Target(target, self.enabled)
         call = functools.partial(timed, *args, **kwargs)
         plain: Any = super().__call__
-        with timed.observed():
+        with timed.usage.recording():
             try:
                 if self.enabled:
                     timed.warm_up(call)
@@ -61,7 +58,7 @@ class CudaepBenchmark(BenchmarkFixture):
         """Make exactly the calls that are asked for. Without `warmup_rounds`, the first round includes compiling."""
         timed = _Target(target, self.enabled)
         plain: Any = super().pedantic
-        with timed.observed():
+        with timed.usage.recording():
             try:
                 result = plain(timed, args, kwargs, setup, teardown, rounds, warmup_rounds, iterations)
             except _Simulated as stop:
@@ -107,59 +104,34 @@ class _Target:
         self._providers = target.get_providers() if is_onnxruntime else None
         self._is_timed = is_timed
         self._synchronize_context = None if is_session else _context_synchronizer()
-        self._runs: list[tuple[Executor, Run]] = []
-        """Those of the latest call."""
-        self._gpus: dict[CudaDevice, None] = {}
-        """Those that the latest call has used. The plugin's kernels use one without any run."""
-
-    @contextlib.contextmanager
-    def observed(self) -> Iterator[None]:
-        runs, gpus, activate = self._runs, self._gpus, CudaDevice.activate
-
-        def noting_run(method: Callable[..., Any]) -> Callable[..., Any]:
-            def noted(executor: Executor, run: Run, *arguments: Any, **keywords: Any) -> Any:
-                runs.append((executor, run))
-                return method(executor, run, *arguments, **keywords)
-
-            return noted
-
-        def noting_gpu(device: CudaDevice) -> Any:
-            gpus[device] = None
-            return activate(device)
-
-        with (
-            mock.patch.multiple(Executor, work=noting_run(Executor.work), map=noting_run(Executor.map)),
-            mock.patch.object(CudaDevice, "activate", noting_gpu),
-        ):
-            yield
+        self.usage = Usage()
+        """That of the latest call. The plugin's kernels use a device without any run."""
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        self._runs.clear()
-        self._gpus.clear()
+        self.usage.clear()
         result = self._function(*arguments, **keywords)
         # This is for the work of other libraries, such as CuPy's in a plain function.
         if self._synchronize_context is not None and (status := self._synchronize_context()) not in _NOTHING_PENDING:
             raise DeviceError(f"waiting for the GPU failed (CUDA error {status})")
-        if self._gpus:
-            for device in (used := list(self._gpus)):
-                benchmark.wait_for(device)
-            if self._is_timed and any(device.name == "sim" for device in used):
-                raise _Simulated(result, arguments, keywords)
+        for device in (used := list(self.usage.devices)):
+            benchmark.wait_for(device)
+        if self._is_timed and "sim" in [device.name for device in used]:
+            raise _Simulated(result, arguments, keywords)
         return result
 
     def warm_up(self, call: Callable[[], object]) -> None:
         call()
         # A function that opens a session in every call would never settle if its later sessions counted.
-        executors = {executor for executor, _ in self._runs}
-        benchmark.settle(lambda: sum(x.partitions.waiting_passes for x in executors), call)
+        first = {partitions for _, partitions in self.usage.runs}
+        benchmark.settle(lambda: sum(x.waiting_passes for x in first), call)
 
     def description(self) -> dict[str, Any]:
         """Where the latest call ran and what it cost, as JSON holds it."""
         found: dict[str, Any] = {} if self._providers is None else {"providers": self._providers}
-        if devices := {device.name for device in (*self._gpus, *(executor.device for executor, _ in self._runs))}:
+        if devices := {device.name for device in self.usage.devices}:
             found["device"] = ", ".join(sorted(devices))
-        if self._runs:
-            found |= {name: sum(getattr(run.counters, name) for _, run in self._runs) for name in common.COUNTS}
+        if runs := self.usage.runs:
+            found |= {name: sum(getattr(counters, name) for counters, _ in runs) for name in common.COUNTS}
         return found
 
 

@@ -6,6 +6,7 @@ from cudaep._execution.profiler import Profiler
 from cudaep._execution.program_cache import LAUNCHES, Decision
 from cudaep._execution.run import EagerState, LoopRecord, Position, Run, RunLock, ValueInfo
 from cudaep._execution.tiering import FIRST_RUN, TRIPS_BEFORE_PARTITIONS
+from cudaep._execution.usage import Usage, recorders
 from cudaep._execution.values import Growing, Raw, RawSequence, Snapshot, Work, for_caller
 
 __all__ = [
@@ -26,9 +27,11 @@ __all__ = [
     "RunLock",
     "Snapshot",
     "Tier",
+    "Usage",
     "ValueInfo",
     "Work",
     "Worker",
     "for_caller",
     "named_node",
+    "recorders",
 ]

@@ -19,6 +19,7 @@ from cudaep._execution.orchestrator import Orchestrator
 from cudaep._execution.partitioned import PartitionedGraphs
 from cudaep._execution.program_cache import LAUNCHES, ProgramCache, Unit
 from cudaep._execution.run import LoopRecord, Run, RunLock
+from cudaep._execution.usage import recorders
 from cudaep._execution.values import Raw, Trips, Work, finish
 from cudaep._execution.weights import Weights
 from cudaep._graph import Graph, Map, Model, Node, Value
@@ -136,6 +137,8 @@ class Executor:
     def _start(self, run: Run) -> None:
         self.require_weights()
         self.has_run = True
+        for usage in recorders:
+            usage.runs.append((run.counters, self.partitions))
         if run.seed is not None or self._seeds.nodes:
             run.draws = self.next_draws() if run.seed is None else Draws(run.seed)
             run.counters.seed = run.draws.seed

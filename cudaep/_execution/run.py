@@ -17,6 +17,7 @@ from cudaep._devices.meter import default_limit
 from cudaep._dtypes import DType
 from cudaep._errors import Error, RunError, StoppedError
 from cudaep._execution.profiler import Profiler
+from cudaep._execution.usage import recorders
 from cudaep._graph import MAP, SourceLines
 from cudaep._primitives.randomness import Draws
 
@@ -258,6 +259,8 @@ class RunLock:
                 if device.host_waits:
                     device.do_host_waits(run.poll)
                 device.charge_to(run.counters, run.meter)
+                for usage in recorders:
+                    usage.devices.add(device)
                 with device.activate():
                     return action(*arguments)
             except OutOfMemoryError as error:  # Outside all nodes, as for a feed or an output.

@@ -17,6 +17,7 @@ from cudaep._devices.cuda.runtime import Event, Runtime
 from cudaep._devices.forking import cached_property
 from cudaep._dtypes import DType
 from cudaep._errors import DeviceError, OperandError
+from cudaep._execution import recorders
 from cudaep.interop import SyncStream
 from cudaep.ort._abi import (
     CPU,
@@ -78,6 +79,8 @@ class EpTarget:
     def working(self, stream: int = 0) -> Iterator[Device]:
         """Lock and activate the shared device, with its work in order with that on `stream`."""
         with self.between(stream), self._lock, self._first_device.activate():
+            for usage in recorders:
+                usage.devices.add(self._first_device)
             yield self._first_device
 
     def view(self, pointer: int, shape: tuple[int, ...], dtype: DType) -> Array:
