@@ -105,7 +105,7 @@ def test_so_has_one_of_a_model_or_a_device():
 
     assert opening("empty") == (cudaep.ModelError, None, None, None)
     assert opening("undefined name") == (cudaep.ModelError, "walk/body/fetch", "walk", None)
-    assert opening("unknown operator")[:2] == (cudaep.UnsupportedError, "walk/body/fetch")
+    assert opening("unknown operator") == (cudaep.UnsupportedError, "walk/body/fetch", "walk", None)
     assert fields(lambda: cudaep.InferenceSession(lookup(), "gpu")) == (cudaep.DeviceError, None, None, None)
     session = cudaep.InferenceSession(rank_changer(), "cpu", "compiled")
     assert fields(lambda: run(session, n=9, x=[0, 0])) == (cudaep.UnsupportedError, "deepen", "deepen", None)

@@ -139,3 +139,11 @@ def test_a_seed_gives_the_same_bits_although_a_first_run_may_be_eager():
         cudaep.InferenceSession(model, "cpu", seed=1).run(None, {}),
         cudaep.InferenceSession(model, "cpu", "compiled", seed=1).run(None, {}),
     )
+
+
+def test_a_node_that_falls_back_to_onnxruntime_follows_the_seed():
+    pytest.importorskip("onnxruntime")
+    with pytest.warns(RuntimeWarning, match="on onnxruntime's CPU provider"):
+        session = eager(parse("(string[2] x) => (y) { y = RandomUniformLike<dtype = 1, seed = 3.0>(x) }"))
+    one, again, other = (session.run(None, {"x": np.array(["a", "b"])}, seed=k)[0].tolist() for k in (1, 1, 2))
+    assert one == again != other

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import random
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +23,15 @@ from cudaep._graph import Model, Node, Value, ValueType
 from cudaep._graph.declared import parse_type, tensor_name, value_type
 from cudaep._graph.schemas import find_schema
 from cudaep._graph.serialization import as_model, as_proto
+from cudaep._ops.bodies import is_loop
 from cudaep._ops.coverage import lacks, title
 from cudaep._primitives import Datum, HostValue, ListSequence, TensorSequence
+from cudaep._primitives.randomness import Draws, is_random
 
 _OLDEST_OPSET = 7
 """Of the default domain, in onnxruntime."""
+
+_BITS_OF_A_FLOAT = 24
 
 _FORBIDDEN = "fallback=False forbids running them on onnxruntime"
 _ABSENT = "with onnxruntime installed, those that it has would run on its CPU provider"
@@ -48,7 +54,9 @@ class Fallback:
             listed = ", ".join(f"{name} (node '{path}')" for name, path in sorted(first.items()))
             advice = obstacle or "onnxruntime lacks them too"
             message = f"{model.source}: these operators are not supported: {listed}; {advice}"
-            error = UnsupportedError(message, node=next(path for _, path in sorted(first.items())))
+            path = first[min(first)]
+            around = [x.path for x in model.graph.walk() if is_loop(x) and path.startswith(f"{x.path}/")]
+            error = UnsupportedError(message, node=path, loop=around[-1] if around else None)
             model.source_lines.add_to(error)
             raise error
         self._announce({title(node) for node, _ in lacking})
@@ -65,7 +73,7 @@ class Fallback:
                 else "each such node waits for the device, copies its inputs to the host and its outputs back"
             )
             message = f"cudaep runs {', '.join(new)} on onnxruntime's CPU provider: {copies}, and a loop that holds one"
-            warnings.warn(f"{message} is driven from Python. fallback=False forbids this", RuntimeWarning, stacklevel=6)
+            warnings.warn(f"{message} is driven from Python. fallback=False forbids this", RuntimeWarning, stacklevel=7)
 
     @cached_property
     def _constants(self) -> Mapping[Value, HostArray]:
@@ -87,10 +95,10 @@ class Fallback:
             backend.fetch([x for datum in fed.values() for x in tensors_of(datum)])
         key = node, tuple([x.dtype if type(x) is EagerTensor else _type_of(x) for x in fed.values()])
         # onnxruntime's exceptions have no base but Exception.
-        if key not in self._sessions:
+        if key not in self._sessions or is_random(node):
             types = {name: _type_of(datum) for name, datum in fed.items()}
             try:
-                self._sessions[key] = _open(self._one_node_model(node, names, types))
+                self._sessions[key] = _open(self._one_node_model(_seeded(node, backend.draws), names, types))
             except Exception as error:
                 raise UnsupportedError(f"{lack}, and onnxruntime cannot run it: {error}") from None
         session, declared = self._sessions[key]
@@ -140,6 +148,17 @@ class Fallback:
     def _tensor(self, array: HostArray) -> EagerTensor:
         """A result, to be uploaded when a node on the device wants it, so that a chain of these copies nothing."""
         return EagerTensor(None, array) if self._is_gpu else EagerTensor(array, array, derived=True)
+
+
+def _seeded(node: Node, draws: Draws) -> Node:
+    """A random node with its next draw as its seed, since onnxruntime takes one only when a session opens."""
+    if not is_random(node):
+        return node
+    seed = random.Random(draws.peek(node.path, node.attributes.get("seed"))).getrandbits(_BITS_OF_A_FLOAT)
+    draws.advance(node.path, 1)
+    attribute = helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+    others = [x for x in node.encoded if onnx.AttributeProto.FromString(x).name != "seed"]
+    return replace(node, encoded=(*others, attribute.SerializeToString()))
 
 
 @functools.cache
