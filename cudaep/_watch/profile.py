@@ -95,10 +95,10 @@ class Profile:
         head, cells, shares = self._table()
         numbers = range(len(head) - 3)
         if any(sources := self._sources()):
-            head.append("Source")
-            for row, own in zip(cells, sources, strict=False):
-                row.append("; ".join(own))
-        table = html_table(head, cells, numbers, shares)
+            rows = [(*row, own) for row, own in zip(cells, sources, strict=False)]
+            table = html_table([*head, "Source"], rows, numbers, shares)
+        else:
+            table = html_table(head, cells, numbers, shares)
         return page(f"<b>{escaped(self._title)}</b>", table, *map(remark, self._notes))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:

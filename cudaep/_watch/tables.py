@@ -7,6 +7,9 @@ from collections.abc import Collection, Sequence
 
 from cudaep._graph import printable
 
+Cell = str | Sequence[str]
+"""A text, or its lines."""
+
 RULE = "1px solid rgba(128,128,128,.35)"
 """Colours are translucent and text inherits its own, so that any theme suits."""
 
@@ -39,16 +42,17 @@ def text_table(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> 
 
 
 def html_table(
-    head: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collection[int] = (), bars: Sequence[float] = ()
+    head: Sequence[str], rows: Sequence[Sequence[Cell]], numbers: Collection[int] = (), bars: Sequence[float] = ()
 ) -> str:
     """A table as HTML. `bars` are the fractions of each row that are shaded."""
 
-    def cell(tag: str, text: str, side: str) -> str:
-        wrap = "overflow-wrap:anywhere" if len(text) > _WIDEST_UNBROKEN else "white-space:nowrap"
+    def cell(tag: str, text: Cell, side: str) -> str:
+        lines = [text] if isinstance(text, str) else text
+        wrap = "overflow-wrap:anywhere" if any(len(x) > _WIDEST_UNBROKEN for x in lines) else "white-space:nowrap"
         style = f"padding:2px 14px 2px 4px;border-bottom:{RULE};text-align:{side};{wrap}"
-        return f'<{tag} style="{style}">{escaped(text)}</{tag}>'
+        return f'<{tag} style="{style}">{"<br>".join(map(escaped, lines))}</{tag}>'
 
-    def line(tag: str, row: Sequence[str], bar: float) -> str:
+    def line(tag: str, row: Sequence[Cell], bar: float) -> str:
         shade = f"linear-gradient(to right,rgba(66,135,245,.3) {bar:.1%},transparent 0)" if bar else "none"
         cells = (cell(tag, text, "right" if k in numbers else "left") for k, text in enumerate(row))
         return f'<tr style="background:{shade}">{"".join(cells)}</tr>'

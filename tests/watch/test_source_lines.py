@@ -97,6 +97,7 @@ def test_explain_and_profile_show_lines_as_text(load):
     assert any("model.py, line 9: `row = <b>\x1b`" in row.source_lines for row in profile.rows)
     assert r"model.py, line 9: `row = <b>\x1b`" in str(profile)
     assert r"model.py, line 9: `row = &lt;b&gt;\x1b`" in profile._repr_html_()
+    assert "`; " not in profile._repr_html_()  # Each source line has a line of its own.
     assert "The Loop comes from /lab/model.py, line 8: `row = table[k]`." in session.explain()
 
 
