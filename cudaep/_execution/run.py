@@ -132,7 +132,9 @@ class Run:
             why = f"it needs more than max_trips={self.max_trips} trips"
         elif self.timeout is not None and time.monotonic() > self._deadline:
             why = f"it took longer than timeout={self.timeout:g} s"
-            if self.compiling_seconds and not is_compiling:
+            if is_compiling:
+                why += "; one run with more time leaves the code in the cache for later ones"
+            elif self.compiling_seconds:
                 why += f", of which compiling took {self.compiling_seconds:.2g} s; the next run finds that code ready"
         elif self._lock.epoch is not self._epoch:
             why = "it was cancelled"

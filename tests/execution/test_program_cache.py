@@ -186,7 +186,9 @@ def test_a_stuck_compiler_is_ended_and_the_session_works_afterwards(how, stuck_c
 
 def test_a_timeout_ends_a_stuck_compiler(stuck_compiler):
     session = cudaep.InferenceSession(accumulator(), "cpu")
-    assert_fails(lambda: session.run(None, {"n": 1, "x": f32(0, 0, 0)}, timeout=0.3), "while compiling", "timeout=0.3")
+    assert_fails(
+        lambda: session.run(None, {"n": 1, "x": f32(0, 0, 0)}, timeout=0.3), "while compiling", "with more time"
+    )
 
 
 @pytest.mark.parametrize("way", COMPILED)
