@@ -131,7 +131,7 @@ def test_a_jitted_function():
     plain = [f"{x}(self, /, *arguments, **keywords)" for x in ("check_finite", "explain", "onnx", "profile", "session")]
     options = {
         "map": f"over, {limits}",
-        "plot": "watch=None, every=1, ax=None",
+        "plot": "watch=None, every=1, ax=None, timeout=None, max_trips=None",
         "run": limits,
         "steps": "every=1, watch=None, timeout=None, max_trips=None, check_finite=False",
     }
