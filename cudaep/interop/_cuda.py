@@ -115,7 +115,7 @@ class CudaDriver(Driver):
         def array(offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
             return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, offset))
 
-        return array
+        return Mapped(address, array)
 
     def import_timeline(self, kind: HandleKind, handle: int) -> Timeline:
         description = cu.CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC()

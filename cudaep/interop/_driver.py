@@ -11,7 +11,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,8 +22,13 @@ from cudaep.interop._fields import FieldError, Refused
 
 ON_WINDOWS = sys.platform == "win32"
 
-Mapped: TypeAlias = Callable[[int, tuple[int, ...], DType], Array]
-"""A function that makes an array at an offset. The memory stays mapped while this or one of its arrays lives."""
+
+class Mapped(NamedTuple):
+    """An import at `address`. `array` gives a view of it, for an offset, a shape and a type, that keeps it mapped."""
+
+    address: int
+    array: Callable[[int, tuple[int, ...], DType], Array]
+
 
 _MESA_HEADER = struct.Struct("QQ")
 """The start of a file that Mesa's software drivers export: its own size, and the offset of the memory in it."""
@@ -170,7 +175,7 @@ class HostDriver(Driver):
         def array(offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
             return np.ndarray(shape, dtype, memory, offset)
 
-        return array
+        return Mapped(memory.ctypes.data, array)
 
 
 class _ForeignMemory:

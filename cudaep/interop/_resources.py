@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
+import stat
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cudaep._devices import Array, Counters, CudaDevice, Device
+from cudaep._devices import Array, Counters, CudaDevice, Device, aliases
 from cudaep._dtypes import SUPPORTED, DType, describe
 from cudaep._session import InferenceSession, lock_of
 from cudaep.interop import _fields
@@ -71,14 +73,18 @@ class ExternalMemory(Resource):
         if dedicated and kind.name in ("d3d12_heap", "host_pointer"):
             raise FieldError("dedicated", f"a {kind.name!r} is never dedicated")
         self._mapped: Mapped | None
+        identity: Hashable = aliases.HOST_POINTER
         if kind.form == "host":
             memory = host_bytes(handle, self._size)
             self._mapped, self._origin = context.driver.map_host(memory), memory.ctypes.data
         else:
             dedicated = bool(dedicated) or kind.name == "d3d12_resource"
             with lent(kind, handle) as ours:
+                # Descriptors of one allocation are of one file. An NT handle tells nothing.
+                identity = "NT handle" if kind.form == "win32" else os.fstat(ours)[stat.ST_INO : stat.ST_DEV + 1]
                 # An exported allocation is mapped at an address that suits every element type.
                 self._mapped, self._origin = context.driver.map_exported(kind, ours, self._size, dedicated), 0
+        aliases.note_import(range(self._mapped.address, self._mapped.address + self._size), identity)
         super().__init__(context)
 
     def array(self, shape: int | Sequence[int], dtype: DTypeLike, offset: int = 0) -> Array:
@@ -105,7 +111,7 @@ class ExternalMemory(Resource):
                 f"{element} must be aligned to {element.itemsize} bytes, but byte {start} of the allocation is "
                 f"{excess} past that",
             )
-        return mapped(start, lengths, element)
+        return mapped.array(start, lengths, element)
 
     def close(self) -> None:
         """End the import, once the last of its arrays is gone. On a GPU that waits for all queued work."""

@@ -49,9 +49,9 @@ class SimDriver(HostDriver):
             _imported.add(allocation)
 
         def array(offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
-            return SimArray(on_host(offset, shape, dtype), allocation)
+            return SimArray(on_host.array(offset, shape, dtype), allocation)
 
-        return array
+        return Mapped(on_host.address, array)
 
 
 def _is_imported(memory: HostArray) -> bool:

@@ -12,6 +12,7 @@ import pytest
 import cudaep
 from cudaep.interop import ExternalMemory, _driver
 from tests.interop.support import LENGTH, NBYTES, advance, advanced, advancer, open_descriptors, pages, refused
+from tests.session.support import parse
 
 ON_HOST = pytest.mark.parametrize("device", ["cpu", "sim"])
 
@@ -182,6 +183,17 @@ def test_a_descriptor_stays_the_callers(device, lavapipe):
     np.testing.assert_array_equal(cudaep.asnumpy(arrays[1]), expected)
     del arrays
     assert open_descriptors() == before
+
+
+@ON_HOST
+def test_an_output_may_lie_on_its_feed_through_another_import(device, lavapipe):
+    buffer, start = lavapipe.exportable_buffer(64 * 64 * 4), np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+    with open(lavapipe.export_memory(buffer), "rb") as file:
+        x, y = (ExternalMemory(device, "vulkan_fd", file, start.nbytes).array((64, 64), "f") for _ in range(2))
+    session = cudaep.InferenceSession(parse("(float[64, 64] x) => (y) { y = Transpose(x) }"), device, "compiled")
+    session.run(None, {"x": start}, out={"y": x})
+    session.run(None, {"x": x}, out={"y": y})
+    np.testing.assert_array_equal(cudaep.asnumpy(y), start)
 
 
 @ON_HOST

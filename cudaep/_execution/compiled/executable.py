@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cudaep._compiler.program import Check, Delivery, Known, Program, SequenceSpec, TensorSpec
-from cudaep._devices import Array, Device
+from cudaep._devices import Array, Device, aliases
 from cudaep._devices.cpu.device import CpuDevice
 from cudaep._dtypes import INT64, DType
 from cudaep._execution.compiled import packing
@@ -150,6 +150,8 @@ class Instance(ABC):
             overlaps = [(k, at) for k, (x, at) in pairs if at < start + array.nbytes and start < at + x.nbytes]
             # On CUDA, generated code counts on the alignment of fresh memory for its 16-byte stores.
             is_aligned = not self._device.is_gpu or start % 16 == 0
+            if any(aliases.may_alias(start, at) for at in addresses):
+                continue
             if is_aligned and all(at == start and (k, position) in program.shareable for k, at in overlaps):
                 writable[position] = array
                 self.writes_to_input |= bool(overlaps)
