@@ -70,6 +70,10 @@ class Namespace:
         self._device.counters.launches += 1
         x[index] = values
 
+    def assign_in_order(self, x: Array, index: Array, values: Array) -> None:
+        """Store `values` at `x[index]`. Where an index is repeated, the last of its values stays."""
+        self.assign(x, index, values)
+
     def nonzero(self, x: Array) -> tuple[Array, ...]:
         counters = self._device.counters
         counters.launches += 1

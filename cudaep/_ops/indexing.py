@@ -10,13 +10,14 @@ from cudaep._ops.operands import choice, expect_one_type, expect_rank, replaced
 from cudaep._ops.registry import operator
 from cudaep._primitives import Tensor, dims
 
-_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+# ONNX forbids repeated indices without a reduction, but exporters write them for `x[i] = v`, where the last wins.
+_REDUCTIONS = {"none": "last", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def _scatter(node: Node, x: Tensor, indices: list[Tensor], updates: Tensor) -> Tensor:
+def _scatter(node: Node, x: Tensor, indices: list[Tensor], updates: Tensor, are_distinct: bool = False) -> Tensor:
     reduction = choice(node, "reduction", [*_REDUCTIONS, "mean"], "none")
     if reduction != "mean":
-        return p.scatter(x, indices, updates, _REDUCTIONS[reduction])
+        return p.scatter(x, indices, updates, None if are_distinct and reduction == "none" else _REDUCTIONS[reduction])
     if expect_one_type(x, updates) == BOOL:
         raise OperandError(f"expected numbers to take the mean of, found {x}")
     # The sum may overflow the type where the mean does not.
@@ -40,7 +41,8 @@ def gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 
 @operator("Scatter", "ScatterElements")
 def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return _scatter(node, x, _element_indices(x, indices, node.attributes["axis"]), updates)
+    axis = node.attributes["axis"]
+    return _scatter(node, x, _element_indices(x, indices, axis), updates, are_distinct=indices.shape[axis] == 1)
 
 
 def _element_indices(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:

@@ -154,4 +154,4 @@ def max_unpool(node: Node, x: Tensor, indices: Tensor, output_shape: Tensor | No
         expect_count(shape, x.rank, "output_shape")
     expect_sizes(shape, "dimension")
     size = dims.product(shape)
-    return p.reshape(p.scatter(p.full([size], 0, x.dtype), [p.check_indices(indices, size)], x), shape)
+    return p.reshape(p.scatter(p.full([size], 0, x.dtype), [p.check_indices(indices, size)], x, "last"), shape)

@@ -155,12 +155,14 @@ def gather(xp: Any, x: Array, indices: Sequence[Array], axis: int) -> Array:
 
 def scatter(xp: Any, x: Array, indices: Sequence[Array], updates: Array, reduction: str | None) -> Array:
     # CuPy's atomics exist for 32 and 64 bits only.
-    narrow_type = reduction and x.dtype.itemsize < 4
+    narrow_type = reduction not in (None, "last") and x.dtype.itemsize < 4
     working = (FLOAT32 if x.dtype in HALVES else INT32) if narrow_type else x.dtype
     result = _merge_axes(xp, xp.copy(cast(xp, x, working), order="C"), 0, len(indices))
     flat, updates = _flat_index(xp, x.shape[: len(indices)], indices), cast(xp, updates, working)
     if reduction is None:
         xp.assign(result, flat, updates)
+    elif reduction == "last":
+        xp.assign_in_order(result, flat, updates)
     elif reduction == "multiply":
         _scatter_product(xp, result, flat, updates)
     elif reduction != "add" and working in FLOATS:

@@ -56,16 +56,19 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, reduction: str | None = None) -> Tensor:
     """A copy of `x` with `updates` where `gather(x, indices)` reads.
 
-    `reduction` is "add", "multiply", "minimum" or "maximum". Without one, which duplicate wins is unspecified.
+    `reduction` is "add", "multiply", "minimum", "maximum", or "last" for the last update of each element. Without one,
+    which duplicate wins is unspecified.
     """
     if len(indices) > x.rank or updates.dtype != x.dtype:
         raise OperandError(f"cannot scatter {updates} into {x} with {len(indices)} indices")
     shape = (*broadcast_shapes(*(i.shape for i in indices)), *x.shape[len(indices) :])
     updates = conform(updates, shape, "the updates")
-    if x.dtype == BOOL and reduction:
+    if x.dtype == BOOL and reduction not in (None, "last"):
         reduction = "maximum" if reduction in ("add", "maximum") else "minimum"
     if 0 in shape:
         return x
+    if reduction == "last" and current().are_distinct(indices, x.shape[: len(indices)]):
+        reduction = None
     if reduction == "add" and x.dtype in FLOATS and _are_crowded(updates, x):
         return cast(current().scatter(cast(x, FLOAT64), indices, cast(updates, FLOAT64), reduction), x.dtype)
     return current().scatter(x, indices, updates, reduction)

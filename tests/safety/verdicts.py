@@ -63,20 +63,15 @@ def _outcomes(trial, tier):
 
 @contextlib.contextmanager
 def _noting_the_unspecified():
-    """Gives a list that is filled if values may rightly differ: by ONNX's word, or by the order of rounding."""
-    reasons, scatter, apply = [], eager_rules.scatter, eager_rules.apply
-
-    def noting_scatter(xp, x, indices, updates, reduction):
-        flat = cudaep.asnumpy(eager_rules._flat_index(xp, x.shape[: len(indices)], indices))
-        reasons.extend(["duplicates"] * (reduction is None and np.unique(flat).size < flat.size))
-        return scatter(xp, x, indices, updates, reduction)
+    """Gives a list that is filled if values may rightly differ by the order of rounding."""
+    reasons, apply = [], eager_rules.apply
 
     def noting_apply(xp, op, operands, dtype):
         for x in (cudaep.asnumpy(x).astype(np.float64) for x in operands if x.dtype in FLOATS):
             reasons.extend(["cancellation"] * bool(np.any(np.isfinite(x) & (np.abs(x) > 1e8))))
         return apply(xp, op, operands, dtype)
 
-    with mock.patch.multiple(eager_rules, scatter=noting_scatter, apply=noting_apply):
+    with mock.patch.object(eager_rules, "apply", noting_apply):
         yield reasons
 
 
@@ -116,8 +111,6 @@ def judge(trial):
         where = " < ".join(f"{os.path.basename(x.filename)}:{x.lineno}" for x in frames[::-1][:5])
         return "failed", f"{type(error).__name__}: {error!s:.300} at {where}"
     pairs = [pair for pair in zip(compiled, eager, strict=True) if pair[0] is not None and pair[1] is not None]
-    if "duplicates" in reasons:  # Shapes and faults may follow from such a value.
-        pairs = []
     for found, expected in pairs:
         with np.errstate(all="ignore"):
             if difference := _difference(found, expected, not reasons and not _is_random(trial.model)):

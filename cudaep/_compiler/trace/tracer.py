@@ -12,6 +12,7 @@ import numpy as np
 from cudaep import _primitives as p
 from cudaep._compiler.trace import counting, formulas, loops, overflow, products, rewrites, views
 from cudaep._compiler.trace.builder import Builder
+from cudaep._compiler.trace.duplicates import Duplicates
 from cudaep._compiler.trace.folding import Folder, compact, is_converted, is_repetitive
 from cudaep._compiler.trace.ir import PACK_LIMIT, Check, Loop, Op, Region, sources, traced
 from cudaep._compiler.trace.ranges import Ranges
@@ -53,6 +54,7 @@ class Tracer(Backend):
         self._fold = self._folder.fold
         self._exactness = overflow.Exactness()
         self._ranges = Ranges()
+        self._duplicates = Duplicates(self.builder, self._folder, self._ranges)
         self._cached: dict[Hashable, tuple[Region, Tensor]] = {}
 
     def require_room(self, dtype: DType, shape: Shape) -> None:
@@ -299,14 +301,17 @@ class Tracer(Backend):
         return views.view(self.builder, x, shape, axes, [0] * axis + starts + [0] * (x.rank - after))
 
     def scatter(self, x: Op, indices: Sequence[Op], updates: Op, reduction: str | None) -> Op:
+        is_ordered, reduction = (True, None) if reduction == "last" else (False, reduction)
         if reduction and (x.dtype in HALVES or (self._is_gpu and _needs_wider_atomics(x, updates, reduction))):
             wide = FLOAT32 if x.dtype in HALVES else INT32
             return self.cast(self.scatter(self.cast(x, wide), indices, self.cast(updates, wide), reduction), x.dtype)
-        indices = self._from_front(indices, x.shape)
+        given, indices = indices, self._from_front(indices, x.shape)
         args = [x, updates, *indices]
         folded = self._fold(reduction, args, x.shape, lambda xp, a, u, *i: rules.scatter(xp, a, i, u, reduction))
         if folded is not None:
             return folded
+        if is_ordered and self._is_gpu:
+            args[1] = updates = self._duplicates.resolved(x, given, indices, updates)
         if (known := self._folder.values(indices)) and (lattice := views.as_lattice(known)):
             args[1:] = [self.reshape(updates, lattice[0].shape + x.shape[len(indices) :]), *map(self.constant, lattice)]
         return self.builder.add("scatter", args, reduction, x.dtype, x.shape)
@@ -317,7 +322,12 @@ class Tracer(Backend):
         may_assume = self.builder.node[0] in self.serving_scatters
         if self._ranges.of(x).low == 1 or (may_assume and rewrites.assume_in_bounds(self._ranges, x)):
             return self.iota(x.shape[0])
-        return rewrites.nonzero(self.builder, self._ranges, x)
+        found = traced(rewrites.nonzero(self.builder, self._ranges, x))
+        self._duplicates.declare_distinct(found.base)
+        return found
+
+    def are_distinct(self, indices: Sequence[Op], lengths: Shape) -> bool:
+        return False  # `scatter` finds out, axis by axis.
 
     def reduce(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op:
         if (folded := self._folder.reduced(op, x, axes, shape)) is not None:
@@ -347,7 +357,8 @@ class Tracer(Backend):
         return direct
 
     def argsort(self, x: Op, count: Dim, descending: bool) -> Tensor:
-        return rewrites.argsort(self.builder, x, count, descending)
+        self._duplicates.declare_distinct(found := traced(rewrites.argsort(self.builder, x, count, descending)))
+        return found
 
     def dot(self, a: Op, b: Op, batch: int, contracted: int, dtype: DType, shape: Shape) -> Tensor:
         return products.dot(self.builder, self._folder, a, b, batch, contracted, dtype, shape, self._is_gpu)

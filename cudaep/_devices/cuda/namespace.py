@@ -13,7 +13,7 @@ from typing import Any
 
 from cudaep._devices.base import Array, Device
 from cudaep._devices.namespace import UFUNCS, Namespace
-from cudaep._dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType
+from cudaep._dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 
 _INTEGER_UFUNCS = frozenset({"floor_divide", "remainder", "left_shift", "right_shift"})
 """The functions that the eager rules use on integers alone."""
@@ -92,6 +92,15 @@ class CudaNamespace(Namespace):
         if x.dtype == BOOL or (x.dtype, dtype) in _FLUSHING_CASTS:
             return self._launch(self._kernels.astype, x, dtype)
         return super().astype(x, dtype)
+
+    def assign_in_order(self, x: Array, index: Array, values: Array) -> None:
+        # The threads store in no order, so all those for one element get the last value.
+        if index.size > 1 and any(values.strides[: index.ndim]):
+            dtype = INT32 if index.size < 2**31 else INT64
+            last = self.full((len(x),), 0, dtype=dtype)
+            self.maximum_at(last, index, self.reshape(self.arange(index.size, dtype=dtype), index.shape))
+            values = self.take(self.reshape(values, (index.size, *x.shape[1:])), self.take(last, index, axis=0), axis=0)
+        self.assign(x, index, values)
 
     def nonzero(self, x: Array) -> tuple[Array, ...]:
         return super().nonzero(x.view(UINT8) if x.dtype == BOOL else x)

@@ -9,6 +9,7 @@ from cudaep._building.dead_code import FOREIGN, remove_dead_code, subgraphs
 from cudaep._building.naming import WISH, assign_names
 from cudaep._dtypes import HostArray
 from cudaep._jit.exporting import doubles, floats, integers, products, selection  # noqa: F401
+from cudaep._jit.exporting.duplicates import resolve_duplicates
 from cudaep._jit.exporting.inference import TensorType, tensor_types
 from cudaep._jit.exporting.kernels import lowered
 from cudaep._jit.exporting.operation import Operation
@@ -23,6 +24,8 @@ def portable(model: ir.Model) -> ir.Model:
         value.meta[WISH] = "%constant" if name.startswith("%") else name
     trace.builder.main.graph = graph
     with trace.active():
+        resolve_duplicates(trace.builder.main)
+        trace.builder.main.known.clear()  # Some of those nodes are about to be replaced.
         _rewrite(trace.builder.main, tensor_types(model))
     remove_dead_code(graph, trace.builder.kept)
     _remove_identities(graph)

@@ -27,6 +27,9 @@ from cudaep._jit.tensors.tensor import (
 )
 from cudaep._jit.trace import Raised, Refusal
 
+MAY_REPEAT = "may_repeat"
+"""In the `meta` of a ScatterND that may give one element different updates, the dtypes and shapes of its inputs."""
+
 ALL = slice(None)
 
 
@@ -260,24 +263,14 @@ def put(x: Tensor, key: Key, update: Tensor, reduction: str = "none") -> Tensor:
         column = shapes.unsqueeze(column, [n for n, (other, _) in enumerate(outer) if other != own] * bool(column.ndim))
         columns.append(shapes.broadcast_to(column, [size for _, size in outer]))
     tuples = shapes.stack(columns, -1)
-    if may_differ:
-        update = _last_of_each(x, tuples, update)
-    return _scattered(x, tuples, update, reduction)
 
+    def scattered(old: Tensor, new: Tensor) -> Tensor:
+        result = op("ScatterND", old, tuples, new, shape=x.shape, reduction=reduction)
+        if may_differ and (node := result.value.producer()) is not None:
+            node.meta[MAY_REPEAT] = [(y.dtype, y.shape) for y in (old, tuples, new)]
+        return result
 
-def _scattered(x: Tensor, tuples: Tensor, update: Tensor, reduction: str) -> Tensor:
-    return by_parts(lambda a, b: op("ScatterND", a, tuples, b, shape=x.shape, reduction=reduction), x, update)
-
-
-def _last_of_each(x: Tensor, tuples: Tensor, update: Tensor) -> Tensor:
-    """The updates, where all for one element are the last of them. That one wins in NumPy, and any may in ONNX."""
-    outer, width = shapes.lengths(tuples)[:-1], tuples.shape[-1]
-    assert width is not None
-    count = shapes.product(outer)
-    order = shapes.reshape(shapes.arange(0, count), outer)
-    latest = _scattered(shapes.full(shapes.lengths(x)[:width], 0, INT64), tuples, order, "max")
-    rows = shapes.reshape(update, [count, *shapes.lengths(update)[len(outer) :]])
-    return replace(take(rows, shapes.moved("GatherND", latest, tuples.value, shape=order.shape), 0), shape=update.shape)
+    return by_parts(scattered, x, update)
 
 
 def whole_mask(given: Sequence[Any], x: Tensor) -> Tensor | None:

@@ -27,7 +27,7 @@ def serial(nest: Nest, group: ThreadGroup, single_block: bool) -> StageCode:
     (store, *others) = stage.stores
     if not others and store.combine in _ATOMICS and store.value.dtype.itemsize >= 4:
         return _atomic(nest, store, group, single_block)
-    # Which duplicate of a plain scatter wins is not specified.
+    # Where it matters which duplicate of a plain scatter wins, `trace.duplicates` has given them all one value.
     unordered = all(store.access.indirect and not store.combine for store in stage.stores)
     ordered = [] if unordered else [axis for axis in nest.kept if nest.is_serial(axis)]
     parallel = [axis for axis in nest.kept if axis not in ordered]
