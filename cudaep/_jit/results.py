@@ -12,8 +12,9 @@ import onnx_ir as ir
 from cudaep._building import new_value
 from cudaep._devices import asnumpy
 from cudaep._jit.objects.arrays import Array, Buffer, OnHost
-from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Record, Row
+from cudaep._jit.objects.containers import Column, Columns, Dict, List, LongTuple, Record, Row, Vector
 from cudaep._jit.objects.conversion import CONSTANTS, describe
+from cudaep._jit.objects.dtypes import as_result
 from cudaep._jit.objects.unions import UNUSED, Union, bound, tag_of
 from cudaep._jit.python.guards import together
 from cudaep._jit.python.outside import Outside
@@ -111,7 +112,7 @@ class Results:
 
     def _array(self, array: Array, name: str) -> Decode:
         if array not in self._arrays:
-            self._arrays[array] = self._tensor(array.read(), name)
+            self._arrays[array] = self._tensor(as_result(array), name)
         return self._arrays[array]
 
     def _encode(self, value: Any, name: str) -> Decode:
@@ -156,7 +157,7 @@ class Results:
     def _columns(self, tree: Any, name: str) -> Decode:
         if not isinstance(tree, Column):
             parts, make = (
-                [self._columns(x, f"{name}.{k}") for k, x in enumerate(tree)],
+                [self._columns(x, f"{name}.{k}") for k, x in enumerate(tree[:1] if isinstance(tree, Vector) else tree)],
                 tree.in_python if isinstance(tree, Row) else getattr(type(tree), "_make", tuple),
             )
             return lambda outcome: list(map(make, zip(*(part(outcome) for part in parts), strict=True)))

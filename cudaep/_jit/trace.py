@@ -158,6 +158,8 @@ class Trace:
         """The errors of the arms that have become checks."""
         self.listed: Any = None
         """An object that overlaps each list and dict that is an item in columns."""
+        self.stand_ins: dict[Any, Any] = {}
+        """For each number that is an array without axes on some paths, a buffer that overlaps those arrays."""
         self.outside: Any = None
         """The `Outside`, through which the function reads all that it does not make."""
         self.move_to(place)

@@ -48,6 +48,52 @@ def test_operations_go_by_the_type_that_a_number_has_in_python():
             np.testing.assert_equal(ours, theirs, line)
 
 
+IN_ARRAYS = """
+    y = 2**31 + k if c else 0.5; a = np.full(2, y); a[0] * a[1] % 10, [x * x % 10 for x in a], np.max(a) ** 2 % 10
+    y = k if c else 0.5; a = 2 * np.full(3, y); a[0] = 2.5; a[1] += s; a[2:].fill(-1.5); a, a // 0, u[int(a[0])]
+    y = k if c else 0.5; a = np.array([y, 1]); b = np.array([y, s]); a[1] = b[1] = 1.5; a, b
+    y = k if c else 0.5; a = np.asarray(np.full(2, y), float); b = np.zeros_like(i * y); a[0] = b[0] = s; a, b
+    y = k if c else 0.5; a = np.full(2, y) if s > 0 else np.ones(2); a[0] = 2.5; a
+    y = k if c else 0.5; [isinstance(x, int) for x in np.where(i > 1, y, 0).tolist()]
+    y = u[0] if c else 0.5; a = np.full(2, y); a += u[1]; a, a + a * u[0], np.clip(y, u[2], u[0]) + u[1]
+    y = k if c else 0.5; a = np.full(2, y); np.pad(a, 1, constant_values=1.5), np.full_like(a, s)
+    y = None if s < 0 else k if c else 0.5; a = np.full(2, y); a[0] = 2.5; a
+    y = k - 3 if c else 0.5; 1 / -np.full(2, y)
+    y = True if c else 2; a = np.full(2, y); a + a, ~a
+    y = -4.0 if c else 1j; np.isnan(np.sqrt(np.full(2, y)))
+    y = [k if c else s for _ in range(k)]; a = np.array(y); a[0] = 1.5; a
+    y = [[2**31 + n if n else s for n in range(m)] for m in range(k + 1)]; y[k][1] * y[k][1] % 10, y[k][0], y[1]
+"""
+
+
+def test_so_do_the_arrays_and_the_lists_that_are_made_of_it():
+    jitted = cudaep.jit(function_of(lines := lines_of(IN_ARRAYS), variables(True)), "cpu", "eager")
+    for given in map(variables, (True, False)):
+        for line, ours, theirs in zip(lines, jitted(**given), in_numpy(jitted.__wrapped__, given), strict=True):
+            np.testing.assert_equal(ours, theirs, line)
+
+
+def test_a_number_that_may_be_an_array_without_axes_is_not_read_after_a_change():
+    table = """
+        a = np.array(s); y = a if s > 0 else 0.0; a += 1; y  # may share
+        a = np.array(s); y = max(a if s > 0 else 0.0, s / 2); a[...] = 1; y  # may share
+        a = np.array(s); y = a if s > 0 else 0.0; y += 1; a  # may share
+        y = np.array(s) if s > 0 else 0.0; y += 1; z = y; y += 1; z  # without axes
+    """
+    raises(table, variables(True), is_numpys=False)
+
+    def clipped_sum(x):
+        total, limit = 0.0, np.array(1.0)
+        for each in x:
+            total += each
+            cap = limit if each > 0 else 5.0
+            total = np.where(total > cap, cap, total)
+            limit += 1
+        return total + 0
+
+    check(clipped_sum, np.array([3.0, -1, 4]))
+
+
 def test_pythons_errors_go_by_it_too():
     table = """
         y = s if c else i[0] / 2; y / (k - 3)  # ZeroDivisionError
@@ -67,6 +113,9 @@ def test_a_number_that_its_common_type_would_change_is_an_error():
         max(u[0], 201) + 100  # held as uint8
         y = 2**62 if c else i[0]; y * 4  # 64 bits
         y = big if c else 0.5; i + y  # held as float64
+        y = 2**31 + k if c else 0.5; np.full(2, y) ** 2 % 10  # held as float64
+        y = 2**52 + k if c else 0.5; np.full(2, y) * 3  # held as float64
+        y = u[0] if c else 0.5; [np.full(2, y) for _ in range(k)]  # use astype
         sorted([2**53 + 1, s])  # held as float64
         y = [0.5]; y.extend(i[:k] + big); y  # held as float64
         type(k if s > 0 else s)(1)  # use isinstance
@@ -115,3 +164,13 @@ def test_a_loop_carries_no_tag_that_cannot_change_a_result():
     model = check(hinge, x := np.array([0.5, -1, 2])).onnx(x)
     (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
     assert len(loop.output) == 2
+
+
+def test_nor_does_it_keep_tags_for_the_extreme_of_a_list():
+    def rectified(x):
+        kept = [max(0, each) for each in x]
+        return np.max(kept), np.sum(kept), np.array(kept)
+
+    model = check(rectified, x := np.linspace(-1, 1, 40)).onnx(x)
+    (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
+    assert len(loop.output) == 1

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from cudaep._building import Region
 from cudaep._dtypes import INT64
 from cudaep._jit.control.merging import Merge, Variable
-from cudaep._jit.objects.arrays import Buffer, Object
+from cudaep._jit.objects.arrays import Buffer, Object, buffer_of, standing_for
 from cudaep._jit.objects.containers import Column, Columns
 from cudaep._jit.objects.conversion import truth
 from cudaep._jit.objects.unions import UNUSED, Union
@@ -62,7 +62,8 @@ def select(condition: Condition, a: Operand, b: Operand) -> Operand:
     """One of two scalars that are both there already."""
     if not isinstance(condition := truth(condition), Tensor):
         return a if condition else b
-    return either(condition, a, b)
+    result, buffers = either(condition, a, b), list(filter(None, map(buffer_of, (a, b))))
+    return standing_for(result, buffers) if buffers else result
 
 
 def loop(count: Length | None, going: Condition, body: Callable[[Length], Condition], name: str = "Loop") -> None:

@@ -15,6 +15,7 @@ from cudaep._jit.objects import containers
 from cudaep._jit.objects.arrays import Array, Buffer, Indexed
 from cudaep._jit.objects.containers import Columns, Dict, List
 from cudaep._jit.objects.conversion import Opaque, Range, as_constant, describe, truth
+from cudaep._jit.objects.dtypes import taken_from
 from cudaep._jit.objects.unions import UNUSED, bound, definite
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.shapes import Length, known
@@ -134,7 +135,7 @@ class Iterator(Iterable):
 def row(array: Array, index: Length) -> Any:
     """As `array[index]`."""
     key = indexing.parse([index], contents := array.read())
-    return Indexed(array, key) if contents.ndim > 1 else indexing.get(contents, key)
+    return Indexed(array, key) if contents.ndim > 1 else taken_from(array, indexing.get(contents, key))
 
 
 def item_of(sequence: tuple[Any, ...] | List, index: Length) -> Any:

@@ -17,7 +17,7 @@ from cudaep._building import Region, Shape, new_value
 from cudaep._building.naming import WISH
 from cudaep._dtypes import INT64, DType
 from cudaep._jit.objects import containers
-from cudaep._jit.objects.arrays import Array, Buffer, Indexed, Object, Unknown
+from cudaep._jit.objects.arrays import Array, Buffer, Indexed, Object, Unknown, buffer_of
 from cudaep._jit.objects.containers import Column, Columns, Dict, List, Record
 from cudaep._jit.objects.conversion import CONSTANTS, Opaque, Range, as_operand, describe
 from cudaep._jit.objects.unions import UNUSED, FirstTrip, Union, is_alternative, tag_of
@@ -201,7 +201,7 @@ class Merge:
                 with contextlib.suppress(*[_Mismatch] * are_scalars):
                     return self._view(a, b) or self._array(a, b)
             if are_scalars:
-                return self._scalar(a, b)
+                return self._standing_for(self._scalar(a, b), a, b)
             if len(set(map(type, there))) > 1:
                 raise _Mismatch
             if isinstance(there[0], Object):
@@ -233,7 +233,7 @@ class Merge:
         operands: list[Any] = []
         for side, value in enumerate(values):
             with self._on(side):
-                operands.append(value if value is UNUSED else tensor(as_operand(value)))
+                operands.append(value if value is UNUSED or isinstance(value, Tensor) else tensor(as_operand(value)))
         there = [x for x in operands if x is not UNUSED]
         dtype, is_python = common_scalar(there[0], there[-1])
         if self._is_strict and len(there) > 1 and (first := there[0]).dtype != dtype:
@@ -246,6 +246,19 @@ class Merge:
             return held
         merged = {key: self._alternative(held, [side.get(key, UNUSED) for side in sides]) for key in keys}
         return variant(held, self._join(*(x if x is UNUSED else type_tag(x) for x in operands)), merged)
+
+    def _standing_for(self, number: Tensor, *values: Any) -> Tensor:
+        """The merge of two scalars, which cannot be read once an array without axes that it may be has changed."""
+        if not any(buffers := list(map(buffer_of, values))):
+            return number
+        stand_in = self._objects[id(number), 0] = current().stand_ins[number] = Buffer(number)
+        stand_in.name = self._name
+        for side, buffer in enumerate(buffers):
+            if buffer is not None:
+                self._stand_for[side].setdefault(buffer, []).append((stand_in, False))
+                if isinstance(contents := self._paths[side].state.contents.get(buffer, buffer.initial), Unknown):
+                    stand_in.initial = contents
+        return self._decided(number, type(stand_in.initial) is Unknown)  # type: ignore[no-any-return]
 
     def _alternative(self, held: Tensor, values: list[Any]) -> Tensor:
         """A variant's value for one of its types."""
@@ -311,6 +324,11 @@ class Merge:
         is_contiguous = all(x is UNUSED or x.is_contiguous for x in arrays)
         merged = self._objects[key] = Buffer(self._tensors(*contents), is_contiguous)
         merged.name = self._decided(self._name, is_contiguous)
+        dtypes: list[dict[DType, Any]] = [{} if x is UNUSED else x.buffer.alternatives for x in arrays]
+        for dtype in sorted(dtypes[0].keys() | dtypes[1].keys(), key=str):
+            merged.alternatives[dtype] = self._decided(
+                tensor(self._join(*(x.get(dtype, False) for x in dtypes))), dtype
+            )
         for side, x in enumerate(arrays):
             if x is not UNUSED:
                 self._stand_for[side].setdefault(x.buffer, []).append((merged, x is x.buffer))

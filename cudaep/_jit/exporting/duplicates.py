@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from cudaep._building import Region
 from cudaep._building.dead_code import subgraphs
 from cudaep._dtypes import INT64

@@ -14,13 +14,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cudaep._jit.control.writes import store
+from cudaep._jit.library.alternatives import call_by_dtypes
 from cudaep._jit.library.rehearsal import rehearse
 from cudaep._jit.objects.arrays import Array
 from cudaep._jit.objects.containers import Columns, List, leaves, mapped
 from cudaep._jit.objects.conversion import Opaque, as_constant, as_dtype, as_operand, as_tensor, as_value, describe
+from cudaep._jit.objects.dtypes import alternatives_of
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import shapes
-from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Tensor, apply, cast, results_of, tensor, where
+from cudaep._jit.tensors.tensor import MOST_FOLDED, UFUNCS, Number, Tensor, apply, cast, results_of, tensor, where
 from cudaep._jit.tensors.variants import dispatch
 from cudaep._jit.trace import Raised, Refusal
 
@@ -114,7 +116,9 @@ class Method(Opaque):
     description = "a method"
 
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        result = _call(f".{self.name}", self.implementation, given := [self.receiver, *arguments], keywords)
+        compute, given = functools.partial(_call, f".{self.name}", self.implementation), [self.receiver, *arguments]
+        is_numeric = isinstance(self.receiver, Array | Tensor)
+        result = call_by_dtypes(self.name, compute, given, keywords) if is_numeric else compute(given, keywords)
         if isinstance(self.receiver, Array) and hasattr(np.ndarray, self.name):
             rehearse(getattr(np.ndarray, self.name), given, keywords)
         return result
@@ -126,9 +130,19 @@ def call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
         return function.call(arguments, keywords)
     if not callable(function):
         raise Raised(f"TypeError: {describe(function)} is not callable")
-    result = _call_known(name := title(function), function, arguments, keywords)
+    compute = functools.partial(_call_known, name := title(function), function)
     is_numpys = function in FUNCTIONS and name.startswith("numpy.") and not name.startswith("numpy.random.")
-    if is_numpys or isinstance(function, np.ufunc):
+    if is_ufunc := isinstance(function, np.ufunc):
+        if keywords.keys() == {"out"} and isinstance(out := keywords["out"], Array) and alternatives_of(out):
+            return into(out, as_tensor(call(function, arguments, {})))
+    elif not is_numpys and not isinstance(getattr(function, "__self__", None), np.ufunc):
+        return compute(arguments, keywords)
+    # `dispatch` sees to a ufunc of numbers.
+    is_scalar = is_ufunc and function.nout == 1 and all(isinstance(x, Tensor | Number) for x in arguments)
+    result = (
+        compute(arguments, keywords) if is_scalar else call_by_dtypes(function.__name__, compute, arguments, keywords)
+    )
+    if is_numpys or is_ufunc:
         rehearse(function, arguments, keywords)
     return result
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cudaep._dtypes import DType
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.indexing import Key
 from cudaep._jit.tensors.shapes import Length
@@ -66,6 +68,10 @@ class Buffer(Object, Array):
     def __init__(self, contents: Tensor | Unknown, is_c_ordered: bool = True, born: int | None = None) -> None:
         super().__init__(contents, born)
         self.buffer = self
+        self.alternatives: dict[DType, Tensor] = {}
+        """The other dtypes that it may have in NumPy. See `objects.dtypes`."""
+        self.small_contents: Tensor | None = None
+        """Contents that need no check of whether an alternative's integers fit."""
         self.is_c_ordered = self.is_contiguous = is_c_ordered or (isinstance(contents, Tensor) and contents.ndim < 2)
 
     def read(self) -> Tensor:
@@ -157,6 +163,23 @@ def overlapping(contents: Tensor, source: Object, is_c_ordered: bool = False) ->
     buffer = Buffer(contents, is_c_ordered)
     buffer.may_overlap(source)
     return buffer
+
+
+def buffer_of(value: Any) -> Buffer | None:
+    """An array's buffer, or the one that stands for the array without axes that a number is on some paths."""
+    if isinstance(value, Tensor):
+        return current().stand_ins.get(value)
+    return value.buffer if isinstance(value, Array) else None
+
+
+def standing_for(number: Any, buffers: Iterable[Buffer] = ()) -> Any:
+    """A number that in Python may be an array without axes: one of its own, or one in some buffers."""
+    if isinstance(number, Tensor):
+        number = replace(number)
+        stand_in = current().stand_ins[number] = Buffer(number)
+        for buffer in buffers:
+            stand_in.may_overlap(buffer)
+    return number
 
 
 def reshaped(array: Array, sizes: list[Length]) -> Array:

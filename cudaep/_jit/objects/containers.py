@@ -12,11 +12,21 @@ import onnx_ir as ir
 
 from cudaep._building import Shape
 from cudaep._dtypes import INT64, DType
-from cudaep._jit.objects.arrays import Array, Object, overlapping
+from cudaep._jit.objects.arrays import Array, Object, buffer_of, overlapping
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import exact_range, promoted
 from cudaep._jit.tensors.shapes import Length
-from cudaep._jit.tensors.tensor import INT64_RANGE, Number, Tensor, cast, constant, part_type, python_number, tensor
+from cudaep._jit.tensors.tensor import (
+    INT64_RANGE,
+    Number,
+    Tensor,
+    cast,
+    constant,
+    part_type,
+    python_number,
+    require,
+    tensor,
+)
 from cudaep._jit.tensors.variants import Variant, coarse_bounds, tag_for, type_tag, variant
 from cudaep._jit.trace import Unsettled, current
 
@@ -54,7 +64,7 @@ class Row(tuple[Any, ...]):
 
 
 class Vector(Row):
-    """A row whose one item is the vector of a list of NumPy's numbers, which may have any length."""
+    """A row whose items are the vector and the `_Tags` of a list of NumPy's numbers, which may have any length."""
 
     is_python = False
 
@@ -68,6 +78,13 @@ class _PythonVector(Vector):
     is_python = True
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Tags(Tensor):
+    """The tag of each number in a list, and the types that the tags may stand for."""
+
+    types: tuple[ItemType, ...]
+
+
 @functools.cache
 def _row_class(keys: tuple[Any, ...]) -> type[Row]:
     return type("Row", (Row,), {"keys": keys})
@@ -75,13 +92,18 @@ def _row_class(keys: tuple[Any, ...]) -> type[Row]:
 
 def as_tree(item: Any, is_kept: bool = False) -> Any:
     """An item with a `Row` for each list and dict in it. If that `is_kept`, they must not change from now on."""
+    if is_kept and isinstance(item, Array):
+        # A column has one dtype. Floats serve for int64, but not for a type that wraps around.
+        for dtype, condition in item.buffer.alternatives.items():
+            require(dtype == INT64 or ~condition, f"a list would hold this {dtype} array in another type; use astype")
     if type(item) in (List, Dict):
         if is_kept:
             _mark_listed(item)
         if isinstance(own := item.contents(), Columns):
             if not isinstance(column := own.tree, Column) or column.type.shape:
                 return item
-            return (_PythonVector if column.type.is_python else Vector)([column.vector])
+            tags = _Tags(INT64, (column.count,), column.all_tags().parts, types=column.type.mixed or (column.type,))
+            return (_PythonVector if column.type.is_python else Vector)([column.vector, tags])
         item = _row_class(tuple(own))(own.values()) if isinstance(own, dict) else Row(own)
     return rebuilt(item, [as_tree(x, is_kept) for x in item]) if isinstance(item, tuple) else item
 
@@ -92,7 +114,13 @@ def _from_tree(tree: Any) -> Any:
     items = [_from_tree(x) for x in tree]
     if not isinstance(tree, Row):
         return rebuilt(tree, items)
-    contents = Columns(of_vector(items[0].read(), tree.is_python)) if isinstance(tree, Vector) else tuple(items)
+    contents: Any = tuple(items)
+    if isinstance(tree, Vector):
+        column, tags = of_vector(items[0].read(), tree.is_python), items[1]
+        is_mixed = len(tags.types) > 1
+        contents = Columns(
+            replace(column, type=replace(column.type, mixed=tags.types), tags=tags) if is_mixed else column
+        )
     _mark_listed(made := List(contents) if tree.keys is None else Dict(tree.in_python(items)))
     return made
 
@@ -116,7 +144,7 @@ class ItemType:
     """The number that all the items are."""
     bounds: tuple[int, int] = INT64_RANGE
     mixed: tuple[ItemType, ...] = ()
-    """The types that the numbers have in Python, if those are several."""
+    """The types that the numbers have in Python, if those are several. For `_Tags`, their `types`."""
 
     @property
     def tag(self) -> int:
@@ -144,6 +172,10 @@ class Column:
     @property
     def vector(self) -> Tensor:
         return Tensor(self.type.dtype, (self.count,), self.parts)
+
+    def all_tags(self) -> Tensor:
+        """The tag of each number, even if they are all the same."""
+        return shapes.full(shapes.lengths(self.vector), self.type.tag, INT64) if self.tags is None else self.tags
 
     def rearranged(self, rule: Callable[..., Tensor], *items: Any) -> Column:
         """The column that a rule makes of the vector and of some new numbers, whose types it covers."""
@@ -191,6 +223,8 @@ class Columns:
             if not kind.shape:
                 return column.number(index)
             parts = column.each_part("SequenceAt", cast(index, INT64).value)
+            if kind.mixed:
+                return _Tags(INT64, kind.shape, parts, types=kind.mixed)
             return overlapping(Tensor(kind.dtype, kind.shape, parts), owner)
 
         return _from_tree(mapped(one, self.tree))
@@ -240,6 +274,8 @@ def item_type(item: Any) -> Any:
             "numbers, and short tuples, lists and dicts of those; use arrays for the inner lists, and no strings"
         )
     x = item.read() if isinstance(item, Array) else tensor(item)
+    if isinstance(x, _Tags):
+        return ItemType(INT64, x.shape, mixed=x.types)
     if isinstance(x, Variant):
         return ItemType(x.dtype, (), x.is_python, mixed=tuple(map(item_type, x.alternatives.values())))
     number = None if x.constant is None or x.ndim else x.constant.tobytes()
@@ -256,7 +292,8 @@ def common_type(a: Any, b: Any) -> Any:
     # A NumPy scalar that Python's numbers have widened must not widen others in turn.
     is_python = all(x.is_python or x.dtype != dtype for x in (a, b)) and (a.is_python or b.is_python)
     if a.shape:
-        return ItemType(dtype, common_shape(a.shape, b.shape))
+        both = a.mixed and functools.reduce(common_type, (*a.mixed, *b.mixed))
+        return ItemType(dtype, common_shape(a.shape, b.shape), mixed=(both.mixed or (both,)) if both else ())
     own: dict[int, ItemType] = {}
     for x in (*(a.mixed or [a]), *(b.mixed or [b])):
         same = own.get(x.tag, x)
@@ -279,9 +316,7 @@ def in_columns(items: Sequence[Any] | Columns, wanted: Any) -> Columns:
 
     def converted(kind: ItemType, column: Column) -> Column:
         if not kind.shape:
-            tags = column.tags
-            if kind.mixed and tags is None:
-                tags = shapes.full(shapes.lengths(column.vector), column.type.tag, INT64)
+            tags = column.all_tags() if kind.mixed else column.tags
             return Column(kind, promoted(column.vector, kind.dtype).parts, column.count, tags)
         if kind.dtype != column.type.dtype:
             raise Unsettled(f"a list of {column.type.dtype} arrays gets one of {kind.dtype}; convert them with astype")
@@ -309,4 +344,5 @@ def in_columns(items: Sequence[Any] | Columns, wanted: Any) -> Columns:
 
 def arrays_in(items: Any) -> list[Array]:
     """The arrays among some items, and in tuples, lists and dicts there."""
-    return [x for x in leaves(as_tree(items)) if isinstance(x, Array)]
+    found = (x if isinstance(x, Array) else buffer_of(x) for x in leaves(as_tree(items)))
+    return [x for x in found if x is not None]

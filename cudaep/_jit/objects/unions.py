@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cudaep._jit.objects.arrays import Unknown
+from cudaep._jit.objects.arrays import Unknown, buffer_of
 from cudaep._jit.tensors.tensor import Tensor, equal, require
 from cudaep._jit.trace import Place, Raised, Refusal, current
 
@@ -62,6 +62,8 @@ def bound(value: Any, name: str) -> Any:
         raise Raised(unbound)
     if isinstance(value, Unknown):
         raise value.refusal()
+    if isinstance(value, Tensor) and (stand_in := buffer_of(value)):
+        stand_in.contents()  # It refuses if the array has been changed.
     if not isinstance(value, Union):
         return value
     absent = [x for x in value.constants if isinstance(x, Missing | FirstTrip)]
@@ -88,5 +90,5 @@ def definite(value: Any) -> Any:
         if value.other is UNUSED and any(value.constants):
             raise Refusal(f"jit cannot compute with a value that may be {listed}; test it with ==", value.tag.value)
         require(value.other is not UNUSED and equal(value.tag, 0), f"TypeError: an operand is {listed}")
-        return value.other
+        return bound(value.other, "an item") if isinstance(value.other, Tensor) else value.other
     return value

@@ -120,9 +120,9 @@ def coarse_bounds(x: Tensor) -> tuple[int, int]:
 
 def _chosen(cases: Sequence[Case]) -> Tensor:
     """The value of the case that holds. They have one dtype."""
-    found = cases[-1].value
+    found = last = cases[-1].value
     for value, condition in cases[:-1]:
-        found = found if value.parts == found.parts else where(condition, cast(value, value.dtype), found)
+        found = found if value.parts == last.parts else where(condition, cast(value, value.dtype), found)
     return found
 
 
@@ -134,7 +134,9 @@ def _of_cases(held: Tensor, cases: Sequence[Case]) -> Tensor:
         key: joined([x.value for x in own], held, functools.partial(_chosen, own))
         for key, own in sorted(groups.items())
     }
-    return variant(held, _chosen([Case(tensor(type_tag(x)), condition) for x, condition in cases]), values)
+    # The type with the most cases comes last, where it needs no condition.
+    ordered = [case for own in sorted(groups.values(), key=len) for case in own]
+    return variant(held, _chosen([Case(tensor(type_tag(x)), condition) for x, condition in ordered]), values)
 
 
 def either(condition: Tensor, a: Operand, b: Operand) -> Operand:

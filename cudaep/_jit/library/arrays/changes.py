@@ -14,6 +14,7 @@ from cudaep._jit.library.operands import as_axis, as_indices, as_target, positio
 from cudaep._jit.library.registry import NUMERIC, implements, into, method
 from cudaep._jit.objects.arrays import Array
 from cudaep._jit.objects.conversion import as_constant, as_element, as_operand, as_tensor
+from cudaep._jit.objects.dtypes import as_stored
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.indexing import take
 from cudaep._jit.tensors.tensor import cast, minimum, require, type_from
@@ -24,7 +25,7 @@ from cudaep._jit.trace import Refusal
 def fill(a: Any, value: Any) -> None:
     x = (array := as_target(a)).read()
     require(not as_tensor(value).ndim, "ValueError: fill takes one number")
-    store(array, shapes.broadcast_to(as_element(value, x.dtype), shapes.lengths(x)))
+    store(array, shapes.broadcast_to(as_stored(array, as_element(value, x.dtype)), shapes.lengths(x)))
 
 
 @method(NUMERIC, "sort")
@@ -41,7 +42,7 @@ def _copied(target: HostArray, source: Any, casting: Any) -> HostArray:
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     old, new = (array := as_target(dst)).read(), as_operand(src)
     type_from(_copied, old, new, as_constant(casting, "casting"))  # It raises if the casting is not allowed.
-    new = indexing.fit(cast(new, old.dtype), shapes.lengths(old))
+    new = indexing.fit(as_stored(array, cast(new, old.dtype)), shapes.lengths(old))
     into(array, new, True if where is True else as_tensor(where))
 
 
@@ -49,7 +50,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 def fill_diagonal(a: Any, val: Any) -> None:
     x = (array := as_target(a)).read()
     require(x.ndim >= 2, "ValueError: the array must have two axes at least")
-    sizes, values = shapes.lengths(x), as_tensor(val, x.dtype)
+    sizes, values = shapes.lengths(x), as_stored(array, as_tensor(val, x.dtype))
     if isinstance(val, Array) and val.buffer is array.buffer and values.ndim:
         raise Refusal("NumPy would read some of these values after it has changed them; pass a .copy()")
     for size in sizes[1:] if x.ndim > 2 else ():
@@ -67,4 +68,4 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     require(as_tensor(indices).dtype != BOOL, "IndexError: the indices must be integers")
     require(index.ndim == x.ndim, "ValueError: the indices must have as many axes as the array")
     given = [index if k == as_axis(axis, x.ndim) else positions(x, k) for k in range(x.ndim)]
-    store(array, indexing.assigned(x, given, as_tensor(values, x.dtype)))
+    store(array, indexing.assigned(x, given, as_stored(array, as_tensor(values, x.dtype))))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from cudaep._dtypes import BOOL, UINT64
-from cudaep._jit.control.iteration import MOST_LISTED, items_of, unpacked
+from cudaep._jit.control.iteration import MOST_LISTED, for_all, items_of, unpacked
+from cudaep._jit.control.writes import append
 from cudaep._jit.library.arrays.movement import at_least
 from cudaep._jit.library.arrays.reductions import cumsum, sum_
 from cudaep._jit.library.arrays.sorting import argsort, searchsorted
@@ -27,6 +28,7 @@ from cudaep._jit.library.registry import NUMERIC, implements, method
 from cudaep._jit.objects.arrays import Array, Buffer
 from cudaep._jit.objects.containers import Column, Columns, List, Vector, of_vector
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_index, as_lengths, as_operand, as_tensor, joined
+from cudaep._jit.objects.dtypes import alternatives_of
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.checks import require_all
 from cudaep._jit.tensors.indexing import at, take
@@ -47,6 +49,7 @@ from cudaep._jit.tensors.tensor import (
     tensor,
     where,
 )
+from cudaep._jit.tensors.variants import Variant, dispatch
 from cudaep._jit.trace import Raised, Refusal
 
 _NOTHING = "ValueError: need at least one array to join"
@@ -305,6 +308,12 @@ def take_(a: Any, indices: Any, axis: Any = None, *, mode: Any = "raise") -> Ten
 
 @method(NUMERIC, "tolist")
 def tolist(a: Any) -> Any:
+    if isinstance(a, Array) and alternatives_of(a) and a.read().ndim:
+        items = List(())
+        for_all(items_of(a), lambda x: append(items, tolist(x)), "tolist", MOST_LISTED)
+        return items
+    if isinstance(a, Variant):
+        return dispatch(tolist, a)
     if not (x := as_tensor(a)).ndim:
         return python_number(x)
     if x.ndim > 1 or (x.shape[0] is not None and x.shape[0] <= MOST_LISTED):

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cudaep._dtypes import BOOL, INT32
+from cudaep._dtypes import BOOL, INT32, INT64
 from cudaep._jit.control.flow import repeat
 from cudaep._jit.control.writes import store
 from cudaep._jit.library.operands import along, as_axes, as_target, count_from, index_items, kept
 from cudaep._jit.library.registry import call_ufunc, implements, method
 from cudaep._jit.objects.conversion import as_constant, as_dtype, as_operand, as_tensor
+from cudaep._jit.objects.dtypes import alternatives_of
 from cudaep._jit.tensors import indexing, shapes
 from cudaep._jit.tensors.indexing import at, take
 from cudaep._jit.tensors.shapes import Length
@@ -216,5 +217,8 @@ def update_at(function: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> Non
     if x.dtype == BOOL or (x.dtype.kind == "c" and scatter != "add") or not fits:
         raise Refusal(f"jit has no {function.__name__}.at of {update} into {x}; convert them to one real type")
     update = cast(update, x.dtype)
+    for dtype, condition in alternatives_of(array).items():
+        is_alike = dtype == INT64 and np.can_cast(tensor(as_operand(b)).dtype, dtype)
+        require(is_alike or ~condition, f"jit holds this {dtype} array as {x.dtype}; give all paths one type")
     key = indexing.parse(index_items(indices), x)
     store(array, indexing.put(x, key, -update if function is np.subtract else update, scatter))

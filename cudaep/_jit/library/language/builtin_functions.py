@@ -23,6 +23,7 @@ from cudaep._jit.library.registry import call, implements
 from cudaep._jit.objects.arrays import Array, Buffer, Object
 from cudaep._jit.objects.containers import Columns, Dict, List, LongTuple, Record, rebuilt
 from cudaep._jit.objects.conversion import Opaque, Range, as_constant, as_index, as_operand, describe, truth
+from cudaep._jit.objects.dtypes import taken_from
 from cudaep._jit.objects.unions import Union, definite
 from cudaep._jit.tensors.tensor import (
     COMPLEX128,
@@ -260,7 +261,7 @@ implements(operator.itemgetter, folds=False)(lambda key, /, *more: _ItemGetter((
 @implements(copy.copy, folds=False)
 def copy_(value: Any) -> Any:
     if isinstance(value := definite(value), Array):
-        return Buffer(value.read(), value.is_c_ordered)
+        return taken_from(value, Buffer(value.read(), value.is_c_ordered))
     if isinstance(value, Record):
         return type(value)(value.contents())
     if isinstance(value, Opaque | Object) and not isinstance(value, List | Dict):

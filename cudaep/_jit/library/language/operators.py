@@ -13,9 +13,10 @@ from cudaep._dtypes import BOOL, FLOAT64, INT64
 from cudaep._jit.control.flow import branch, select
 from cudaep._jit.control.iteration import for_all, for_each, items_of, source_of
 from cudaep._jit.control.merging import Variable
+from cudaep._jit.control.writes import write
 from cudaep._jit.library.language import lists
 from cudaep._jit.library.registry import call, call_ufunc, implements, method
-from cudaep._jit.objects.arrays import Array, Object
+from cudaep._jit.objects.arrays import Array, Object, Unknown, buffer_of, standing_for
 from cudaep._jit.objects.containers import Dict, List, LongTuple
 from cudaep._jit.objects.conversion import Opaque, as_constant, describe, fixed_items, truth
 from cudaep._jit.objects.unions import Union, definite
@@ -33,7 +34,7 @@ from cudaep._jit.tensors.tensor import (
     tensor,
 )
 from cudaep._jit.tensors.variants import Variant, dispatch
-from cudaep._jit.trace import Raised, Refusal
+from cudaep._jit.trace import Raised, Refusal, current
 
 Operator = Callable[..., Any]
 
@@ -124,7 +125,14 @@ def operate_in_place(function: Operator, target: Any, operand: Any) -> Any:
         return target
     if isinstance(target, List):
         raise Refusal("jit cannot repeat a list in place; write `items = items * n`")
-    return operate(function, target, operand)
+    result = operate(function, target, operand)
+    if (stand_in := buffer_of(target)) is None:
+        return result
+    # An array changes in place, and a number does not.
+    write(stand_in, stand_in.read())
+    problem = f"line {current().place.line} changes it only on the paths where it is an array without axes"
+    stand_in.set(Unknown(f"{problem}; write `y = y + x` for `y += x`"))
+    return standing_for(result)
 
 
 def _folded(function: Operator, *operands: Any) -> Any:

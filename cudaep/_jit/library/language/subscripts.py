@@ -23,6 +23,7 @@ from cudaep._jit.objects.conversion import (
     as_value,
     describe,
 )
+from cudaep._jit.objects.dtypes import alternatives_of, as_stored, taken_from
 from cudaep._jit.objects.unions import definite
 from cudaep._jit.tensors import indexing, masks, shapes, subscript_checks
 from cudaep._jit.tensors.shapes import Length
@@ -66,7 +67,7 @@ def get_item(container: Any, index: Any) -> Any:
             masks.note(result, contents, mask)
         if key.is_basic and (result.ndim or any(x is Ellipsis for x in given)):
             return Indexed(array, key)
-        return as_value(result, is_c_ordered=False)
+        return taken_from(array, as_value(result, is_c_ordered=False))
     if isinstance(container, Dict):
         return lists.get_entry(container, index)
     if isinstance(container, tuple | List):
@@ -86,7 +87,8 @@ def set_item(container: Any, index: Any, value: Any) -> None:
         array, given = _joined(container, index_items(index))
         contents = array.read()
         is_basic = not any(isinstance(x, Tensor) and x.ndim for x in given)
-        result = indexing.assigned(contents, given, (as_element if is_basic else as_tensor)(value, contents.dtype))
+        update = as_stored(array, (as_element if is_basic else as_tensor)(value, contents.dtype))
+        result = indexing.assigned(contents, given, update)
         _note(array, given, indexing.parse(given, contents), result)
         store(array, result)
     elif isinstance(container, Dict):
@@ -108,7 +110,12 @@ def _for_all(value: Any, mask: Tensor) -> Any:
 def operate_on_item(function: Callable[..., Any], container: Any, index: Any, operand: Callable[[], Any]) -> None:
     """As `container[index] += operand()`."""
     item, mask = get_item(container, index), None
-    if isinstance(container, Array) and isinstance(index, Array) and function is not operator.pow:
+    if (
+        isinstance(container, Array)
+        and isinstance(index, Array)
+        and function is not operator.pow
+        and not alternatives_of(container)
+    ):
         mask = indexing.whole_mask([index.read()], old := container.read())
     value = operand()  # It may change the array or the mask.
     if mask is not None and index.read().value is mask.value and (whole := _for_all(value, mask)) is not None:
