@@ -1,9 +1,14 @@
 """`check_finite` stops at the NaN or the infinity that matters, and says who made it from what."""
 
+import contextlib
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 import cudaep
+from tests.session.fixtures import own_registry  # noqa: F401
 from tests.session.support import assert_same, f32, parse
 
 INF, NAN = np.inf, np.nan
@@ -33,8 +38,9 @@ def failure(session, x, p=(0,), n=9, **options):
 
 def assert_passes(session, x, p=(0,), n=3):
     feeds = {"n": n, "x": x, "p": p}
-    assert_same(session.run(None, feeds, check_finite=True), cudaep.asnumpy(session.run(None, feeds)))
-    assert session.last_run.trips == n
+    expected, trips = cudaep.asnumpy(session.run(None, feeds)), session.last_run.trips
+    assert_same(session.run(None, feeds, check_finite=True), expected)
+    assert session.last_run.trips == trips
 
 
 MASKED = """
@@ -225,3 +231,151 @@ def test_the_checks_keep_the_arithmetic_of_independent_rows():
     session = cudaep.InferenceSession(looping(body, "start = Reshape(x, rows)", rows=[64, -1]), "cpu")
     assert_passes(session, np.random.default_rng(0).random(64 * 12, np.float32), [0.9], n=300)
     assert "rows are independent" in session.explain()
+
+
+CHAOS = """
+  is_masked = IsInf(v)  u = Where(is_masked, one, v)  a = Sin(u)  total = ReduceSum(a, last)  b = Add(u, total)
+  c1 = Mul(b, rate)  {}
+"""
+
+
+def chaos(ending):
+    """Independent rows, whose sums have another order in a loop that pauses."""
+    start = "start = Reshape(x, rows)  q = Reshape(p, rows)"
+    return cudaep.InferenceSession(looping(CHAOS.format(ending), start, rows=[64, 12], rate=np.float32(0.9)), "cpu")
+
+
+def test_a_run_with_a_mask_gives_the_bits_of_an_ordinary_run():
+    mask = np.where(np.arange(768) == 5, -INF, 0).astype("f")
+    assert_passes(chaos("w = Add(c1, q)"), np.random.default_rng(0).random(768, np.float32), mask, n=30)
+
+
+def test_the_first_nan_of_chaotic_rows_is_that_of_an_ordinary_run():
+    session = chaos("room = Sub(q, c1)  [root] r = Sqrt(room)  nothing = Mul(r, zero)  w = Add(c1, nothing)")
+    x, bound = np.random.default_rng(0).random(768, np.float32), np.full(768, 1e9, "f")
+
+    def state(n):
+        return session.run(None, {"n": n, "x": x, "p": bound})[0].ravel()
+
+    # Each bound is just below a peak that comes long after the last digits have taken over.
+    states = np.array([state(n) for n in range(1, 200)])
+    (late,) = np.nonzero(states.argmax(0) > 100)
+    bound[late] = np.nextafter(states.max(0)[late], np.float32(-INF))
+    error, trip = failure(session, x, bound, n=199), states.argmax(0)[late].min()
+    first = np.unravel_index(np.isnan(state(trip + 1)).argmax(), (64, 12))
+    assert (error.node, error.trip) == ("solve/body/root", trip)
+    assert f"holds NaN at {list(map(int, first))}" in str(error)
+
+
+def test_a_late_trip_is_explained_with_its_own_draws(load):
+    body = "a = RandomUniformLike(v)  b = Sub(a, p)  [root] r = Sqrt(b)  w = Add(v, r)"
+    session, feeds = load(looping(body)), {"x": [0, 0], "p": [0.05]}
+    trip = next(
+        n for n in range(200) if np.isnan(cudaep.asnumpy(session.run(None, feeds | {"n": n + 1}, seed=3))).any()
+    )
+    error = failure(session, n=200, seed=3, **feeds)
+    assert (error.node, error.trip) == ("solve/body/root", trip) and trip > 1
+
+
+WRITES = {
+    "a scatter": "w = ScatterElements(v, at, r)",
+    "a selection": "is_here = Equal(places, i)  w = Where(is_here, r, v)",
+    "a branch": "w = If(c) <then_branch = t () => (u) {u = ScatterElements(v, at, r)}, else_branch = e () => (v) {}>",
+}
+
+
+@pytest.mark.parametrize("case", WRITES)
+def test_a_nan_that_is_written_over_a_buffers_nan_is_found(case):
+    body = f"at = Unsqueeze(i, first)  q = Gather(p, at)  [root] r = Sqrt(q)  {WRITES[case]}"
+    session = eager(looping(body, places=[0, 1, 2]))
+    assert_passes(session, [NAN] * 3, [1, 4, 9])
+    error = failure(session, [NAN] * 3, [1, -4, 9], n=3)
+    assert (error.node, error.trip) == ("solve/body/root", 1)
+    assert "the input 'p' holds NaN at [2]" in str(failure(session, [NAN] * 3, [1, 4, NAN], n=3))
+
+
+def test_a_nan_that_a_later_scatter_overwrites_passes():
+    body = "r = Sqrt(p)  u = ScatterElements(v, first, r)  k = Abs(p)  w = ScatterElements(u, first, k)"
+    assert_passes(eager(looping(body)), [1, 2], [-1])
+
+
+def test_a_window_of_a_length_known_only_at_run_time_may_start_as_nan(tier):
+    body = "a = Slice(v, second, far)  w = Concat<axis = 0>(a, p)"
+    model = looping(body, "size = Unsqueeze(n, first)  start = Tile(x, size)", second=[1], far=[9])
+    assert_passes(cudaep.InferenceSession(model, "cpu", tier), [NAN], [1])
+
+
+def test_a_selection_has_only_the_infinity_that_it_selects():
+    def of_logs(nodes):
+        return eager(parse(f"(int64 n, float[A] x, float[B] p) => (y) {{ [log] a = Log(x)  {nodes} }}", k=[3]))
+
+    assert_passes(of_logs("b = Add(a, p)  y = ReduceMax(b)"), [0, 1], [0, INF])
+    assert "'a' holds an infinity (-inf) at [1]" in str(failure(of_logs("y, at = TopK(a, k)"), [2, 0, 1]))
+    assert "'a' holds NaN at [1]" in str(failure(of_logs("y = ReduceSum(a)"), [0, -1]))
+
+
+def test_a_sequence_map_lets_a_given_infinity_pass(load):
+    each = "[each] r = SequenceMap(s) <body = h (float[A] e) => (float[A] q) { [root] q = Sqrt(e) }>"
+    session = load(looping(f"s = SequenceConstruct(x, x, p)  {each}  w = SequenceAt(r, i)"))
+    assert_passes(session, [1], [INF], n=1)
+    assert failure(session, [1], [-1], n=1).node == "solve/body/each/body/root"
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "words"),
+    [
+        (
+            "(seq(float[A]) x) => (y) { y = Identity(x) }",
+            [f32(1), f32(1, NAN)],
+            r"'y' holds NaN at \[1\] in its item 1",
+        ),
+        ("(seq(float[A]) x) => (y) { y = ConcatFromSequence<axis = 0>(x) }", [f32(NAN)], "from the sequence 'x'"),
+        ("(float[2] x) => (y) { y = Cast<to = 17, saturate = 0>(x) }", [1, 1e9], r"'y' holds NaN at \[1\]"),
+        ("(float x) => (y) { y = QuantizeLinear(one, x) }", NAN, "the input 'x' holds NaN"),
+    ],
+)
+def test_no_kind_of_output_hides_a_nan(text, x, words):
+    with pytest.raises(cudaep.RunError, match=words):
+        eager(parse(text, **CONSTANTS)).run(None, {"x": x}, check_finite=True)
+
+
+def test_masks_may_be_met_in_any_order():
+    model = parse(
+        """(int64 n, float[2] x, float[2] p) => (y, z) {
+          y, z = Loop(n, , zero, zero) <body = g (int64 i, bool c, u, v) => (c, a, b) {
+            a = Gather(x, i)  b = Gather(p, i)
+          }>
+        }""",
+        **CONSTANTS,
+    )
+    session = cudaep.InferenceSession(model, "cpu")
+    assert_passes(session, [INF, 0], [0, INF], n=2)
+    assert_passes(session, [0, INF], [INF, 0], n=2)
+
+
+def test_another_error_after_a_mask_keeps_its_trip(load):
+    session = load(looping("a = Gather(p, i)  s = SequenceConstruct(a)  k = Add(i, i)  [pick] w = Gather(p, k)"))
+    with pytest.raises(cudaep.RunError) as ordinary:
+        session.run(None, {"n": 3, "x": [0], "p": [0, 0, INF]})
+    assert str(failure(session, [0], [0, 0, INF], n=3)) == str(ordinary.value)
+
+
+def test_a_nan_that_does_not_recur_is_still_an_error():
+    results = iter([NAN, 0, 0])
+    cudaep.kernel("local", "Flaky")(lambda device, x: x + np.float32(next(results)))
+    error = failure(eager(looping("w = local.Flaky(v)")), [1], n=1)
+    assert "NaN reaches the carried value 'v' in trip 0 of 'solve'. Its origin is unknown" in str(error)
+    assert (error.node, error.loop, error.trip) == (None, "solve", 0)
+
+
+def test_a_dropped_session_is_freed_at_once():
+    session = cudaep.InferenceSession(looping(MASKED), "cpu")
+    executor = weakref.ref(session._executor)
+    gc.disable()
+    try:
+        with contextlib.suppress(cudaep.RunError):
+            session.run(None, {"n": 9, "x": [9, 3.5, 9], "p": [-1, 1, 0]}, check_finite=True)
+        del session
+        assert executor() is None
+    finally:
+        gc.enable()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from cudaep._ops import activations, bodies, elementwise
 _COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 _CASTS = frozenset({"Cast", "CastLike"})
 _CHOICES = frozenset({"ArgMax", "ArgMin", "TopK", "Hardmax", "Multinomial", "QuantizeLinear", "DynamicQuantizeLinear"})
-_INTO_SEQUENCES = {"SequenceInsert": slice(1, 2), "SequenceConstruct": slice(None), "SplitToSequence": slice(1)}
+_INTO_SEQUENCES = frozenset({"SequenceInsert", "SequenceConstruct", "SplitToSequence", "ZipMap"})
+_SCATTERS = frozenset({"ScatterND", "ScatterElements"})
+_RESHAPES = frozenset({"Identity", "Reshape"})
 _ALONG_AN_AXIS = frozenset({"Softmax", "LogSoftmax", "Hardmax", "GeGLU", "SwiGLU"})
 _FIRST_NUMPY_OPSET = 7
 
@@ -26,7 +28,8 @@ class Sink:
     """A value that must be finite: a loop's state, an output, or an operand that the result would not show.
 
     `what` it is, and `loops` are those around it. A carried value may keep a NaN that it had `before` the trip, since a
-    buffer may start so. A Cast's operand is a sink only if its `result` is no float.
+    buffer may start so. If a trip only scatters into it, `updates` are all that is new in it. A Cast's operand is a
+    sink only if its `result` is no float.
     """
 
     value: Value
@@ -34,6 +37,7 @@ class Sink:
     loops: tuple[Node, ...]
     takes_infinity: bool = False
     before: Value | None = None
+    updates: tuple[Value, ...] = ()
     result: Value | None = None
 
 
@@ -54,10 +58,13 @@ class Dataflow:
         self.handovers: dict[Value, Handover] = {}
         self.loops: dict[Value, tuple[Node, ...]] = {}
         """The loops around each value. The values are in the order of their computation."""
+        self.changing: set[Value] = set()
+        """The inputs of bodies that take a carried value which may change."""
         self.sinks: dict[Node | Graph, list[Sink]] = {}
         self.constants = {value: x for value, x in graph.all_constants().items() if value not in graph.inputs}
         self._visit(graph, ())
         self.sinks[graph] = [Sink(x, f"the output '{x.name}'", ()) for x in dict.fromkeys(graph.outputs)]
+        self.numbers = {sink: k for k, sink in enumerate(x for sinks in self.sinks.values() for x in sinks)}
 
     def _visit(self, graph: Graph, loops: tuple[Node, ...]) -> None:
         self.loops.update(dict.fromkeys((*graph.constants, *graph.inputs), loops))
@@ -70,8 +77,8 @@ class Dataflow:
             elif not bodies.is_branch(node):
                 for inner in node.subgraphs:
                     self.sinks[inner] = [Sink(x, f"the result '{x.name}'", loops) for x in inner.outputs]
-            if not (node.domain or self._hides_nothing(node, read)):
-                self.sinks[node] = list(_operand_sinks(node, loops, not used.isdisjoint(node.outputs)))
+            if node.domain in ("", "ai.onnx.ml") and not self._hides_nothing(node, read):
+                self.sinks[node] = _operand_sinks(node, loops, not used.isdisjoint(node.outputs))
             for value in filter(None, node.outputs):
                 self.makers[value], self.loops[value] = node, loops
 
@@ -84,19 +91,32 @@ class Dataflow:
 
     def _add_loop(self, node: Node, loops: tuple[Node, ...]) -> None:
         model = bodies.outline(node)
-        given, count, same = node.inputs[0 if model.is_scan else 2 :], len(model.state), model.passed_through
-        for k, (source, inner) in enumerate(zip(given, model.body.inputs[0 if model.is_scan else 2 :], strict=False)):
-            for value in filter(None, (inner, *(node.outputs[k : k + 1] if k < count else ())) if source else ()):
-                self.handovers[value] = Handover(source, node, None if k < count else k - count)  # type: ignore[arg-type]
-        pairs = enumerate(zip(model.carried_inputs, model.carried_outputs, strict=True))
-        self.sinks[model.body] = [
-            *(
-                Sink(new, f"the carried value '{old.name}'", loops, before=old)
-                for k, (old, new) in pairs
-                if k not in same
-            ),
-            *(Sink(x, f"the scan output '{x.name}'", loops) for x in model.scan_outputs),
-        ]
+        first, count, same = 0 if model.is_scan else 2, len(model.state), model.passed_through
+        for k, (source, inner) in enumerate(zip(node.inputs[first:], model.body.inputs[first:], strict=False)):
+            if source is not None:
+                ends = node.outputs[k : k + 1] if k < count else ()
+                handover = Handover(source, node, None if k < count else k - count)
+                self.handovers.update(dict.fromkeys(filter(None, (inner, *ends)), handover))
+        sinks = self.sinks[model.body] = []
+        for k, (old, new) in enumerate(zip(model.carried_inputs, model.carried_outputs, strict=True)):
+            if k not in same:
+                self.changing.add(old)
+                what = f"the carried value '{old.name}'"
+                sinks.append(Sink(new, what, loops, before=old, updates=self._updates(old, new, model.body)))
+        sinks += (Sink(x, f"the scan output '{x.name}'", loops) for x in model.scan_outputs)
+
+    def _updates(self, old: Value, new: Value | None, body: Graph) -> tuple[Value, ...]:
+        """What a body scatters into a value to make the new one, if it does nothing else to it."""
+        updates: list[Value] = []
+        while new is not old:
+            node = self.makers.get(new) if new and new not in body.captures else None
+            if node is None or node.domain or node.op_type not in _SCATTERS | _RESHAPES:
+                return ()
+            if node.attributes.get("reduction", "none") != "none":
+                return ()
+            updates += filter(None, node.inputs[2:])
+            new = node.inputs[0]
+        return tuple(updates)
 
     def arms(self, value: Value) -> list[Value]:
         """What the two branches give for an output of an If, and nothing for any other value."""
@@ -135,19 +155,27 @@ def elementwise_operands(node: Node) -> list[Value] | None:
     return list(filter(None, node.inputs)) if is_elementwise else None
 
 
-def _operand_sinks(node: Node, loops: tuple[Node, ...], is_used: bool) -> Iterator[Sink]:
-    def sinks(operands: slice, takes_infinity: bool, result: Value | None = None) -> Iterator[Sink]:
-        for x in dict.fromkeys(filter(None, node.inputs[operands])):
-            yield Sink(x, f"the node '{node.path}' ({node.op_type})", loops, takes_infinity, result=result)
+def scan_order(scan: Node, position: int) -> tuple[int, bool]:
+    """The axis that a scan input has its trips on, and whether the last comes first."""
+    axes, directions = (scan.attributes.get(f"scan_input_{name}") for name in ("axes", "directions"))
+    return axes[position] if axes else 0, bool(directions and directions[position])
 
+
+def may_make_infinity(node: Node) -> bool:
+    """Whether an infinity in a node's result may come from its arithmetic. One in an attribute is given."""
+    numbers = (np.asarray(x) for x in node.attributes.values() if isinstance(x, float | np.ndarray))
+    return not node.subgraphs and not any(x.dtype in FLOATS and np.isinf(x).any() for x in numbers)
+
+
+def _operand_sinks(node: Node, loops: tuple[Node, ...], is_used: bool) -> list[Sink]:
+    operands, what = list(dict.fromkeys(filter(None, node.inputs))), f"the node '{node.path}' ({node.op_type})"
     if node.op_type in _INTO_SEQUENCES:  # Checking a whole sequence would cost more on every trip.
-        yield from sinks(_INTO_SEQUENCES[node.op_type], False)
-    elif node.op_type in _CHOICES:
-        yield from sinks(slice(1), True)
-    elif node.op_type in _COMPARISONS and is_used:
-        yield from sinks(slice(2), True)
-    elif node.op_type in _CASTS and is_used:
-        yield from sinks(slice(1), False, node.outputs[0])
+        return [Sink(x, what, loops) for x in operands[node.op_type == "SequenceInsert" :]]
+    if node.op_type in _CHOICES or (node.op_type in _COMPARISONS and is_used):
+        return [Sink(x, what, loops, takes_infinity=True) for x in operands]
+    if node.op_type in _CASTS and is_used:
+        return [Sink(x, what, loops, result=node.outputs[0]) for x in operands[:1]]
+    return []
 
 
 def _used_without_where(graph: Graph) -> set[Value]:
