@@ -113,11 +113,11 @@ class Executor:
             return self._compiled(run, graph, inputs, ())
         return self._whole(run, graph, inputs, bound)
 
-    def again(self, run: Run, graph: Graph, inputs: Sequence[Raw]) -> Work[list[Raw]]:
-        """A run from its start once more, in the same tier and with the same draws, but of another copy."""
+    def again(self, run: Run, graph: Graph, inputs: Sequence[Raw], is_eager: bool = False) -> Work[list[Raw]]:
+        """A run from its start once more, with the same draws, but of another copy. By default it keeps its tier."""
         run.counters.trips = run.snapshots = 0
         run.draws.rewind({})
-        return self._eagerly(run, graph, inputs) if run.is_first else self._compiled(run, graph, inputs, ())
+        return self._eagerly(run, graph, inputs) if is_eager or run.is_first else self._compiled(run, graph, inputs, ())
 
     def evaluate(self, run: Run, node: Node, operands: Mapping[Value, Raw], output: Value) -> Raw:
         """An output of one node, from the eager tier. An operand that is not given is the model's constant."""

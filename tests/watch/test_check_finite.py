@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cudaep
+from cudaep._execution.program_files import ProgramFiles
 from tests.session.fixtures import own_registry  # noqa: F401
 from tests.session.support import assert_same, f32, parse
 
@@ -366,6 +367,23 @@ def test_a_nan_that_does_not_recur_is_still_an_error():
     error = failure(eager(looping("w = local.Flaky(v)")), [1], n=1)
     assert "NaN reaches the carried value 'v' in trip 0 of 'solve'. Its origin is unknown" in str(error)
     assert (error.node, error.loop, error.trip) == (None, "solve", 0)
+
+
+def test_a_nan_is_reported_even_if_there_is_no_memory_to_explain_it():
+    body = " ".join(f"a{k + 1} = Neg(a{k})" for k in range(20))
+    model = looping(f"a0 = Sub(v, one)  {body}  w = Sqrt(a20)")
+    session = cudaep.InferenceSession(model, "cpu", "eager", memory_limit=20_000_000)
+    message = str(failure(session, np.full(500_000, 1.25, "f")))
+    assert "NaN reaches the carried value 'v' in trip 1 of 'solve'" in message and "memory_limit" in message
+
+
+def test_a_model_without_loops_is_explained_with_no_more_compiling(monkeypatch):
+    model = parse("(int64 n, float[2] x, float[1] p) => (y) { [log] a = Log(x)  y = Add(a, p) }")
+    session = cudaep.InferenceSession(model, "cpu")
+    for _ in range(2):  # The first run is eager.
+        assert_passes(session, [1, 2])
+    monkeypatch.delattr(ProgramFiles, "program")
+    assert failure(session, [1, -2]).node == "log"
 
 
 def test_a_dropped_session_is_freed_at_once():

@@ -1,7 +1,7 @@
 """A run under `check_finite`. It has plain checks, and if one fails it starts again, to find out whether that matters.
 
 1. A replay explains the trip that has failed. A NaN that matters is nearly always found there.
-2. If that trip holds only what may pass, such as a mask, the whole run is explained.
+2. If there is no such trip, or it holds only what may pass, such as a mask, the whole run is explained.
 3. If that passes too, a run with excused checks gives the outputs, so that their bits are an ordinary run's.
 """
 
@@ -25,6 +25,7 @@ from cudaep._watch.finite.origin import Origin
 from cudaep._watch.finite.replay import replay
 
 _MOST_GRAPHS = 8
+_ANOTHER_WAY = "that did not recur in a second run"
 
 
 class CheckedGraph:
@@ -33,6 +34,7 @@ class CheckedGraph:
     def __init__(self, graph: Graph) -> None:
         self.flow = Dataflow(graph)
         self.has_watches = any(isinstance(node, Watch) for node in graph.walk())
+        self.has_loops = any(self.flow.loops.values())
         self.plain = Instrumented(self.flow)
         self.instrumented = functools.lru_cache(_MOST_GRAPHS)(functools.partial(Instrumented, self.flow))
         self.replay = functools.lru_cache(_MOST_GRAPHS)(replay)
@@ -54,12 +56,10 @@ class _Failure(NamedTuple):
         at = f" in trip {self.trips[-1]} of '{self.sink.loops[-1].path}'" if self.trips else ""
         return f"{self.flaw} reaches {self.sink.what}{at}"
 
-    def error(self) -> Error:
-        """The error if the run goes another way when it shows its values."""
+    def error(self, why: str) -> Error:
+        """The error if there is no explanation."""
         loop, trip = (self.sink.loops[-1].path, self.trips[-1]) if self.trips else (None, None)
-        return RunError(
-            f"{self}. Its origin is unknown, since that did not recur in a second run", loop=loop, trip=trip
-        )
+        return RunError(f"{self}. Its origin is unknown, since {why}", loop=loop, trip=trip)
 
 
 _Outcome: TypeAlias = list[Raw] | _Failure
@@ -84,19 +84,28 @@ class _CheckedRun:
         graph = self._graph
         self._run.instances = {}  # The session is not to keep the memory of all the values that are shown.
         yield from self._replay(failure, graph.plain, frozenset())
-        while isinstance(outputs := (yield from self._again(graph.instrumented(frozenset(self._failed)))), _Failure):
-            pass
+        # Without a loop to repeat it, a copy takes far longer to compile than to run eagerly.
+        outputs = yield from self._explain(is_eager=not graph.has_loops)
+        if self._unexplained() and not graph.has_loops:
+            outputs = yield from self._explain(is_eager=False)
         if unexplained := self._unexplained():
-            raise unexplained.error()
+            raise unexplained.error(_ANOTHER_WAY)
         # Steps have their own arithmetic anyway, and the eager tier has only one.
         if graph.has_watches or self._executor.programs.disabled:
             return outputs
         lenient = graph.instrumented((), excused := frozenset(self._failed))
-        if isinstance(outputs := (yield from self._again(lenient)), _Failure):
-            self._harmless.discard(outputs.sink)
-            yield from self._replay(outputs, lenient, excused)
-            raise outputs.error()
-        return outputs
+        if isinstance(outcome := (yield from self._again(lenient)), _Failure):
+            self._harmless.discard(outcome.sink)
+            yield from self._replay(outcome, lenient, excused)
+            raise outcome.error(_ANOTHER_WAY)
+        return outcome
+
+    def _explain(self, is_eager: bool) -> Work[list[Raw]]:
+        """The whole run, with explained checks in place of all that fail."""
+        while True:
+            outcome = yield from self._again(self._graph.instrumented(frozenset(self._failed)), is_eager)
+            if not isinstance(outcome, _Failure):
+                return outcome
 
     def _replay(self, failure: _Failure, failed: Instrumented, excused: frozenset[Sink]) -> Work[None]:
         """Explain the trip of a failure, if its outermost loop is in the main graph."""
@@ -104,7 +113,7 @@ class _CheckedRun:
         if graph.has_watches or not failure.trips or (loop := failure.sink.loops[0]) not in graph.flow.graph.nodes:
             return
         while True:
-            explained, trip = graph.instrumented(frozenset([failure.sink]), excused), failure.trips[0]
+            explained, trip = graph.instrumented(frozenset([failure.sink]), excused, True), failure.trips[0]
             copy = graph.replay(failed.graph, explained.graph, loop.path)
             work = self._executor.again(self._run, copy, [*self._inputs_of(explained), np.array(trip, np.int64)])
             earlier = yield from self._following(self._until_failure(work, failed, is_replay=True), explained.reports)
@@ -113,8 +122,8 @@ class _CheckedRun:
                 return
             failure = earlier
 
-    def _again(self, copy: Instrumented) -> Work[_Outcome]:
-        return self._attempt(self._executor.again(self._run, copy.graph, self._inputs_of(copy)), copy)
+    def _again(self, copy: Instrumented, is_eager: bool = False) -> Work[_Outcome]:
+        return self._attempt(self._executor.again(self._run, copy.graph, self._inputs_of(copy), is_eager), copy)
 
     def _inputs_of(self, copy: Instrumented) -> list[Raw]:
         trips = (self._failed[sink].trips or (0,) for sink in copy.shown_trips)
@@ -132,7 +141,9 @@ class _CheckedRun:
                 return failure
             if is_replay and isinstance(error, RunError):
                 return []  # The whole run will fail there too, and name the right trip.
-            if unexplained := self._unexplained():  # Showing values takes more time and memory than the first run did.
+            if unexplained := self._unexplained():  # Showing values takes more memory and time than the first run did.
+                if isinstance(error, RunError):
+                    raise unexplained.error(f"a second run to find it failed: {error}") from error
                 error.add_note(printable(f"check_finite had started the run again, because {unexplained}"))
             raise
 
@@ -175,12 +186,13 @@ def _failure(error: Error, copy: Instrumented) -> _Failure | None:
     return _Failure(sink, flaw, tuple(int(x[1]) if x else 0 for x in found))
 
 
-def _require_no_nan(value: Value, output: Raw) -> None:
+def _require_no_nan(value: Value, output: Any) -> None:
     """Check an output that no node can: a sequence, which may have been fed, or a tensor of a narrow type."""
-    is_sequence, dtype = isinstance(output, RawSequence), getattr(output, "dtype", None)
-    if dtype not in (FLOATS if is_sequence else NARROW):
-        return
-    for k, item in enumerate(output if isinstance(output, RawSequence) else [getattr(output, "value", output)]):
-        if len(found := np.argwhere((x := asnumpy(item)) != x)):
-            at = f" at {found[0].tolist()}" * bool(x.shape) + f" in its item {k}" * is_sequence
-            raise RunError(f"the output '{value.name}' holds NaN{at}")
+    if isinstance(output, RawSequence):
+        tensors = {f" in its item {k}": x for k, x in enumerate(output) if output.dtype in FLOATS}
+    else:
+        tensors = {"": getattr(output, "value", output)} if getattr(output, "dtype", None) in NARROW else {}
+    for which, tensor in tensors.items():
+        if len(found := np.argwhere((x := asnumpy(tensor)) != x)):
+            at = f" at {found[0].tolist()}" * bool(x.shape)
+            raise RunError(f"the output '{value.name}' holds NaN{at}{which}")

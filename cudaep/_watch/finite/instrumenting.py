@@ -36,18 +36,27 @@ class Instrumented:
     """A `graph` with checks, which are plain unless their sinks are `explained` or `excused`.
 
     It has one more input for each of the `shown_trips`: the trip in which that sink is shown even without its flag.
+    With `is_one_trip`, an outermost loop is to make only one. A sink that is reached only once is always flagged.
     """
 
-    def __init__(self, flow: Dataflow, explained: Collection[Sink] = (), excused: Collection[Sink] = ()) -> None:
+    def __init__(
+        self,
+        flow: Dataflow,
+        explained: Collection[Sink] = (),
+        excused: Collection[Sink] = (),
+        is_one_trip: bool = False,
+    ) -> None:
         self.checks: dict[str, tuple[Sink, str]] = {}
         """The sink of each check that can fail, and what it fails at."""
         self.reports: dict[str, Report] = {}
         """Like the checks, they are by the paths of their nodes."""
         self.shown_trips = {x: Value(f"check_finite trip {k}") for x, k in flow.numbers.items() if x in explained}
         # The code cache tells one copy of a model from another by the paths of their nodes.
-        self._prefix = f"check_finite {[sorted(flow.numbers[x] for x in some) for some in (explained, excused)]}"
+        numbers = (sorted(flow.numbers[x] for x in some) for some in (explained, excused))
+        self._prefix = f"check_finite{(*numbers, is_one_trip)}"
         self._flow, self._excused, self._count = flow, excused, 0
         self._upstream = flow.upstream((sink.value for sink in explained), into_branches=True)
+        self._repeated = flow.upstream((x.value for x in explained if len(x.loops) > is_one_trip), into_branches=True)
         self._counted = {loop for sink in explained for loop in sink.loops}
         self._flags: dict[Value, Value | None] = {}
         self._trips: dict[Node, Value] = {}
@@ -65,19 +74,24 @@ class Instrumented:
 
     def _nodes(self, graph: Graph) -> list[Node]:
         nodes: list[Node] = []
-        for value in (x for x in (*graph.constants, *graph.inputs) if x in self._upstream):
+        for value in (x for x in (*graph.constants, *graph.inputs) if x in self._repeated):
             self._flags[value] = self._flag_of_given(nodes, value)
         # A trip that fails its check is no step.
         last = [node for node in graph.nodes[-1:] if isinstance(node, Watch)]
         for node in graph.nodes[: len(graph.nodes) - len(last)]:
             nodes.append(self._with_subgraphs(node, nodes) if node.subgraphs else node)
-            for value in (x for x in node.outputs if x and x in self._upstream and not bodies.is_branch(node)):
+            for value in (x for x in node.outputs if x and x in self._repeated and not bodies.is_branch(node)):
                 self._flags[value] = self._flag_of_result(nodes, node, value)
             for sink in self._flow.sinks.get(node, ()):
                 self._check(nodes, sink)
         for sink in self._flow.sinks.get(graph, ()):
             self._check(nodes, sink)
         return nodes + last
+
+    def _flag(self, nodes: list[Node], value: Value) -> Value:
+        return self._flags.get(value) or self._add(
+            nodes, operators.never if value in self._flags else operators.always, ()
+        )
 
     def _flag_of_given(self, nodes: list[Node], value: Value) -> Value | None:
         """The flag of a constant, or of an input or an output of a loop or a graph. None stands for false."""
@@ -123,7 +137,7 @@ class Instrumented:
 
     def _end_branch(self, nodes: list[Node], arm: Graph, results: Sequence[Value]) -> tuple[Value, ...]:
         """The flags of some results. If those may matter later, the branch shows its values now, while they exist."""
-        flags = tuple(self._flags[x] or self._add(nodes, operators.never, ()) for x in results)
+        flags = tuple(self._flag(nodes, x) for x in results)
         shown = self._flow.upstream(results, into_branches=False).intersection(values_of(arm, with_captures=False))
         self._report(nodes, self._add(nodes, operators.any_tainted, (*results, *flags)), shown)
         return flags
@@ -145,7 +159,7 @@ class Instrumented:
         self.checks[check.name] = sink, flaw
 
     def _explain(self, nodes: list[Node], sink: Sink) -> None:
-        flag = self._flags[sink.value] or self._add(nodes, operators.never, ())
+        flag = self._flag(nodes, sink.value)
         trips = [self._trips[loop] for loop in sink.loops]
         inputs = flag, self.shown_trips[sink], trips[-1] if trips else None, sink.before, sink.result, sink.value
         is_due = self._add(nodes, operators.is_suspect, (*inputs, *sink.updates), takes_infinity=sink.takes_infinity)

@@ -40,7 +40,11 @@ def successor(node: Node, trip: Tensor) -> Tensor:
 
 
 def never(node: Node) -> Tensor:
-    return _either(())
+    return p.constant(False)
+
+
+def always(node: Node) -> Tensor:
+    return p.constant(True)
 
 
 def require_none(node: Node, x: Datum, before: Datum, result: Datum) -> Tensor:
@@ -63,7 +67,7 @@ def is_suspect(
     """Whether the host is to see a sink: for a new NaN, or for any flaw if it is flagged or the trip is the `shown`."""
     flaws = FLAWS[: 1 if node.attributes["takes_infinity"] else None]
     is_flawed = _either(_any(_flawed(flaw, part, result)) for part in updates or [x] for flaw in flaws)
-    is_shown = p.constant(True) if trip is None else p.equal(p.reshape(trip, ()), shown)
+    is_shown = always(node) if trip is None else p.equal(p.reshape(trip, ()), shown)
     return _any(_flawed(NAN, x, result, before)) | (is_flawed & (flag | is_shown))
 
 
