@@ -93,10 +93,10 @@ class _CheckedRun:
         # Steps have their own arithmetic anyway, and the eager tier has only one.
         if graph.has_watches or self._executor.programs.disabled:
             return outputs
-        lenient = graph.instrumented((), excused := frozenset(self._failed))
-        if isinstance(outcome := (yield from self._again(lenient)), _Failure):
+        excusing = graph.instrumented((), excused := frozenset(self._failed))
+        if isinstance(outcome := (yield from self._again(excusing)), _Failure):
             self._harmless.discard(outcome.sink)
-            yield from self._replay(outcome, lenient, excused)
+            yield from self._replay(outcome, excusing, excused)
             raise outcome.error(_ANOTHER_WAY)
         return outcome
 

@@ -25,7 +25,7 @@ from cudaep._watch.names import values_of
 class Report(NamedTuple):
     """The `values` that a watch shows: for a `sink`, or else of a branch that may be on the way to one.
 
-    A sink's end with its flag, and the trip numbers of its loops.
+    For a sink, the last of them are its flag and the trip numbers of its loops.
     """
 
     values: tuple[Value, ...]
@@ -36,7 +36,7 @@ class Instrumented:
     """A `graph` with checks, which are plain unless their sinks are `explained` or `excused`.
 
     It has one more input for each of the `shown_trips`: the trip in which that sink is shown even without its flag.
-    With `is_one_trip`, an outermost loop is to make only one. A sink that is reached only once is always flagged.
+    `is_one_trip` says that the outermost loop around an explained sink is to make only one.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class Instrumented:
         self._repeated = flow.upstream((x.value for x in explained if len(x.loops) > is_one_trip), into_branches=True)
         self._counted = {loop for sink in explained for loop in sink.loops}
         self._flags: dict[Value, Value | None] = {}
+        """None stands for false. A value that is left out is shown only once, and so is always flagged."""
         self._trips: dict[Node, Value] = {}
         nodes = self._nodes(flow.graph)
         self.graph = replace(flow.graph, inputs=(*flow.graph.inputs, *self.shown_trips.values()), nodes=tuple(nodes))
@@ -89,12 +90,12 @@ class Instrumented:
         return nodes + last
 
     def _flag(self, nodes: list[Node], value: Value) -> Value:
-        return self._flags.get(value) or self._add(
-            nodes, operators.never if value in self._flags else operators.always, ()
-        )
+        if value not in self._flags:
+            return self._add(nodes, operators.always, ())
+        return self._flags[value] or self._add(nodes, operators.never, ())
 
     def _flag_of_given(self, nodes: list[Node], value: Value) -> Value | None:
-        """The flag of a constant, or of an input or an output of a loop or a graph. None stands for false."""
+        """The flag of a constant, or of an input or an output of a loop or a graph."""
         if handover := self._flow.handovers.get(value):
             flag = self._flags[handover.source]
             return self._add(nodes, operators.carried_flag, (value, flag)) if value in self._flow.changing else flag
@@ -130,9 +131,8 @@ class Instrumented:
         self._flags |= flags
         node = replace(node, attributes=attributes, outputs=(*node.outputs, *flags.values()))
         if is_counted_scan:
-            return replace(
-                node, inputs=(self._add(before, operators.zero, ()), *node.inputs), outputs=(None, *node.outputs)
-            )
+            zero = self._add(before, operators.zero, ())
+            return replace(node, inputs=(zero, *node.inputs), outputs=(None, *node.outputs))
         return node
 
     def _end_branch(self, nodes: list[Node], arm: Graph, results: Sequence[Value]) -> tuple[Value, ...]:
