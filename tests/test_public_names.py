@@ -104,7 +104,7 @@ def test_a_session(session):
         "get_overridable_initializers(self)",
         "get_providers(self)",
         "last_run",
-        f"map(self, output_names, input_feed, over, *, {limits}, progress=False)",
+        f"map(self, output_names, input_feed, over, *, {limits}, progress=False, check_finite=False)",
         f"plot(self, input_feed, watch=None, every=1, ax=None, *, {limits})",
         f"profile(self, input_feed, *, {limits})",
         f"run(self, output_names, input_feed, run_options=None, *, out=None, {limits}, progress=False, "
@@ -130,7 +130,7 @@ def test_a_jitted_function():
     jitted, limits = cudaep.jit(lambda x: x, "cpu"), "timeout=None, max_trips=None, progress=False"
     plain = [f"{x}(self, /, *arguments, **keywords)" for x in ("check_finite", "explain", "onnx", "profile", "session")]
     options = {
-        "map": f"over, {limits}",
+        "map": f"over, {limits}, check_finite=False",
         "plot": "watch=None, every=1, ax=None, timeout=None, max_trips=None",
         "run": limits,
         "steps": "every=1, watch=None, timeout=None, max_trips=None, check_finite=False",

@@ -102,7 +102,9 @@ class Executor:
 
         One that `follows_model` has no eager first run of its own, once the model's graph has been compiled.
         """
-        self._start(run)
+        if not run.is_in_instance:
+            self._start(run)
+        run.earlier_trips = run.counters.trips
         if graph is self.graph:
             self.records = run.records
         elif (
@@ -115,7 +117,7 @@ class Executor:
 
     def again(self, run: Run, graph: Graph, inputs: Sequence[Raw], is_eager: bool = False) -> Work[list[Raw]]:
         """A run from its start once more, with the same draws, but of another copy. By default it keeps its tier."""
-        run.counters.trips = run.snapshots = 0
+        run.counters.trips, run.snapshots = run.earlier_trips, 0
         run.draws.rewind({})
         return self._eagerly(run, graph, inputs) if is_eager or run.is_first else self._compiled(run, graph, inputs, ())
 
@@ -124,11 +126,16 @@ class Executor:
         interpreter = Interpreter(self._eager, run, self._loop, Interpreter.nodes)
         return finish(interpreter.run(Graph(tuple(operands), (output,), (node,)), list(operands.values())))[0]
 
-    def map(self, run: Run, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-        """The model's outputs for all the instances of a graph that is one `Map`: from one program, or one by one."""
+    def map(self, run: Run, graph: Graph, inputs: Sequence[Any], work: Worker | None = None) -> list[Any]:
+        """The model's outputs for all the instances of a graph that is one `Map`: from one program, or one by one.
+
+        Other `work` than the model's graph is always done one by one.
+        """
         (node,), run.instances = graph.nodes, self._instances
         assert isinstance(node, Map)
         self._start(run)
+        if work is not None:
+            return finish(instances.one_by_one(run, node, inputs, self.device, functools.partial(work, self, run)))
         is_compilable = not any(type(x) is list for x in inputs)
         if is_compilable and (results := finish(self._compiled(run, graph, inputs, (), may_be_eager=False))):
             return instances.from_program(results, self.device)

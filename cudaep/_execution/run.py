@@ -83,6 +83,8 @@ class Run:
     """Whether it is a graph's eager first run, in which a loop is compiled only if it makes many trips."""
     is_in_instance = False
     """Whether it is in one instance of a map, whose loops are then not the outermost."""
+    earlier_trips = 0
+    """Those of a map's earlier instances, which an instance that starts again does not take back."""
     _position: tuple[str, int, float] | None = None
     _interrupts: _DeferredInterrupts | None = None
     _set_aside = 0.0

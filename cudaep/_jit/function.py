@@ -135,6 +135,7 @@ class JittedFunction(Generic[_P, _R]):
         timeout: float | None = None,
         max_trips: int | None = None,
         progress: ProgressOption = False,
+        check_finite: bool = False,
         **keywords: Any,
     ) -> Any:
         """The results for many instances, from one program. The parameters in `over` get an array or a list of them.
@@ -147,7 +148,7 @@ class JittedFunction(Generic[_P, _R]):
             raise FeedError(f"expected over to name some of the parameters {', '.join(self._names)}, found {over!r}")
         swept = {k: sweeps.instances_of(name, root[k]) for k, name in enumerate(self._names, 1) if name in names}
         first = tuple(sweeps.first(swept[k]) if k in swept else x for k, x in enumerate(root))
-        options = {"timeout": timeout, "max_trips": max_trips, "progress": progress}
+        options = {"timeout": timeout, "max_trips": max_trips, "progress": progress, "check_finite": check_finite}
         return sweeps.sweep(self._find, first, swept, options)
 
     def steps(

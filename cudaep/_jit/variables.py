@@ -15,7 +15,7 @@ _RENAMINGS = (
     (r"'%[^']*' = ", ""),
     (r"\b(its|the) output '%[^']*'", "the result"),
     (r"\bthe (carried value|scan output) '%[^']*'", r"a \1"),
-    (r"\bthe node '(?:[^']*/)?([^/' ]+:\d+) [^']*' \((\w+)\)", r"the \2 at \1"),
+    (r"\breaches the (\w+) '(?:[^']*/)?([^/' ]+:\d+) [^']*'", r"reaches the \1 at \2"),
     (r"'(\w+)\.\d+'", r"'\1'"),
 )
 """A value that stands for no variable has a name that starts with %."""

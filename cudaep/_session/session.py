@@ -186,19 +186,22 @@ class InferenceSession:
         timeout: float | None = None,
         max_trips: int | None = None,
         progress: ProgressOption = False,
+        check_finite: bool = False,
     ) -> list[Any]:
         """Run the model for many instances in one program, such as the parameters of a sweep.
 
         The feeds named in `over` have the instances on one more leading axis, and all instances share the others. Each
         output has that axis too, or is a list if its shape differs between instances. An instance gives what `run`
         would, and draws its own random numbers. The options are `run`'s, and are for all the instances together.
+        Under `check_finite` the instances run one by one.
         """
         chosen = None if output_names is None else self._choose(output_names)
         if not (names := frozenset(as_names("over", over))):
             raise FeedError("expected over to name at least one input")
         executor, mapped, run = self._executor, self._mapped(names), self._new_run(seed, timeout, max_trips)
+        work = self._checked.work if check_finite else None
         with showing_progress(run, progress) if progress else contextlib.nullcontext():
-            outputs = executor.lock.hold(run, lambda: executor.map(run, mapped.graph, mapped.bind(input_feed)))
+            outputs = executor.lock.hold(run, lambda: executor.map(run, mapped.graph, mapped.bind(input_feed), work))
         outputs = self._device.hand_out(outputs)
         return [outputs[k] for k in chosen] if chosen else outputs
 

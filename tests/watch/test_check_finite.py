@@ -91,19 +91,19 @@ ORIGINS = {
     ),
     "a choice": (
         "[log] a = Log(p)  k = ArgMax(a)  b = Cast<to = 1>(k)  w = Where(second_row, v, b)",
-        "holds NaN at [0], from 'p' = -1.0. It reaches the node 'solve/body/ArgMax#1' (ArgMax)",
+        "holds NaN at [0], from 'p' = -1.0. It reaches the ArgMax 'solve/body/ArgMax#1'",
     ),
     "a cast": (
         "[divide] a = Div(p, zero)  [round] k = Cast<to = 7>(a)  w = Cast<to = 1>(k)",
-        "'zero' = 0.0. It reaches the node 'solve/body/round' (Cast)",
+        "'zero' = 0.0. It reaches the Cast 'solve/body/round'",
     ),
     "a comparison": (
         "[log] a = Log(p)  [test] k = Less(a, one)  w = Cast<to = 1>(k)",
-        "from 'p' = -1.0. It reaches the node 'solve/body/test' (Less)",
+        "from 'p' = -1.0. It reaches the Less 'solve/body/test'",
     ),
     "a sequence": (
         "[log] a = Log(p)  [keep] s = SequenceConstruct(a)  w = Identity(v)",
-        "from 'p' = -1.0. It reaches the node 'solve/body/keep' (SequenceConstruct)",
+        "from 'p' = -1.0. It reaches the SequenceConstruct 'solve/body/keep'",
     ),
 }
 
@@ -397,3 +397,13 @@ def test_a_dropped_session_is_freed_at_once():
         assert executor() is None
     finally:
         gc.enable()
+
+
+def test_a_sweep_is_replayed_to_the_instance_that_gave_nan(load):
+    session = load(looping("a = RandomUniformLike(v)  b = Sub(a, p)  [root] r = Sqrt(b)  w = Add(v, r)"))
+    feeds = {"n": 2, "x": [-INF, 0], "p": [[0], [0], [0.9], [0.9]]}
+    (y,), seed = cudaep.asnumpy(session.map(None, feeds, "p", seed=1)), session.last_run.seed
+    with pytest.raises(cudaep.RunError, match=r"^instance 2: node 'solve/body/root'"):
+        session.map(None, feeds, "p", seed=seed, check_finite=True)
+    assert_same(session.map(None, feeds | {"p": [[0], [0]]}, "p", seed=seed, check_finite=True), [y[:2]])
+    assert (np.isnan(y[2]).any(), session.last_run.trips) == (True, 4)

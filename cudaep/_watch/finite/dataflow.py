@@ -168,7 +168,7 @@ def may_make_infinity(node: Node) -> bool:
 
 
 def _operand_sinks(node: Node, loops: tuple[Node, ...], is_used: bool) -> list[Sink]:
-    operands, what = list(dict.fromkeys(filter(None, node.inputs))), f"the node '{node.path}' ({node.op_type})"
+    operands, what = list(dict.fromkeys(filter(None, node.inputs))), f"the {node.op_type} '{node.path}'"
     if node.op_type in _INTO_SEQUENCES:  # Checking a whole sequence would cost more on every trip.
         return [Sink(x, what, loops) for x in operands[node.op_type == "SequenceInsert" :]]
     if node.op_type in _CHOICES or (node.op_type in _COMPARISONS and is_used):
