@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from cudaep._cli import benchmark, common
+from cudaep._devices import Device
 from cudaep._devices.cuda import driver
 from cudaep._errors import DeviceError, FeedError
 from cudaep._execution import Usage
@@ -32,15 +33,14 @@ class CudaepBenchmark(BenchmarkFixture):
         timed = _Target(target, self.enabled)
         call = functools.partial(timed, *args, **kwargs)
         plain: Any = super().__call__
-        with timed.usage.recording():
-            try:
-                if self.enabled:
-                    timed.warm_up(call)
-                result = plain(call)
-            except _Simulated as stop:
-                result = self._without_time(stop)
-                if not self.has_error:  # It has stopped while warming up, and pytest-benchmark warns if it is not used.
-                    plain(lambda: None)
+        try:
+            with timed.usage.recording():
+                result = timed.warm_up(call) if self.enabled else plain(call)
+        except _Simulated as stop:
+            result = self._without_time(stop)
+            plain(lambda: None)  # pytest-benchmark warns if it is not used.
+        if self.enabled:
+            result = plain(timed.unobserved(args, kwargs))
         self._describe(timed)
         return result
 
@@ -90,7 +90,7 @@ class _Simulated(Exception):
 class _Target:
     """A session or a callable, as a function that returns once the GPU has finished.
 
-    Neither a lambda nor a session of onnxruntime can be asked what it runs on, so each call is observed.
+    Neither a lambda nor a session of onnxruntime can be asked what it runs on, so its calls are observed.
     """
 
     def __init__(self, target: Any, is_timed: bool) -> None:
@@ -100,7 +100,7 @@ class _Target:
         if not (is_session or callable(target)):
             mend = "; pass its method generate" * hasattr(target, "generate")
             raise FeedError(f"expected a session or a function to time, found {type(target).__name__}{mend}")
-        self._function = functools.partial(_run, target) if is_session else target
+        self._bind = functools.partial(_bound_run if is_session else functools.partial, target)
         self._providers = target.get_providers() if is_onnxruntime else None
         self._is_timed = is_timed
         self._synchronize_context = None if is_session else _context_synchronizer()
@@ -109,21 +109,36 @@ class _Target:
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         self.usage.clear()
-        result = self._function(*arguments, **keywords)
-        # This is for the work of other libraries, such as CuPy's in a plain function.
-        if self._synchronize_context is not None and (status := self._synchronize_context()) not in _NOTHING_PENDING:
-            raise DeviceError(f"waiting for the GPU failed (CUDA error {status})")
-        for device in (used := list(self.usage.devices)):
-            benchmark.wait_for(device)
-        if self._is_timed and "sim" in [device.name for device in used]:
+        result = self._bind(*arguments, **keywords)()
+        self._wait(self.usage.devices)
+        if self._is_timed and any(device.name == "sim" for device in self.usage.devices):
             raise _Simulated(result, arguments, keywords)
         return result
 
-    def warm_up(self, call: Callable[[], object]) -> None:
+    def _wait(self, devices: Iterable[Device]) -> None:
+        # This is for the work of other libraries, such as CuPy's in a plain function.
+        if self._synchronize_context is not None and (status := self._synchronize_context()) not in _NOTHING_PENDING:
+            raise DeviceError(f"waiting for the GPU failed (CUDA error {status})")
+        for device in list(devices):
+            benchmark.wait_for(device)
+
+    def warm_up(self, call: Callable[[], object]) -> object:
         call()
         # A function that opens a session in every call would never settle if its later sessions counted.
         first = {partitions for _, partitions in self.usage.runs}
-        benchmark.settle(lambda: sum(x.waiting_passes for x in first), call)
+        return benchmark.settle(lambda: sum(x.waiting_passes for x in first), call)
+
+    def unobserved(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Callable[[], Any]:
+        """A call that is taken to use the same devices as the latest. Observing it would add microseconds."""
+        call: Callable[[], Any] = self._bind(*arguments, **keywords)
+        gpus = [device for device in self.usage.devices if device.is_gpu]
+
+        def waiting() -> Any:
+            result = call()
+            self._wait(gpus)
+            return result
+
+        return waiting if gpus or self._synchronize_context else call
 
     def description(self) -> dict[str, Any]:
         """Where the latest call ran and what it cost, as JSON holds it."""
@@ -135,11 +150,11 @@ class _Target:
         return found
 
 
-def _run(session: Any, /, *arguments: Any, **options: Any) -> Any:
-    """A session's `run`, whose output names may be left out."""
+def _bound_run(session: Any, /, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    """A call of a session's `run`, whose output names may be left out."""
     if len(arguments) + ("input_feed" in options) < 2:
         arguments = (options.pop("output_names", None), *arguments)
-    return session.run(*arguments, **options)
+    return functools.partial(session.run, *arguments, **options)
 
 
 @functools.cache

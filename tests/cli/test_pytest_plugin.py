@@ -108,3 +108,12 @@ def test_a_generator_is_timed_through_generate(monkeypatch, untimed):
 def test_output_names_go_to_run(untimed, args, kwargs):
     session = cudaep.InferenceSession(accumulator(), "cpu", "eager")
     assert_same(untimed(session, *args, **kwargs), [f32([1, 2, 3])])
+
+
+def test_on_the_host_the_timed_call_is_the_session_s_own_run():
+    pytest.importorskip("pytest_benchmark")
+    from cudaep._cli.fixture import _Target
+
+    session = cudaep.InferenceSession(accumulator(), "cpu", "eager")
+    call = _Target(session, is_timed=True).unobserved([FEEDS], {})
+    assert (call.func, call.args) == (session.run, (None, FEEDS))
