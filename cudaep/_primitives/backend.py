@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, TypeAlias
 
-import numpy as np
-
 from cudaep._devices import Array, Device
 from cudaep._dtypes import DType, HostArray, describe
 from cudaep._errors import UncompilableError
@@ -98,24 +96,16 @@ Step: TypeAlias = Callable[[Dim, list[Tensor]], list[Tensor]]
 Until: TypeAlias = Callable[[list[Tensor]], Tensor]
 Foreign: TypeAlias = Callable[[Device, list[Array | None]], Sequence[Array]]
 
-_MOST_COMPARED = 1024
-
 
 class Backend(ABC):
     """The primitives. Each is documented at the function of the same name in this package."""
 
     takes_formulas = False
     is_tracing = False
-    device: Device
-    """Where a backend that is not tracing runs the primitives."""
 
     def are_distinct(self, indices: Sequence[Any], lengths: Shape) -> bool:
         """Whether the host sees that no two of a scatter's indices are the same, where that saves launches."""
-        known = [x for x in map(self.known, indices) if x is not None and x.size <= _MOST_COMPARED]
-        if not self.device.is_gpu or len(known) < len(indices):
-            return False
-        flat = np.ravel_multi_index(known, list(map(int, lengths)), mode="wrap")
-        return np.unique(flat).size == flat.size
+        return False
 
     @abstractmethod
     def constant(self, value: HostArray) -> Tensor: ...

@@ -137,7 +137,7 @@ class SymbolicSession(Backend):
 
     def scatter(self, x, indices, updates, reduction):
         result, where = x.array.copy(), tuple(index.array for index in indices)
-        if reduction:
+        if reduction not in (None, "last"):
             getattr(np, reduction).at(result, where, updates.array)
         else:
             result[where] = updates.array

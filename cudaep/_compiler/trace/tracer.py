@@ -326,9 +326,6 @@ class Tracer(Backend):
         self._duplicates.declare_distinct(found.base)
         return found
 
-    def are_distinct(self, indices: Sequence[Op], lengths: Shape) -> bool:
-        return False  # `scatter` finds out, axis by axis.
-
     def reduce(self, op: str, x: Op, axes: tuple[int, ...], shape: Shape) -> Op:
         if (folded := self._folder.reduced(op, x, axes, shape)) is not None:
             return folded

@@ -26,6 +26,8 @@ from cudaep._primitives.sequences import Datum, TensorSequence
 _HOST_INTEGERS, _HOST_FLOATS = 64, 8
 """The most elements that a value computed on the host has: enough for shapes, pads and scales."""
 
+_MOST_COMPARED_INDICES = 1024
+
 _MAX_PENDING_CHECKS = 1 << 16
 _STEPS_PER_POLL = 64
 
@@ -171,6 +173,13 @@ class EagerBackend(Backend):
 
     def known(self, x: EagerTensor) -> HostArray | None:
         return x.host if x.derived else None
+
+    def are_distinct(self, indices: Sequence[EagerTensor], lengths: Any) -> bool:
+        known = [x for x in map(self.known, indices) if x is not None and x.size <= _MOST_COMPARED_INDICES]
+        if self._unified or len(known) < len(indices):
+            return False
+        flat = np.ravel_multi_index(known, list(map(int, lengths)), mode="wrap")
+        return np.unique(flat).size == flat.size
 
     def to_numpy(self, x: EagerTensor) -> HostArray:
         if x.host is None:
