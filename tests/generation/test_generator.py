@@ -56,6 +56,9 @@ def test_one_program_serves_every_prompt_and_setting(generator_on, device, monke
     assert_array_equal(found, expected(model, PROMPTS[:1], 9))
     sampled = [generator.generate([9, 2], 8, temperature=2, top_k=9, top_p=0.9, seed=x).tolist() for x in (1, 2, 1)]
     assert sampled[0] == sampled[2] != sampled[1]
+    unseeded = generator.generate([9, 2], 8, temperature=2, top_k=9, top_p=0.9)
+    seed = generator.last_run.seed
+    assert_array_equal(generator.generate([9, 2], 8, temperature=2, top_k=9, top_p=0.9, seed=seed), unseeded)
 
 
 def test_the_cache_stays_on_the_device_and_grows_in_place(generator_on, device):
