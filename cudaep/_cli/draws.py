@@ -56,14 +56,11 @@ class _Dataflow:
                 self._add(node.outputs, self.reaching(read) | ({node} if self._draws(node) else set()))
 
     def _visit_loop(self, node: Node) -> None:
-        (body,) = node.subgraphs
-        trips: Sequence[Value | None]  # What may decide their number.
+        loop = bodies.outline(node)
+        body, state, results = loop.body, loop.carried_inputs, (*loop.carried_outputs, *loop.scan_outputs)
+        # What may decide the number of trips.
+        trips = node.inputs[len(state) :] if loop.is_scan else (*node.inputs[:2], body.outputs[0])
         self._pass_on(node.inputs, body.inputs)
-        if node.op_type == "Loop":
-            state, results, trips = body.inputs[2:], body.outputs[1:], (*node.inputs[:2], body.outputs[0])
-        else:
-            carried = len(node.inputs) - node.attributes["num_scan_inputs"]
-            state, results, trips = body.inputs[:carried], body.outputs, node.inputs[carried:]
         self._pass_on(results, state)
         self._pass_on(state, node.outputs)
         self._pass_on(results, node.outputs)

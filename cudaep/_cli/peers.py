@@ -12,9 +12,9 @@ import onnx
 from cudaep._dtypes import HostArray
 from cudaep._errors import Error
 from cudaep._graph.loader import BINARY, format_of
+from cudaep._session.compatibility import CPU, CUDA
 
 _FATAL_ONLY = 4
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class Peer:
@@ -43,7 +43,7 @@ class Peer:
 
     def is_as_named(self, session: Any) -> bool:
         """Without its CUDA libraries, onnxruntime moves to the CPU by itself."""
-        return self._providers == [_CPU] or _CUDA in session.get_providers()
+        return self._providers == [CPU] or CUDA in session.get_providers()
 
     def run(self, session: Any, feeds: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """The outputs by name."""
@@ -66,8 +66,8 @@ class Peer:
 
 def peers(onnxruntime: Any, model: Path, device: str) -> list[Peer]:
     """Those for a session on `device`. Small loops are often fastest on one thread, so that is always among them."""
-    setups: list[tuple[str, int, list[Any]]] = [("CPU, 1 thread", 1, [_CPU]), ("CPU, default threads", 0, [_CPU])]
+    setups: list[tuple[str, int, list[Any]]] = [("CPU, 1 thread", 1, [CPU]), ("CPU, default threads", 0, [CPU])]
     kind, _, index = device.partition(":")
-    if kind == "cuda" and _CUDA in onnxruntime.get_available_providers():
-        setups.append(("CUDA", 0, [(_CUDA, {"device_id": index or "0", "use_tf32": "0"}), _CPU]))
+    if kind == "cuda" and CUDA in onnxruntime.get_available_providers():
+        setups.append(("CUDA", 0, [(CUDA, {"device_id": index or "0", "use_tf32": "0"}), CPU]))
     return [Peer(onnxruntime, model, *setup) for setup in setups]

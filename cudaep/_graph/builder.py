@@ -211,11 +211,8 @@ class GraphBuilder:
         outputs = tuple(_result(scope, text(info.name), index) for index, info in enumerate(proto.output))
         arranged = self._fusion.arranged(runnable_order(contents.nodes), outputs)
         nodes = tuple(self._host_constants.settled(arranged, outputs, contents.constants))
-        if scope.outer is None:
-            return Graph(tuple(inputs), outputs, nodes, contents.constants)
-        own = {*inputs, *contents.constants, *(value for node in nodes for value in node.outputs)}
-        used = dict.fromkeys([*(value for node in nodes for value in node.reads), *outputs])
-        return Graph(tuple(inputs), outputs, nodes, contents.constants, tuple(v for v in used if v not in own))
+        graph = Graph(tuple(inputs), outputs, nodes, contents.constants)
+        return graph if scope.outer is None else graph.with_captures()
 
     def _add_constant(self, value: Value, array: HostArray | Nibbles, path: str, contents: _Contents) -> None:
         if not isinstance(array, Nibbles) and array.dtype in NIBBLE_TYPES:

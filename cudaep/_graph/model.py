@@ -164,6 +164,12 @@ class Graph:
     constants: Mapping[Value, HostArray] = field(default_factory=dict)
     captures: tuple[Value, ...] = ()
 
+    def with_captures(self) -> Graph:
+        """A copy that captures all that it reads and does not define, as a subgraph must."""
+        own = {*self.inputs, *self.constants, *(value for node in self.nodes for value in node.outputs)}
+        used = dict.fromkeys([*(value for node in self.nodes for value in node.reads), *self.outputs])
+        return replace(self, captures=tuple(value for value in used if value not in own))
+
     def all_constants(self) -> dict[Value, HostArray]:
         """The constants of this graph and of its subgraphs at every depth."""
         graphs = [self, *(inner for node in self.walk() for inner in node.subgraphs)]

@@ -100,6 +100,12 @@ def find_schema(op_type: str, domain: str, opset: int) -> Schema | None:
     )
 
 
+def has_function_body(op_type: str, domain: str, opset: int) -> bool:
+    """Whether ONNX defines an operator by a body of other operators."""
+    schema = find_schema(op_type, domain, opset)
+    return schema is not None and schema.has_body
+
+
 def first_schema(op_type: str, domain: str) -> Schema | None:
     """The oldest schema of an operator, or None.
 

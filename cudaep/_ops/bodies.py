@@ -127,8 +127,17 @@ class Iteration:
 
     def output_order(self, index: int) -> tuple[int, bool]:
         """The axis that a scan output's trips go on, and whether the last comes first."""
-        axes, directions = (self.node.attributes.get(f"scan_output_{name}") for name in ("axes", "directions"))
-        return axes[index] if axes else 0, bool(directions and directions[index])
+        return _order(self.node, "output", index)
+
+
+def input_order(scan: Node, index: int) -> tuple[int, bool]:
+    """The axis that a scan input has its trips on, and whether the last comes first."""
+    return _order(scan, "input", index)
+
+
+def _order(loop: Node, side: str, index: int) -> tuple[int, bool]:
+    axes, directions = (loop.attributes.get(f"scan_{side}_{name}") for name in ("axes", "directions"))
+    return axes[index] if axes else 0, bool(directions and directions[index])
 
 
 def outline(loop: Node) -> Iteration:
@@ -143,9 +152,8 @@ def iteration(node: Node, inputs: Sequence[Datum]) -> Iteration:
         condition = single(inputs[1], BOOL, "the condition") if node.inputs[1] else None
         return Iteration(node, list(inputs[2:]), trip_count, condition)
     carried = len(inputs) - node.attributes["num_scan_inputs"]
-    axes, directions = (node.attributes.get(f"scan_input_{name}") for name in ("axes", "directions"))
     scanned = [
-        _trips_first(_tensor(datum, f"scan input {k}"), axes[k] if axes else 0, bool(directions and directions[k]))
+        _trips_first(_tensor(datum, f"scan input {k}"), *input_order(node, k))
         for k, datum in enumerate(inputs[carried:])
     ]
     for k, x in enumerate(scanned):

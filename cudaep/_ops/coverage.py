@@ -11,20 +11,14 @@ from cudaep._dtypes import OBJECT
 from cudaep._errors import UnsupportedError
 from cudaep._graph import Graph, Node, Value, Watch
 from cudaep._graph.declared import DTYPES, tensor_name
-from cudaep._graph.schemas import find_schema
+from cudaep._graph.schemas import has_function_body
 from cudaep._ops import bodies
 from cudaep._ops.registry import Operator, find
 
 
 def _is_own(node: Node) -> bool:
     is_control = bodies.is_loop(node) or bodies.is_branch(node) or isinstance(node, Watch)
-    return is_control or find(node) is not None or _is_function(node)
-
-
-def _is_function(node: Node) -> bool:
-    """Whether ONNX gives the operator a body. An operator that is written in primitives goes first."""
-    schema = find_schema(node.op_type, node.domain, node.opset)
-    return schema is not None and schema.has_body
+    return is_control or find(node) is not None or has_function_body(node.op_type, node.domain, node.opset)
 
 
 def _lacking(node: Node, *inputs: Any) -> None:

@@ -163,7 +163,7 @@ class InferenceSession:
         )
         return [outputs[k] for k in chosen] if chosen else outputs
 
-    def _new_run(self, seed: Any, timeout: Any = None, max_trips: Any = None) -> Run:
+    def _new_run(self, seed: Any, timeout: Any, max_trips: Any) -> Run:
         return Run(
             self._executor.lock,
             None if max_trips is None else whole_number("max_trips", max_trips, 0),

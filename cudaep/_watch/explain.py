@@ -384,7 +384,7 @@ def _eager_rows(node: Node, seen: EagerState, is_cuda: bool) -> list[Row]:
             return "a list of arrays"
         return "host memory" if x.is_on_host else f"{memory}, never updated in place"
 
-    unchanging = bodies.Iteration(node, [None] * len(seen.first)).passed_through
+    unchanging = bodies.outline(node).passed_through
     state = [
         (" to ".join(dict.fromkeys(map(_seen, ends))), "never changes" if k in unchanging else place(ends[1]))
         for k, ends in enumerate(zip(seen.first, seen.last, strict=True))

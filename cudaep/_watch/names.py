@@ -42,7 +42,7 @@ def values_of(graph: Graph, with_captures: bool) -> Iterator[Value]:
 
 def resolve(graph: Graph, names: Collection[str]) -> dict[str, str]:
     """For each of the caller's names, the one that the model has for that value."""
-    return dict(zip(names, map(_Names(graph).only_match, names), strict=True))
+    return dict(zip(names, map(_Names(graph).only_match, names), strict=True)) if names else {}
 
 
 class _Names:

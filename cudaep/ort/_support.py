@@ -12,7 +12,7 @@ from cudaep import _ops
 from cudaep._errors import Error
 from cudaep._graph import load
 from cudaep._graph.declared import value_type
-from cudaep._graph.schemas import find_schema
+from cudaep._graph.schemas import has_function_body
 from cudaep._ops import custom
 from cudaep.ort._abi import api
 from cudaep.ort._graphs import NodeView, ValueView, lone_node
@@ -115,8 +115,7 @@ def open_on_cpu(model: onnx.ModelProto) -> Any:
 
 def is_function(node: NodeView, opsets: Mapping[str, int]) -> bool:
     """Whether ONNX defines the operator by a body, which onnxruntime inlines if no provider takes the node."""
-    schema = find_schema(node.op_type, node.domain, opsets.get(node.domain, 1))
-    return schema is not None and schema.has_body
+    return has_function_body(node.op_type, node.domain, opsets.get(node.domain, 1))
 
 
 def _type_problem(values: Iterable[ValueView]) -> str | None:

@@ -106,8 +106,8 @@ class Interpreter:
                     except UnsupportedError as lack:
                         results = self._fall_back(node, values, lack, around)
                 elif isinstance(node, Watch):
-                    results = ()
-                    if (trips := node.every and around[-1][1] + 1) % max(node.every, 1) == 0:
+                    results, trips = (), around[-1][1] + 1 if node.every else 0
+                    if not node.every or trips % node.every == 0:
                         backend.settle()
                         yield Snapshot(node, trips, self.boundary.watched(node, operands))
                 elif bodies.is_branch(node):

@@ -155,12 +155,6 @@ def elementwise_operands(node: Node) -> list[Value] | None:
     return list(filter(None, node.inputs)) if is_elementwise else None
 
 
-def scan_order(scan: Node, position: int) -> tuple[int, bool]:
-    """The axis that a scan input has its trips on, and whether the last comes first."""
-    axes, directions = (scan.attributes.get(f"scan_input_{name}") for name in ("axes", "directions"))
-    return axes[position] if axes else 0, bool(directions and directions[position])
-
-
 def may_make_infinity(node: Node) -> bool:
     """Whether an infinity in a node's result may come from its arithmetic. One in an attribute is given."""
     numbers = (np.asarray(x) for x in node.attributes.values() if isinstance(x, float | np.ndarray))

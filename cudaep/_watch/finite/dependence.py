@@ -15,10 +15,10 @@ from cudaep._dtypes import FLOATS, HostArray
 from cudaep._errors import RunError
 from cudaep._execution import Raw, RawSequence
 from cudaep._graph import Node, Value
-from cudaep._ops import custom
+from cudaep._ops import bodies, custom
 from cudaep._primitives import HostValue
 from cudaep._primitives.randomness import is_random
-from cudaep._watch.finite.dataflow import Dataflow, elementwise_operands, may_make_infinity, scan_order
+from cudaep._watch.finite.dataflow import Dataflow, elementwise_operands, may_make_infinity
 
 Evaluate: TypeAlias = Callable[[Node, Mapping[Value, Raw], Value], Any]
 """One output of a node for some operands. Those that are left out are the model's constants."""
@@ -111,7 +111,7 @@ class Dependence:
         handover = self._flow.handovers.get(value)
         if handover is None or (k := handover.scanned) is None:
             return mask
-        (axis, is_reversed), trip = scan_order(handover.loop, k), self._trips[handover.loop]
+        (axis, is_reversed), trip = bodies.input_order(handover.loop, k), self._trips[handover.loop]
         return np.asarray(np.take(mask, ~trip if is_reversed else trip, axis))
 
     def _nans(self, node: Node, value: Value, masks: Masks) -> HostArray | None:

@@ -126,7 +126,7 @@ class Instrumented:
                     inputs, nodes = (self._trips[node], *inputs), counting + nodes
                 if flagged:
                     outputs += self._end_branch(nodes, graph, [outputs[node.outputs.index(x)] for x in flagged])
-                attributes[name] = closed(replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(nodes)))
+                attributes[name] = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(nodes)).with_captures()
         flags = {x: Value(self._path()) for x in flagged}
         self._flags |= flags
         node = replace(node, attributes=attributes, outputs=(*node.outputs, *flags.values()))
@@ -173,12 +173,5 @@ class Instrumented:
         self.reports[path := self._path()] = Report(values, sink)
         names = tuple(map(str, range(len(values))))
         watch = Watch("Watch", "", 0, path, values, (), names=names, every=0, ends_trip=False)
-        arms = {"then_branch": closed(Graph((), (), (watch,))), "else_branch": Graph((), (), ())}
+        arms = {"then_branch": Graph((), (), (watch,)).with_captures(), "else_branch": Graph((), (), ())}
         nodes.append(Node("If", "", 1, self._path(), (is_due,), (), arms))
-
-
-def closed(graph: Graph) -> Graph:
-    """A subgraph that captures all that it reads and does not define."""
-    own = set(values_of(graph, with_captures=False))
-    used = dict.fromkeys((*(value for node in graph.nodes for value in node.reads), *graph.outputs))
-    return replace(graph, captures=tuple(value for value in used if value not in own))

@@ -17,8 +17,6 @@ from cudaep._graph import Graph, Node, Value
 from cudaep._ops import bodies
 from cudaep._primitives import HostValue, Tensor
 from cudaep._watch.finite import operators
-from cudaep._watch.finite.dataflow import scan_order
-from cudaep._watch.finite.instrumenting import closed
 
 
 def replay(failed: Graph, explained: Graph, path: str) -> Graph:
@@ -37,11 +35,11 @@ def replay(failed: Graph, explained: Graph, path: str) -> Graph:
         number, counting = replace(body.inputs[0]), list[Node]()
         add(counting, _sum, number, trip)
         counter = replace(counting[0], outputs=body.inputs[:1])
-        body = closed(replace(body, inputs=(number, *body.inputs[1:]), nodes=(counter, *body.nodes)))
+        body = replace(body, inputs=(number, *body.inputs[1:]), nodes=(counter, *body.nodes)).with_captures()
     else:
         scanned = earlier.inputs[len(state) :]
         before, row = (
-            [add(nodes, _rows, x, start, count, order=scan_order(earlier, k)) for k, x in enumerate(scanned)]
+            [add(nodes, _rows, x, start, count, order=bodies.input_order(earlier, k)) for k, x in enumerate(scanned)]
             for start, count in ((add(nodes, operators.zero), trip), (trip, one))
         )
         # The first state of an explained Scan is its trip number.
